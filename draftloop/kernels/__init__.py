@@ -1,0 +1,1 @@
+"""Tuned code for the decoder's operations, beside their plain PyTorch reference."""

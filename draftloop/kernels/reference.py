@@ -1,0 +1,86 @@
+"""The decoder's operations in plain PyTorch. They run anywhere, and define what is correct."""
+
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from draftloop.kernels.rows import PAGE_SIZE, Rows
+
+
+class Matrix(Protocol):
+    """A weight made ready for inference. Calling it gives `add + x @ weight.T`."""
+
+    def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor: ...
+
+
+def rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    """Half-split rotary embedding. x: [rows, heads, dim]; rotation: [rows, cos then sin]."""
+    cos, sin = rotation[:, None].to(x.dtype).chunk(2, -1)
+    low, high = x.chunk(2, -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+
+class Kernels:
+    """The reference operations. A fast path subclasses this and overrides them."""
+
+    name = "reference"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype  # of activations and KV
+
+    @property
+    def cheap_rows(self) -> int:
+        """How many rows one pass takes for little more than the cost of one."""
+        return 4 if self.device.type == "cpu" else 64
+
+    def claim_threads(self) -> None:
+        """Called by the thread that is about to run a pass: thread pools are sized per caller."""
+
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=self.dtype, device=self.device)
+
+    def pack(self, weight: Tensor) -> Matrix:
+        weight = weight.to(self.device, self.dtype)
+
+        def multiply(x: Tensor, add: Tensor | None = None) -> Tensor:
+            return F.linear(x, weight) if add is None else torch.addmm(add, x, weight.T)
+
+        return multiply
+
+    def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        return F.rms_norm(x.float(), gain.shape, eps=eps).to(x.dtype) * gain
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, -1)
+        return F.silu(gate) * up
+
+    def attend(self, qkv: Tensor, rotations: Tensor, cache: Tensor, rows: Rows) -> Tensor:
+        """Rotate, store each row's key and value, and attend.
+
+        qkv: [rows, (heads + 2 kv_heads) dim]; rotations: [positions, dim];
+        cache: [2, kv_heads, slots, dim]. Returns [rows, heads dim].
+        """
+        _, kv_heads, _, dim = cache.shape
+        heads = qkv.shape[1] // dim - 2 * kv_heads
+        q, k, v = qkv.unflatten(1, (-1, dim)).split([heads, kv_heads, kv_heads], 1)
+        rotation = rotations[rows.positions]
+        q = rotate(q, rotation)
+        cache[:, :, rows.slots] = torch.stack([rotate(k, rotation), v]).transpose(1, 2)
+
+        out = torch.empty_like(q)
+        group = heads // kv_heads
+        for pages, (first, end, length) in zip(rows.pages, rows.spans, strict=True):
+            offsets = torch.arange(length, device=qkv.device)
+            keys, values = cache[
+                :, :, pages[offsets // PAGE_SIZE] * PAGE_SIZE + offsets % PAGE_SIZE
+            ]
+            visible = offsets < rows.prefix[first:end, None]
+            visible |= (offsets == rows.branch[first:end, :, None]).any(1)
+            # Each group of query heads becomes more rows of its KV head, so KV is not repeated.
+            folded = q[first:end].transpose(0, 1).reshape(kv_heads, -1, dim)
+            mixed = F.scaled_dot_product_attention(folded, keys, values, visible.repeat(group, 1))
+            out[first:end] = mixed.reshape(heads, -1, dim).transpose(0, 1)
+        return out.flatten(1)

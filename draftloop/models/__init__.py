@@ -1,0 +1,1 @@
+"""The target: decoder blocks, loading, and KV pages."""
