@@ -1,0 +1,1 @@
+"""The drafter interface, and one file per kind."""

@@ -1,0 +1,61 @@
+"""The tokens that a drafter can propose: a fixed frequent set, and the request's own."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from draftloop.drafters.lookup import match_lengths
+
+IMPOSSIBLE = -1e4  # a logit; finite, so that a weight of zero cancels it
+
+
+def frequent_tokens(counts: Tensor, coverage: float, limit: int) -> Tensor:
+    """The fewest tokens that make up `coverage` of the counts, in ascending order."""
+    ranked, tokens = counts.sort(descending=True, stable=True)
+    needed = int((ranked.cumsum(0) < coverage * ranked.sum()).sum()) + 1
+    return tokens[: min(needed + -needed % 64, limit)].sort().values
+
+
+class Candidates:
+    """The columns that some rows of one request are scored on.
+
+    First comes the draft vocabulary. Then come the `extra` tokens, which are outside it but occur
+    in a row's text. A token that occurs has a *level*: 1, plus the length of lookup's longest
+    match that it would continue.
+    """
+
+    def __init__(
+        self,
+        texts: Sequence[np.ndarray],
+        vocabulary: np.ndarray,
+        longest: int,
+        device: torch.device,
+    ) -> None:
+        seen = np.unique(np.concatenate(texts))
+        levels = np.zeros((len(texts), len(seen)), np.int64)
+        for row, text in zip(levels, texts, strict=True):
+            np.maximum.at(row, seen.searchsorted(text), match_lengths(text, longest) + 1)
+        columns = vocabulary.searchsorted(seen)
+        outside = vocabulary.take(columns, mode="clip") != seen
+        columns[outside] = len(vocabulary) + np.arange(outside.sum())
+
+        self.tokens = np.concatenate([vocabulary, seen[outside]])  # [columns]
+        self.extra = torch.from_numpy(seen[outside]).to(device)
+        self._columns = torch.from_numpy(columns).to(device)  # [seen]
+        self._levels = torch.from_numpy(levels).to(device)  # [rows, seen]
+        self._barred = torch.from_numpy(outside & (levels == 0)).to(device)
+
+    def logits(self, in_vocabulary: Tensor, hidden: Tensor, head: Tensor) -> Tensor:
+        """[rows, columns]. The target's `head` scores the extra tokens."""
+        return torch.cat([in_vocabulary, F.linear(hidden, head[self.extra].to(hidden.dtype))], 1)
+
+    def favour(self, logits: Tensor, bonuses: Tensor) -> Tensor:
+        """Add to each token its level's bonus. bonuses: [rows, longest + 1], for the last rows."""
+        first = len(self._levels) - len(logits)
+        added = F.pad(bonuses, (1, 0)).gather(1, self._levels[first:])
+        return logits.index_add(
+            1, self._columns, added.masked_fill(self._barred[first:], IMPOSSIBLE)
+        )

@@ -1,0 +1,1 @@
+"""Scheduling, verification and sampling. Nothing here or below imports Ray or MLflow."""

@@ -1,0 +1,51 @@
+"""Score a drafter on texts that the target has already written, with no target pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from draftloop.drafters.base import Drafter, Lesson, Verified
+from draftloop.drafters.tree import ROOT
+from draftloop.engine.budget import nodes_that_fit
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """How one answer went."""
+
+    tokens: int  # emitted after the first
+    accepted: list[int]  # drafts kept, per step
+
+
+def tokens_per_step(answers: Sequence[Acceptance]) -> float:
+    steps = sum(len(answer.accepted) for answer in answers)
+    return sum(answer.tokens for answer in answers) / steps if steps else 1.0
+
+
+def acceptance_by_position(answers: Sequence[Acceptance]) -> list[float]:
+    """The share of steps that kept a first draft, a second, and so on."""
+    runs = [run for answer in answers for run in answer.accepted]
+    return [sum(run > at for run in runs) / len(runs) for at in range(max(runs, default=0))]
+
+
+@torch.no_grad()
+def replay(drafter: Drafter, lesson: Lesson, budget: int) -> Acceptance:
+    """The steps that the engine would take. The lesson's next token stands for each draw."""
+    target, text = drafter.target, lesson.text
+    target.kernels.claim_threads()
+    taps = lesson.taps.to(target.device)
+    state, accepted = drafter.new_state(), []
+    read, length = 0, lesson.prompt_length + 1
+    while length < len(text):
+        drafter.observe([state], [Verified(text[:length], taps[read : length - 1])])
+        [tree] = drafter.propose([state], [nodes_that_fit(budget, length, target.shape.context)])
+        node, run = ROOT, 0
+        for token in text[length:]:
+            if (child := tree.child(node, token)) is None:
+                break
+            node, run = child, run + 1
+        accepted.append(run)
+        read, length = length - 1, length + run + 1
+    drafter.release(state)
+    return Acceptance(len(text) - lesson.prompt_length - 1, accepted)
