@@ -1,0 +1,42 @@
+"""The public functions. Heavy imports wait until one is called."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from draftloop.config import given, load_config
+
+if TYPE_CHECKING:
+    from draftloop.loop.distill import Distilled
+
+
+def distill(
+    target: str | Path | None = None,
+    prompts: str | Path | None = None,
+    *,
+    drafter: str | None = None,
+    limit: int | None = None,
+    max_tokens: int | None = None,
+    route: str | None = None,
+    home: str | Path | None = None,
+    config: str | Path | Sequence[str | Path] = (),
+    settings: Mapping[str, Any] | None = None,
+) -> "Distilled":
+    """Train a drafter on the target's answers to `prompts`, and register it.
+
+    The arguments are the flags of `draftloop distill`. `config` names YAML files, and `settings`
+    maps dotted keys to values, as `--set` does. Bad input raises `UserError`.
+    """
+    from draftloop.loop import distill as pipeline
+
+    flags = {
+        "target": target and str(target),
+        "distill.prompts": prompts and str(prompts),
+        "training.kind": drafter,
+        "distill.limit": limit,
+        "distill.max_tokens": max_tokens,
+        "route": route,
+        "home": home,
+    }
+    files = [config] if isinstance(config, str | Path) else config
+    return pipeline.distill(load_config(files, given(flags) | dict(settings or {})))

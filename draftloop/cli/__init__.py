@@ -1,0 +1,51 @@
+"""The command line. Commands import what they need when they run, so that help is quick."""
+
+import logging
+import os
+import signal
+import sys
+from types import FrameType
+
+import typer
+
+from draftloop.cli import models, pipelines, versions
+from draftloop.errors import UserError
+
+app = typer.Typer(
+    help="Serve a language model faster, with the same output.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    pipelines.demo,
+    pipelines.distill,
+    models.serve,
+    models.generate,
+    models.bench,
+    versions.status,
+    versions.promote,
+    versions.rollback,
+    versions.ui,
+    pipelines.run,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
+            signal.signal(number, _stop)
+    try:
+        app(prog_name="draftloop")
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+def _stop(number: int, frame: FrameType | None) -> None:
+    """Unwind the stack, so that every block cleans up after itself."""
+    sys.exit(128 + number)

@@ -1,0 +1,126 @@
+"""Commands that run the target: serve, generate and bench."""
+
+import time
+from dataclasses import astuple
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from draftloop.cli import options as o
+from draftloop.cli.output import print_json, print_table
+from draftloop.config import Config, given
+from draftloop.network import check_port
+from draftloop.progress import console
+
+if TYPE_CHECKING:
+    from draftloop.loop.bench import Row
+
+
+def serve(
+    target: o.Target = None,
+    drafter: o.Drafter = None,
+    port: Annotated[int | None, Option(help="8000 by default.")] = None,
+    host: Annotated[str | None, Option(help="Loopback by default.")] = None,
+    replicas: Annotated[str | None, Option(help="N, or MIN:MAX to autoscale.")] = None,
+    route: o.Route = None,
+    home: o.Home = None,
+    files: o.Files = None,
+    sets: o.Sets = None,
+) -> None:
+    """Serve an OpenAI-compatible API, and swap in each new champion."""
+    flags = {"target": target, "drafter": drafter, "route": route}
+    listening = {"serve.port": port, "serve.host": host, "serve.replicas": replicas}
+    serve_until_stopped(o.configure(home, files, sets, flags | listening))
+
+
+def serve_until_stopped(config: Config) -> None:
+    check_port(config.serve.host, config.serve.port)  # before the slow imports
+    from draftloop.serve.app import serving
+
+    with serving(config) as address:
+        console.print(f"Serving {config.target} at {address}/v1. Ctrl-C stops it.")
+        try:
+            while True:
+                time.sleep(60)
+        except SystemExit:  # a signal is how a server is meant to end
+            console.print("Stopping.")
+
+
+def generate(
+    prompt: Annotated[str, Argument(help="A user's message.")],
+    target: o.Target = None,
+    drafter: o.Drafter = None,
+    max_tokens: o.MaxTokens = 256,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
+    top_k: Annotated[int, Option(help="0 is no limit.")] = 0,
+    top_p: float = 1.0,
+    seed: int | None = None,
+    budget: o.Budget = None,
+    route: o.Route = None,
+    as_json: o.Json = False,
+    home: o.Home = None,
+    files: o.Files = None,
+    sets: o.Sets = None,
+) -> None:
+    """Write one answer, with no server."""
+    flags = {"target": target, "drafter": drafter, "route": route, "engine.budget": budget}
+    config = o.configure(home, files, sets, flags)
+    from draftloop.engine.engine import Engine
+    from draftloop.engine.request import Sampling
+    from draftloop.models.text import TextStream
+    from draftloop.registry.resolve import open_target, resolve_drafter
+
+    draws = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    sampling = Sampling.checked(given({"max_tokens": max_tokens, **draws}))
+    model, versions = open_target(config)
+    guesser = resolve_drafter(config.drafter, model, versions)
+    engine, source = Engine(model, config.engine), model.source
+    tokens = source.encode_chat([{"role": "user", "content": prompt}])
+    request, stream = engine.request(tokens, sampling, guesser), TextStream(source.decode)
+    engine.add(request)
+    while engine.busy:
+        shown = len(request.text)
+        engine.step()
+        if not as_json:
+            print(stream.push(request.text[shown:], last=not engine.busy), end="", flush=True)
+    if as_json:
+        answer = {"text": source.decode(request.answer), "finish_reason": request.finish_reason}
+        print_json(answer | {"tokens": len(request.answer), "speculation": request.speculation()})
+    else:
+        print()
+
+
+def bench(
+    target: o.Target = None,
+    prompts: o.Prompts = None,
+    drafter: Annotated[list[str] | None, Option(help=f"{o.DRAFTER_HELP} May be repeated.")] = None,
+    limit: o.Limit = None,
+    max_tokens: o.MaxTokens = None,
+    concurrency: Annotated[int | None, Option(help="Requests at once.")] = None,
+    budget: o.Budget = None,
+    route: o.Route = None,
+    as_json: o.Json = False,
+    home: o.Home = None,
+    files: o.Files = None,
+    sets: o.Sets = None,
+) -> None:
+    """Measure plain decoding beside each drafter."""
+    flags = {
+        "target": target,
+        "route": route,
+        "engine.budget": budget,
+        "bench.prompts": prompts,
+        "bench.drafters": drafter or None,
+        "bench.limit": limit,
+        "bench.max_tokens": max_tokens,
+        "bench.concurrency": concurrency,
+    }
+    config = o.configure(home, files, sets, flags)
+    from draftloop.loop import bench as measuring
+
+    (print_json if as_json else print_bench)(measuring.bench(config))
+
+
+def print_bench(rows: list["Row"]) -> None:
+    headings = "Drafter", "Tokens/s", "With prefill", "Speed-up", "Tokens/step", "Same text"
+    print_table(headings, map(astuple, rows))

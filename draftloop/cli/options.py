@@ -1,0 +1,31 @@
+"""The flags that commands share."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from draftloop.config import Config, given, load_config, parse_assignment
+
+DRAFTER_HELP = "champion (the default), a version number, a folder, lookup, or none."
+
+Target = Annotated[str | None, Option("--target", help="The model: a hub name or a folder.")]
+Route = Annotated[str | None, Option("--route", help="A slice of traffic with its own drafter.")]
+Drafter = Annotated[str | None, Option("--drafter", help=DRAFTER_HELP)]
+Prompts = Annotated[str | None, Option("--prompts", help="A JSONL file or a hub dataset.")]
+Limit = Annotated[int | None, Option("--limit", help="Use only the first N prompts.")]
+MaxTokens = Annotated[int | None, Option("--max-tokens", help="The longest answer.")]
+Budget = Annotated[int | None, Option("--budget", help="Fixed draft nodes per request and step.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON value on stdout.")]
+
+Home = Annotated[
+    Path | None, Option("--home", help="Where state lives: DRAFTLOOP_HOME, or ~/.draftloop.")
+]
+Files = Annotated[list[Path] | None, Option("--config", help="A YAML file. Later ones win.")]
+Sets = Annotated[list[str] | None, Option("--set", help="Any setting, as a.b=c.")]
+
+
+def configure(home: Home, files: Files, sets: Sets, flags: Mapping[str, Any]) -> Config:
+    assignments = dict(map(parse_assignment, sets or []))
+    return load_config(files or [], given({"home": home, **flags}) | assignments)

@@ -1,0 +1,114 @@
+"""Commands that run a pipeline: distill, run and demo."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from draftloop.cli import options as o
+from draftloop.cli.models import print_bench, serve_until_stopped
+from draftloop.cli.output import print_json, print_table
+from draftloop.errors import UserError
+from draftloop.network import check_port
+
+if TYPE_CHECKING:
+    from draftloop.loop.distill import Distilled
+
+
+def distill(
+    target: o.Target = None,
+    prompts: o.Prompts = None,
+    drafter: Annotated[str | None, Option(help="The kind to train: eagle3.")] = None,
+    limit: o.Limit = None,
+    max_tokens: o.MaxTokens = None,
+    route: o.Route = None,
+    as_json: o.Json = False,
+    home: o.Home = None,
+    files: o.Files = None,
+    sets: o.Sets = None,
+) -> None:
+    """Train a drafter on the target's answers, and register it. Run it again to resume."""
+    flags = {
+        "target": target,
+        "route": route,
+        "training.kind": drafter,
+        "distill.prompts": prompts,
+        "distill.limit": limit,
+        "distill.max_tokens": max_tokens,
+    }
+    config = o.configure(home, files, sets, flags)
+    from draftloop.loop import distill as pipeline
+
+    (print_json if as_json else _print_distilled)(pipeline.distill(config))
+
+
+def _print_distilled(result: "Distilled") -> None:
+    role = "the champion" if result.champion else "not promoted"
+    print(
+        f"Version {result.version} makes {result.tokens_per_step:.2f} tokens per step on held-out "
+        f"prompts, and is {role} ({result.decision})."
+    )
+
+
+def run(
+    pipeline: Annotated[Path, Argument(help="A config file that lists steps.")],
+    target: o.Target = None,
+    as_json: o.Json = False,
+    home: o.Home = None,
+    files: o.Files = None,
+    sets: o.Sets = None,
+) -> None:
+    """Run the steps of a pipeline file, in order."""
+    config = o.configure(home, [pipeline, *(files or [])], sets, {"target": target})
+    if not config.steps:
+        raise UserError(f"{pipeline}: it lists no steps. Add, for example, steps: [distill].")
+    if "serve" in config.steps[:-1]:
+        raise UserError(f"{pipeline}: serve never ends, so it must be the last step.")
+    from draftloop.data.prompts import read_prompts
+    from draftloop.loop.bench import bench
+    from draftloop.loop.distill import distill
+
+    # A later step's bad input should not come to light after an hour of training.
+    if "serve" in config.steps:
+        check_port(config.serve.host, config.serve.port)
+    if "bench" in config.steps:
+        list(read_prompts(config.bench.prompts, config.bench.limit, "bench.prompts"))
+
+    steps: dict[str, Any] = {"distill": (distill, _print_distilled), "bench": (bench, print_bench)}
+    results = []
+    for step in (step for step in config.steps if step != "serve"):
+        perform, show = steps[step]
+        results.append({"step": step, "result": perform(config)})
+        if not as_json:
+            show(results[-1]["result"])
+    if as_json:
+        print_json(results)
+    if "serve" in config.steps:
+        serve_until_stopped(config)
+
+
+def demo(
+    as_json: o.Json = False, home: o.Home = None, files: o.Files = None, sets: o.Sets = None
+) -> None:
+    """Distill a drafter for a small model, serve it, and swap it in under traffic."""
+    from draftloop.demo.story import RECIPE, tell
+
+    report = tell(o.configure(home, [RECIPE, *(files or [])], sets, {}))
+    if as_json:
+        print_json(report)
+    else:
+        print_table(
+            ("", "Tokens/s", "Plain beside it", "Speed-up", "Tokens/step", "Same text"),
+            [
+                (name, x.tokens_per_second, x.plain_tokens_per_second, x.speedup,
+                 x.tokens_per_step, x.identical)
+                for name, x in (("Before: lookup", report.before), ("After: eagle3", report.after))
+            ],
+        )  # fmt: skip
+        same = "the same as" if report.identical else "NOT the same as"
+        print(
+            f"\nThe drafter was swapped in under {report.requests_during_swap} streamed requests. "
+            f"Every text was {same} plain decoding's.\n"
+            f"See its training: draftloop ui --home {report.home}"
+        )
+    raise Exit(0 if report.identical else 1)

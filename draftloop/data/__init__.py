@@ -1,0 +1,1 @@
+"""Prompts, traces and lessons."""

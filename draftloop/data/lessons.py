@@ -1,0 +1,78 @@
+"""Lessons on disk. They are a cache: any file can be deleted, and is rebuilt from its traces."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from draftloop.data.traces import Trace, read_traces, split_key
+from draftloop.drafters.base import Lesson
+from draftloop.files import replacing
+
+_FORMAT = {"draftloop.lessons": "1"}
+
+
+def write_lessons(path: Path, lessons: Sequence[Lesson]) -> None:
+    tensors = {}
+    for row, lesson in enumerate(lessons):
+        tensors[f"{row}.text"] = torch.tensor(lesson.text, dtype=torch.int32)
+        tensors[f"{row}.taps"], tensors[f"{row}.hidden"] = lesson.taps, lesson.hidden
+    with replacing(path) as scratch:
+        save_file(tensors, scratch, _FORMAT)
+
+
+def holds_lessons(path: Path) -> bool:
+    """False for a file that is missing, cut short, or in another format."""
+    try:
+        with safe_open(path, "pt") as file:
+            return file.metadata() == _FORMAT
+    except (OSError, SafetensorError):
+        return False
+
+
+class Lessons:
+    """Random access to lessons, with one in memory at a time."""
+
+    def __init__(self, places: list[tuple[Path, int]]) -> None:
+        self._places = places  # file and row
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __iter__(self) -> Iterator[Lesson]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: int) -> Lesson:
+        path, row = self._places[index]
+        with safe_open(path, "pt") as file:
+            text, taps, hidden = (file.get_tensor(f"{row}.{k}") for k in ("text", "taps", "hidden"))
+            return Lesson(text.tolist(), len(text) - len(hidden), taps.clone(), hidden.clone())
+
+
+def split(files: Iterable[tuple[Path, Path]], held_out_key: float) -> tuple[Lessons, Lessons]:
+    """Training and held-out lessons, from pairs of a traces file and its lessons file."""
+    training: list[tuple[Path, int]] = []
+    held_out: list[tuple[Path, int]] = []
+    for traces, lessons in files:
+        for row, trace in enumerate(read_traces(traces)):
+            if _leaves_something_to_draft(trace):
+                key = split_key(trace.text[: trace.prompt_length])
+                (held_out if key <= held_out_key else training).append((lessons, row))
+    return Lessons(training), Lessons(held_out)
+
+
+def _leaves_something_to_draft(trace: Trace) -> bool:
+    return len(trace.text) - trace.prompt_length > 1
+
+
+def trim_cache(folder: Path, budget_bytes: float) -> None:
+    """Delete the least recently written lessons until the rest fit."""
+    files = sorted(folder.glob("*.safetensors"), key=lambda path: path.stat().st_mtime)
+    total = sum(path.stat().st_size for path in files)
+    for path in files:
+        if total <= budget_bytes:
+            return
+        total -= path.stat().st_size
+        path.unlink()

@@ -1,0 +1,63 @@
+"""Traces: the record of what the target was asked and what it said. Parquet, a few bytes a token."""
+
+import hashlib
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from draftloop.errors import UserError
+from draftloop.files import replacing
+
+FORMAT = 1
+_FORMAT_KEY = b"draftloop.traces"
+_SCHEMA = pa.schema(
+    {
+        "text": pa.list_(pa.int32()),
+        "prompt_length": pa.int32(),
+        "sampling": pa.string(),
+        "route": pa.string(),
+        "drafter_version": pa.int32(),
+        "accepted": pa.list_(pa.int16()),
+        "created": pa.float64(),
+    },
+    metadata={_FORMAT_KEY: str(FORMAT)},
+)
+
+
+@dataclass(frozen=True)
+class Trace:
+    text: list[int]  # the prompt, then the answer
+    prompt_length: int
+    sampling: str  # the request's settings, as JSON
+    route: str
+    drafter_version: int | None = None
+    accepted: list[int] = field(default_factory=list)  # drafts kept per step, if any were made
+    created: float = field(default_factory=time.time)
+
+
+def split_key(prompt: Sequence[int]) -> float:
+    """A number in [0, 1) fixed by the prompt. Low keys are held out, in every run and release."""
+    digest = hashlib.sha256(np.array(prompt, "<i4").tobytes()).digest()
+    return int.from_bytes(digest[:6], "big") / 2**48
+
+
+def write_traces(path: Path, traces: Sequence[Trace]) -> None:
+    table = pa.Table.from_pylist([asdict(trace) for trace in traces], _SCHEMA)
+    with replacing(path) as scratch:
+        pq.write_table(table, scratch, compression="zstd")
+
+
+def read_traces(path: Path) -> list[Trace]:
+    try:
+        table = pq.ParquetFile(path).read()
+    except pa.ArrowException as error:
+        raise UserError(f"{path}: damaged traces ({error}). Delete the file.") from error
+    found = (table.schema.metadata or {}).get(_FORMAT_KEY, b"none").decode()
+    if found != str(FORMAT):
+        raise UserError(f"{path}: trace format {found}, but this release reads format {FORMAT}.")
+    return [Trace(**row) for row in table.to_pylist()]

@@ -1,0 +1,144 @@
+"""The whole story: distill, serve, measure, swap under traffic, measure again."""
+
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import openai
+
+from draftloop.config import Config
+from draftloop.data.prompts import Prompt, read_prompts
+from draftloop.errors import UserError
+from draftloop.files import make_home
+from draftloop.loop.distill import distill
+from draftloop.network import free_port
+from draftloop.progress import console, progress
+from draftloop.registry.store import Store
+from draftloop.registry.versions import Route
+from draftloop.serve.app import serving
+
+RECIPE = Path(__file__).with_name("recipe.yaml")
+PROMPTS = Path(__file__).with_name("prompts.jsonl")
+_SWAP_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    tokens: int  # after the first
+    seconds: float  # from the first chunk to the last
+    steps: int
+    version: int | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    tokens_per_second: float
+    plain_tokens_per_second: float
+    speedup: float
+    tokens_per_step: float
+    identical: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    before: Comparison
+    after: Comparison
+    requests_during_swap: int
+    identical: bool
+    home: str
+
+
+class Traffic:
+    """The official client, sending prompts that the drafter has not seen."""
+
+    def __init__(self, address: str, prompts: list[Prompt], max_tokens: int) -> None:
+        direct = openai.DefaultHttpxClient(trust_env=False)  # no proxy for loopback
+        self._client = openai.OpenAI(base_url=f"{address}/v1", api_key="-", http_client=direct)
+        self._model = self._client.models.list().data[0].id
+        self._prompts, self._max_tokens = prompts, max_tokens
+        self._plain: dict[str, str] = {}  # plain decoding's text, by prompt
+
+    def ask(self, prompt: Prompt, speculation: bool = True) -> Answer:
+        messages: Any = prompt.messages
+        stream = self._client.chat.completions.create(
+            model=self._model,
+            messages=messages,
+            temperature=0,
+            max_completion_tokens=self._max_tokens,
+            stream=True,
+            stream_options={"include_usage": True},
+            extra_body={"speculation": speculation},
+        )
+        chunks, times = zip(*((chunk, time.perf_counter()) for chunk in stream), strict=True)
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks[:-1])
+        tokens, facts = chunks[-1].usage.completion_tokens - 1, chunks[-1].speculation
+        return Answer(text, tokens, times[-1] - times[0], facts["steps"], facts["version"])
+
+    def compare(self, title: str) -> Comparison:
+        """Each prompt with speculation off and then on, so that both meet the same machine."""
+        plain, fast = [], []
+        with progress(title, len(self._prompts)) as update:
+            for prompt in self._prompts:
+                plain.append(self.ask(prompt, speculation=False))
+                fast.append(self.ask(prompt))
+                self._plain[prompt.origin] = plain[-1].text
+                update(len(fast))
+        per_step = sum(x.tokens for x in fast) / max(1, sum(x.steps for x in fast))
+        same = [x.text for x in plain] == [x.text for x in fast]
+        return Comparison(_speed(fast), _speed(plain), _speed(fast) / _speed(plain), per_step, same)
+
+    def until(self, version: int) -> list[bool]:
+        """Keep asking until `version` answers. Returns whether each text was plain decoding's."""
+        same, deadline = [], time.monotonic() + _SWAP_SECONDS
+        for prompt in cycle(self._prompts):
+            answer = self.ask(prompt)
+            same.append(answer.text == self._plain[prompt.origin])
+            if answer.version == version:
+                break
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"Version {version} was not swapped in.")
+        return same
+
+
+def _speed(answers: list[Answer]) -> float:
+    return sum(x.tokens for x in answers) / sum(x.seconds for x in answers)
+
+
+def tell(config: Config) -> Report:
+    config, unseen = _own_stage(config)
+    console.print(f"1. Distilling a drafter for {config.target}.")
+    version = distill(config, promote=False).version
+
+    console.print("2. Serving. With no champion yet, the endpoint drafts by lookup.")
+    with serving(config) as address, ThreadPoolExecutor(2) as clients:
+        traffic = Traffic(address, unseen, config.bench.max_tokens)
+        before = traffic.compare("Measuring before")
+
+        console.print(f"3. Promoting version {version} while two clients stream.")
+        streams = [clients.submit(traffic.until, version) for _ in range(2)]
+        time.sleep(1)
+        Route(Store(config), config.need_target(), config.route).promote(version)
+        during = [same for stream in streams for same in stream.result()]
+        after = traffic.compare("Measuring after")
+    identical = before.identical and after.identical and all(during)
+    return Report(before, after, len(during), identical, str(config.home))
+
+
+def _own_stage(config: Config) -> tuple[Config, list[Prompt]]:
+    """A new home and a free port, so that the demo touches nothing of the user's."""
+    source = config.distill.prompts or str(PROMPTS)
+    prompts = list(read_prompts(source))
+    trained = min(config.distill.limit or len(prompts), len(prompts) - config.bench.limit)
+    if trained < 1:
+        raise UserError(f"bench.limit: {source} has only {len(prompts)} prompts.")
+    values = config.model_dump()
+    values["home"] = tempfile.mkdtemp(prefix="demo-", dir=make_home(config.home))
+    values["registry"]["uri"] = None
+    values["distill"] |= {"prompts": source, "limit": trained}
+    values["serve"]["port"] = free_port()
+    return Config.checked(values), prompts[-config.bench.limit :]

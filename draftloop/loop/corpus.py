@@ -1,0 +1,98 @@
+"""A distillation's prompts, checked and cut into shards.
+
+A shard's files are named by a hash of all that decides their content. That is how a run resumes,
+and how a run with a higher `--limit` reuses the answers of an earlier one.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from draftloop.config import Config
+from draftloop.data.lessons import holds_lessons
+from draftloop.data.prompts import read_prompts
+from draftloop.data.traces import split_key
+from draftloop.engine.engine import context_length
+from draftloop.engine.request import Sampling
+from draftloop.errors import UserError
+from draftloop.models.target import Target
+
+SHARD_PROMPTS = 64
+
+
+@dataclass(frozen=True)
+class Shard:
+    size: int
+    prompts: Path  # token ids, as JSON
+    traces: Path
+    lessons: Path
+
+    @property
+    def ready(self) -> bool:
+        return self.traces.exists() and holds_lessons(self.lessons)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    shards: list[Shard]
+    sampling: Sampling
+    taps: tuple[int, ...]
+    held_out_key: float  # prompts with a split key up to this are never trained on
+    missing_bytes: int  # at most, for the lessons that have yet to be written
+
+    @property
+    def size(self) -> int:
+        return sum(shard.size for shard in self.shards)
+
+    @property
+    def digest(self) -> str:
+        return digest([shard.traces.stem for shard in self.shards])
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def prepare(
+    config: Config, target: Target, model: str, taps: tuple[int, ...], scratch: Path
+) -> Corpus:
+    """Read every prompt once, so that a bad record stops the run before the long work."""
+    settings, source = config.distill, target.source
+    sampling = Sampling(max_tokens=settings.max_tokens, temperature=settings.temperature)
+    context = context_length(target, config.engine)
+    encoded = (
+        prompt.encode(source, settings.max_tokens, context)
+        for prompt in read_prompts(settings.prompts, settings.limit)
+    )
+    shards, lowest, highest, missing_tokens = [], 1.0, 0.0, 0
+    for prompts in _chunks(encoded):
+        keys = [split_key(prompt) for prompt in prompts]
+        lowest, highest = min(lowest, *keys), max(highest, *keys)
+        name = digest(source.fingerprint, settings.max_tokens, settings.temperature, prompts)
+        shard = Shard(
+            size=len(prompts),
+            prompts=scratch / f"{name}.json",
+            traces=config.home / "traces" / model / f"{name}.parquet",
+            lessons=config.home / "lessons" / model / f"{digest(name, taps)}.safetensors",
+        )
+        if not shard.ready:
+            shard.prompts.write_text(json.dumps(prompts))
+            missing_tokens += sum(len(prompt) + settings.max_tokens for prompt in prompts)
+        shards.append(shard)
+
+    held_out_key = max(settings.held_out, lowest)  # a small file still gives one to score on
+    if highest <= held_out_key:
+        raise UserError(
+            f"{settings.prompts}: too few different prompts to train on some and score on others."
+        )
+    token_bytes = 2 * (len(taps) + 1) * target.shape.hidden
+    return Corpus(shards, sampling, taps, held_out_key, missing_tokens * token_bytes)
+
+
+def _chunks(prompts: Iterator[list[int]]) -> Iterator[list[list[int]]]:
+    while chunk := list(islice(prompts, SHARD_PROMPTS)):
+        yield chunk

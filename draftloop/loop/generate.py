@@ -1,0 +1,74 @@
+"""The target answers a corpus under Ray Data, leaving traces and lessons."""
+
+import json
+import logging
+from typing import Any
+
+import ray.data
+
+from draftloop.cluster import share
+from draftloop.config import Config
+from draftloop.data.lessons import write_lessons
+from draftloop.data.recorder import answer, reread
+from draftloop.data.traces import Trace, read_traces, write_traces
+from draftloop.engine.engine import Engine
+from draftloop.loop.corpus import Corpus
+from draftloop.models.source import Source
+from draftloop.models.target import Target
+from draftloop.progress import progress
+
+
+class Answerer:
+    """Holds the target. Only shard numbers pass through Ray: lessons go straight to disk."""
+
+    def __init__(self, config: Config, corpus: Corpus) -> None:
+        self.route, self.corpus = config.route, corpus
+        self.engine = Engine(Target(Source(config.need_target()), config.engine), config.engine)
+
+    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+        shard, sampling, taps = (
+            self.corpus.shards[row["shard"]],
+            self.corpus.sampling,
+            self.corpus.taps,
+        )
+        if shard.traces.exists():
+            traces = read_traces(shard.traces)
+            lessons = [reread(self.engine, t.text, t.prompt_length, taps) for t in traces]
+        else:
+            prompts = json.loads(shard.prompts.read_text())
+            answers = dict(answer(self.engine, prompts, sampling, taps))
+            lessons = [answers[index] for index in range(len(prompts))]
+            settings = sampling.model_dump_json()
+            traces = [Trace(new.text, new.prompt_length, settings, self.route) for new in lessons]
+            shard.lessons.unlink(missing_ok=True)  # of earlier, deleted traces
+            write_traces(shard.traces, traces)
+        write_lessons(shard.lessons, lessons)
+        return {"prompts": shard.size}
+
+
+def generate(config: Config, corpus: Corpus) -> None:
+    pending = {s.lessons: i for i, s in reversed(list(enumerate(corpus.shards))) if not s.ready}
+    done = corpus.size - sum(corpus.shards[index].size for index in pending.values())
+    with progress("Answering prompts", corpus.size) as update:
+        update(done)
+        if not pending:
+            return
+        _quieten()
+        rows = [{"shard": index} for index in sorted(pending.values())]
+        answered = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
+            Answerer,
+            fn_constructor_args=(config, corpus),
+            compute=ray.data.ActorPoolStrategy(size=1),
+            **share(config.engine),  # type: ignore[arg-type]
+        )
+        for batch in answered.iter_batches(batch_size=None, prefetch_batches=0):
+            done += int(batch["prompts"].sum())
+            update(done)
+
+
+def _quieten() -> None:
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    for handler in logging.getLogger("ray.data").handlers:
+        if handler.name == "console":
+            handler.setLevel(logging.ERROR)

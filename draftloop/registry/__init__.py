@@ -1,0 +1,1 @@
+"""Drafter checkpoints, and their versions and aliases in MLflow."""

@@ -1,0 +1,86 @@
+"""A drafter in a folder: `config.json` and `model.safetensors`. Nothing is ever unpickled."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+
+from draftloop.drafters.base import Drafter
+from draftloop.drafters.kinds import KINDS
+from draftloop.errors import UserError
+from draftloop.models.target import Target
+
+FORMAT = 1
+MANIFEST, WEIGHTS = "config.json", "model.safetensors"
+
+
+class Manifest(BaseModel):
+    draftloop_format: int
+    kind: str
+    options: dict[str, Any]
+    target: str
+    target_fingerprint: str
+    sha256: str  # of the weights file
+
+
+def save_drafter(drafter: Drafter, folder: Path) -> None:
+    """Weights are stored as bfloat16, which is what the kernels run."""
+    tensors = {
+        name: tensor.to("cpu", torch.bfloat16 if tensor.is_floating_point() else tensor.dtype)
+        for name, tensor in drafter.tensors().items()
+    }
+    weights, source = save(tensors), drafter.target.source
+    manifest = Manifest(
+        draftloop_format=FORMAT,
+        kind=drafter.kind,
+        options=drafter.config.model_dump(mode="json"),
+        target=source.name,
+        target_fingerprint=source.fingerprint,
+        sha256=hashlib.sha256(weights).hexdigest(),
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / WEIGHTS).write_bytes(weights)
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n")
+
+
+def load_drafter(folder: Path, target: Target, label: str | None = None) -> Drafter:
+    """Returns it unpacked, or refuses it with the reason. `label` names it in that message."""
+    try:
+        return _load(folder, target)
+    except OSError as error:
+        reason = f"cannot read {Path(error.filename).name}: {error.strerror}"
+    except (ValidationError, json.JSONDecodeError, UnicodeDecodeError):
+        reason = f"its {MANIFEST} is damaged, or was not written by draftloop"
+    except (ValueError, RuntimeError, KeyError, SafetensorError) as error:
+        reason = str(error)
+    raise UserError(f"{label or folder} is refused: {reason.rstrip('.')}.")
+
+
+def _load(folder: Path, target: Target) -> Drafter:
+    fields = json.loads((folder / MANIFEST).read_text())
+    if isinstance(fields, dict) and (found := fields.get("draftloop_format", FORMAT)) != FORMAT:
+        raise ValueError(f"it has format {found}, and this release reads format {FORMAT}")
+    manifest = Manifest.model_validate(fields)
+    if manifest.target_fingerprint != target.source.fingerprint:
+        raise ValueError(
+            f"it belongs to another target: it was trained for {manifest.target}, whose weights "
+            f"or tokenizer then differed from those that {target.source.name} has now"
+        )
+    if manifest.kind not in KINDS:
+        raise ValueError(f"its kind '{manifest.kind}' is unknown to this release")
+    weights = (folder / WEIGHTS).read_bytes()
+    if hashlib.sha256(weights).hexdigest() != manifest.sha256:
+        raise ValueError(f"{WEIGHTS} is truncated or altered: its checksum does not match")
+    tensors = load(weights)
+    for name, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise ValueError(f"its tensor {name} holds NaN or infinity")
+    kind = KINDS[manifest.kind]
+    drafter = kind(target, kind.Config.checked(manifest.options, "options."))
+    drafter.load_tensors(tensors)
+    return drafter

@@ -1,0 +1,75 @@
+"""The MLflow store: SQLite under the home, unless `registry.uri` names another."""
+
+import hashlib
+import logging
+import os
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from filelock import FileLock
+
+from draftloop.config import Config
+from draftloop.errors import UserError
+from draftloop.files import make_home
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+# MLflow reads these when it is imported, which is why `client` imports it late.
+NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
+
+
+def target_name(target: str) -> str:
+    """A folder has one name, wherever a command is run from."""
+    path = Path(target).expanduser()
+    return str(path.resolve()) if path.is_dir() else target
+
+
+def model_name(target: str, route: str) -> str:
+    """The registered model that holds a route's versions. MLflow allows no slash in it."""
+    if Path(target).is_absolute():
+        target = f"{Path(target).name}-{hashlib.sha256(target.encode()).hexdigest()[:8]}"
+    return re.sub(r"[^\w.-]", "_", target.replace("/", "--")) + f".{route}"
+
+
+class Store:
+    def __init__(self, config: Config) -> None:
+        self.home = config.home
+        self._database = None if config.registry.uri else self.home / "mlflow.db"
+        self.uri = config.registry.uri or f"sqlite:///{quote(str(self._database))}"
+
+    @property
+    def exists(self) -> bool:
+        """Readers ask first, so that looking creates nothing."""
+        return self._database is None or self._database.exists()
+
+    @property
+    def artifacts(self) -> str | None:
+        """Where runs keep their files. None leaves it to the server."""
+        served = self.uri.startswith(("http:", "https:", "databricks"))
+        return None if served else (self.home / "artifacts").as_uri()
+
+    def lock(self) -> FileLock:
+        """MLflow has no compare-and-set, so whoever moves an alias holds this."""
+        return FileLock(make_home(self.home) / "registry.lock", is_singleton=True)
+
+    @cached_property
+    def client(self) -> "MlflowClient":
+        for name, value in NO_TELEMETRY.items():
+            os.environ.setdefault(name, value)
+        from mlflow import MlflowClient
+
+        logging.getLogger("mlflow").setLevel(logging.WARNING)
+        # Processes that create the tables at the same moment break each other's migrations.
+        with self.lock():
+            try:
+                client = MlflowClient(self.uri, self.uri)
+                client.search_registered_models(max_results=1)
+            except Exception as error:  # each database driver and HTTP stack has its own types
+                where = self._database or "registry.uri"
+                reason = re.sub(r"://[^/@\s]*@", "://", str(error).splitlines()[0])
+                raise UserError(f"{where}: cannot open the MLflow store: {reason}") from error
+        return client

@@ -1,0 +1,14 @@
+"""The Ray Serve application: an OpenAI-compatible endpoint that follows the registry."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ray.serve import Application
+
+
+def build_app(args: dict[str, Any]) -> "Application":
+    """The entry point for `serve deploy` and `serve run`. `args` holds what a config file would."""
+    from draftloop.config import Config
+    from draftloop.serve.app import application
+
+    return application(Config.checked(args))

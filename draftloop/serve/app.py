@@ -1,0 +1,90 @@
+"""The Ray Serve deployment, and running it in the foreground."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import fastapi
+from ray import serve
+
+from draftloop import cluster
+from draftloop.config import Config
+from draftloop.engine.engine import context_length
+from draftloop.network import check_port, url
+from draftloop.registry.resolve import open_target, resolve_drafter
+from draftloop.registry.versions import CHAMPION
+from draftloop.serve.endpoint import Endpoint, build_api
+
+_APP = "draftloop"
+_QUEUE_FACTOR = 8  # requests that a replica holds, per request that its engine runs at once
+
+
+@serve.ingress()
+class Replica:
+    def __init__(self, config: Config) -> None:
+        self._endpoint = Endpoint(config)
+        self._context = serve.get_replica_context()
+
+    def __serve_build_asgi_app__(self) -> fastapi.FastAPI:
+        return build_api(self._endpoint, self._all_drafters)
+
+    async def check_health(self) -> None:
+        if self._endpoint.worker.failure:
+            raise self._endpoint.worker.failure
+
+    async def drafter(self) -> dict[str, Any]:
+        return {"replica": self._context.replica_id.unique_id, **self._endpoint.follower.status()}
+
+    async def _all_drafters(self) -> list[Any]:
+        handle = serve.get_deployment_handle(self._context.deployment, self._context.app_name)
+        answers = await handle.broadcast("drafter").results_async(return_exceptions=True)
+        return [answer for answer in answers if not isinstance(answer, BaseException)]
+
+
+def application(config: Config) -> serve.Application:
+    config.need_target()
+    fewest, most = config.serve.replica_range
+    running = config.engine.max_requests
+    scale: dict[str, Any] = {"num_replicas": fewest}
+    if most > fewest:
+        limits = {"min_replicas": fewest, "max_replicas": most}
+        scale = {"autoscaling_config": limits | {"target_ongoing_requests": running / 2}}
+    deployment = serve.deployment(
+        Replica,
+        name="replica",
+        ray_actor_options=cluster.share(config.engine, most),
+        max_ongoing_requests=_QUEUE_FACTOR * running,
+        logging_config={"enable_access_log": False},
+        **scale,
+    )
+    return deployment.bind(config)
+
+
+@contextmanager
+def serving(config: Config) -> Iterator[str]:
+    """Serves for the length of the block. Yields the base URL once requests are answered."""
+    host, port = config.serve.host, config.serve.port
+    check_port(host, port)
+    _check_settings(config)
+    with cluster.connect(config.home, f"serve-{port}") as private:
+        serve.start(
+            http_options={"host": host, "port": port}, logging_config={"log_level": "ERROR"}
+        )
+        try:
+            serve.run(application(config), name=_APP)
+            yield url(host, port)
+        finally:
+            if private:
+                serve.shutdown()
+            else:
+                serve.delete(_APP)
+
+
+def _check_settings(config: Config) -> None:
+    """Find a user's mistakes here, where they can be told plainly, not in a replica's log."""
+    target, route = open_target(config)
+    context_length(target, config.engine)
+    if config.drafter == CHAMPION:
+        route.champion()
+    else:
+        resolve_drafter(config.drafter, target, route)

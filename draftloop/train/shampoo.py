@@ -1,0 +1,62 @@
+"""One-sided Shampoo (Gupta et al., 2018), for weight matrices.
+
+A model's hidden states are strongly correlated, so AdamW learns their weak directions slowly.
+Whitening each gradient along the layer's inputs fixes that, as Muon does. PyTorch's Muon
+orthogonalises in bfloat16 at every step, which costs a CPU more than the step itself. Here the
+whitening matrix is kept, and refreshed now and then.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MOMENTUM, _DECAY = 0.9, 0.95
+_DAMPING = 0.1  # of the mean eigenvalue
+_REFRESH_STEPS = 12
+_LARGEST_BLOCK = 1024
+_UPDATE_RMS = 0.2  # about AdamW's, so that learning rates carry over
+
+
+class Shampoo(torch.optim.Optimizer):
+    def __init__(self, matrices: Iterable[Tensor], lr: float, hidden: int) -> None:
+        super().__init__(matrices, {"lr": lr})
+        self._hidden = hidden
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for weight in group["params"]:
+                update = self._direction(self._blocks(weight.grad), self.state[weight])
+                size = update.square().mean().sqrt().clamp(min=1e-12)
+                self._blocks(weight).sub_(update * (group["lr"] * _UPDATE_RMS / size))
+
+    def _blocks(self, matrix: Tensor) -> Tensor:
+        """[out, in] as a view [blocks, block, out]. Joined inputs get a block each."""
+        block = math.gcd(matrix.shape[1], self._hidden)
+        while block > _LARGEST_BLOCK and block % 2 == 0:
+            block //= 2
+        return matrix.unflatten(1, (-1, block)).permute(1, 2, 0)
+
+    def _direction(self, gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
+        if not state:
+            blocks, size, _ = gradient.shape
+            state["step"] = torch.zeros(())
+            state["momentum"] = gradient.new_zeros(gradient.shape)
+            state["covariance"] = gradient.new_zeros(blocks, size, size)
+        state["momentum"].lerp_(gradient, 1 - _MOMENTUM)
+        state["covariance"].baddbmm_(gradient, gradient.mT, beta=_DECAY)
+        step = int(state["step"])
+        if step < 4 or step % _REFRESH_STEPS == 0:
+            state["whitening"] = _inverse_root(state["covariance"])
+        state["step"] += 1
+        return state["whitening"] @ state["momentum"].lerp(gradient, 1 - _MOMENTUM)
+
+
+def _inverse_root(covariance: Tensor) -> Tensor:
+    values, vectors = torch.linalg.eigh(covariance)
+    values = values.clamp(min=0)
+    values += _DAMPING * values.mean(-1, keepdim=True) + 1e-30
+    return (vectors * values.rsqrt()[:, None]) @ vectors.mT

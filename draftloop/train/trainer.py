@@ -1,0 +1,101 @@
+"""The training loop. A step depends on its number alone, so a resumed run repeats no work."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from draftloop.config import TrainingConfig
+from draftloop.data.lessons import Lessons
+from draftloop.drafters.base import Drafter, Metrics
+from draftloop.drafters.kinds import KINDS
+from draftloop.errors import UserError
+from draftloop.models.target import Target
+from draftloop.train.shampoo import Shampoo
+
+_WARMUP_STEPS = 5
+_DECAY_SHARE = 0.7  # of the run, at its end
+_SMALLEST_MATRIX = 16  # AdamW takes parameters that are thinner
+
+
+def drafter_kind(config: TrainingConfig) -> tuple[type[Drafter], Drafter.Config]:
+    trainable = [name for name, kind in KINDS.items() if kind.trainable]
+    if config.kind not in trainable:
+        raise UserError(f"'{config.kind}' is not a kind that trains. Use {', '.join(trainable)}.")
+    kind = KINDS[config.kind]
+    return kind, kind.Config.checked(config.options, "training.options.")
+
+
+def total_steps(lessons: Lessons, config: TrainingConfig) -> int:
+    return config.epochs * math.ceil(len(lessons) / config.batch_size)
+
+
+class Trainer:
+    def __init__(self, target: Target, lessons: Lessons, config: TrainingConfig) -> None:
+        self.lessons, self.config = lessons, config
+        self.step, self.steps = 0, total_steps(lessons, config)
+        kind, options = drafter_kind(config)
+        torch.manual_seed(config.seed)
+        self.drafter = kind.untrained(target, options, lessons).to(target.device)
+        matrices: list[Tensor] = []
+        others: list[Tensor] = []
+        for weight in self.drafter.parameters():
+            if weight.requires_grad:
+                wide = weight.dim() == 2 and min(weight.shape) >= _SMALLEST_MATRIX
+                (matrices if wide else others).append(weight)
+        self._optimizers = [
+            Shampoo(matrices, config.learning_rate, target.shape.hidden),
+            torch.optim.AdamW(others, config.learning_rate, betas=(0.9, 0.95), weight_decay=0),
+        ]
+
+    def run(self) -> Iterator[Metrics]:
+        """Train, yielding after each step."""
+        per_epoch, size = self.steps // self.config.epochs, self.config.batch_size
+        while self.step < self.steps:
+            epoch, done = divmod(self.step, per_epoch)
+            order = np.random.default_rng([self.config.seed, epoch]).permutation(len(self.lessons))
+            for start in range(done * size, len(order), size):
+                yield self._train(order[start : start + size].tolist())
+
+    def _train(self, batch: list[int]) -> Metrics:
+        loss, metrics = self.drafter([self.lessons[index] for index in batch])
+        if not loss.isfinite():
+            raise UserError(f"Training diverged at step {self.step}. Lower training.learning_rate.")
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.drafter.parameters(), 1.0)
+        left = (self.steps - self.step) / (self.steps * _DECAY_SHARE)
+        rate = self.config.learning_rate * min((self.step + 1) / _WARMUP_STEPS, 1, left)
+        for optimizer in self._optimizers:
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.step()
+            optimizer.zero_grad()
+        self.step += 1
+        return {"loss": loss.item(), "learning_rate": rate, **metrics}
+
+    def save(self, path: Path) -> None:
+        tensors = {f"drafter/{name}": value for name, value in self.drafter.state_dict().items()}
+        for index, optimizer in enumerate(self._optimizers):
+            for weight, state in optimizer.state_dict()["state"].items():
+                tensors |= {f"{index}/{weight}/{name}": value for name, value in state.items()}
+        tensors["step"] = torch.tensor(self.step)
+        save_file({name: value.cpu().contiguous() for name, value in tensors.items()}, path)
+
+    def restore(self, path: Path) -> None:
+        tensors = {name: value.clone() for name, value in load_file(path).items()}
+        self.step = int(tensors["step"])
+        self.drafter.load_state_dict(_under("drafter/", tensors))
+        for index, optimizer in enumerate(self._optimizers):
+            state: dict[int, dict[str, Tensor]] = defaultdict(dict)
+            for key, value in _under(f"{index}/", tensors).items():
+                weight, name = key.split("/")
+                state[int(weight)][name] = value
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {k.removeprefix(prefix): value for k, value in tensors.items() if k.startswith(prefix)}

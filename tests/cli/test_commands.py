@@ -1,0 +1,139 @@
+import json
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from draftloop.cli import main
+from draftloop.engine.request import Sampling
+from draftloop.network import free_port
+from tests import tiny
+from tests.processes import DRAFTLOOP, call, started
+from tests.stores import damaged, register
+
+
+@pytest.fixture
+def cli(config, monkeypatch, capsys):
+    """Runs a command in this process. Returns stdout, or stderr for a failure."""
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("long work has started"))
+
+    def run(*arguments, status=0):
+        words = ["draftloop", *map(str, arguments), "--home", str(config.home)]
+        monkeypatch.setattr(sys, "argv", words)
+        with pytest.raises(SystemExit) as stop:
+            main()
+        printed = capsys.readouterr()
+        assert stop.value.code == status, printed.err
+        return printed.err if status else printed.out
+
+    return run
+
+
+def test_generate_prints_the_plain_answer(cli, config, target, checkpoint):
+    [plain] = tiny.run(target, [tiny.encode(target, "an owl")], Sampling(max_tokens=30))
+    flags = "--target", config.target, "--drafter", checkpoint, "--max-tokens", 30
+    text = target.source.decode(plain.answer)
+    assert cli("generate", "an owl", *flags) == text + "\n"
+    report = json.loads(cli("generate", "an owl", *flags, "--json"))
+    assert (report["text"], report["speculation"]["drafter"]) == (text, "eagle3")
+
+
+@pytest.mark.parametrize("concurrency", [1, 3])
+def test_bench_sets_each_drafter_beside_plain_decoding(
+    cli, config, checkpoint, tmp_path, concurrency
+):
+    prompts = tiny.write_prompts(tmp_path / "prompts.jsonl", 9)
+    flags = "--target", config.target, "--prompts", prompts, "--limit", 4, "--max-tokens", 40
+    drafters = "--drafter", "lookup", "--drafter", checkpoint, "--budget", 5
+    rows = json.loads(cli("bench", *flags, *drafters, "--concurrency", concurrency, "--json"))
+    assert [row["name"] for row in rows] == ["plain", "lookup", str(checkpoint)]
+    speeds = {"tokens_per_second", "end_to_end_tokens_per_second", "speedup"}
+    assert set(rows[0]) == speeds | {"name", "tokens_per_step", "identical"}
+    assert rows[0]["speedup"] == rows[0]["tokens_per_step"] == 1
+    assert 1 < rows[1]["tokens_per_step"] < rows[2]["tokens_per_step"]
+    assert all(row["identical"] for row in rows)
+    assert "Speed-up" in cli("bench", *flags)
+
+
+def test_status_promote_and_rollback(cli, config, route, checkpoint, tmp_path):
+    assert json.loads(cli("status", "--json")) == []
+    assert "No drafter" in cli("promote", 1, status=2)
+    for folder in (checkpoint, checkpoint, damaged(checkpoint, tmp_path, "truncated")):
+        register(route, folder, tokens_per_step=2.5, decision="passed")
+    cli("promote", 1)
+    assert "no earlier champion" in cli("rollback", status=2)
+    cli("promote", 2, "--target", config.target)
+    assert "truncated" in cli("promote", 3, status=2)
+    assert "no version 4" in cli("promote", 4, status=2)
+    assert "Version 1 is the champion" in cli("rollback")
+    assert json.loads(cli("status", "--json"))[0] == {
+        "target": config.target,
+        "route": "default",
+        "version": 1,
+        "kind": "eagle3",
+        "aliases": ["champion"],
+        "tokens_per_step": 2.5,
+        "decision": "passed",
+    }
+    assert "champion" in cli("status")
+    assert json.loads(cli("status", "--route", "other", "--json")) == []
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("distill --prompts {good}", "--target"),
+        ("distill --target {model}", "--prompts"),
+        ("distill --target ./no/such/model --prompts {good}", "./no/such/model: not a folder"),
+        ("distill --target {folder} --prompts {good}", "cannot load this model"),
+        ("distill --target {model} --prompts absent.jsonl", "absent.jsonl: no such file"),
+        ("distill --target {model} --prompts {empty}", "empty"),
+        ("distill --target {model} --prompts {bad} --max-tokens 8", "line 201"),
+        ("distill --target {model} --prompts {good} --max-tokens 8 --limit 1", "too few"),
+        ("distill --target {model} --prompts {good} --limit 0", "distill.limit"),
+        ("distill --target {model} --prompts {good} --drafter lookup", "not a kind that trains"),
+        ("distill --target {model} --prompts {good} --set training.epoch=1", "training.epoch"),
+        ("distill --target {model} --prompts {good} --set epochs", "key=value"),
+        ("serve --target {model} --port {busy}", "in use"),
+        ("serve --target {model} --port {free} --drafter 7", "no version 7"),
+        ("serve --target {model} --port {free} --replicas 0", "serve.replicas"),
+        ("serve --target {model} --port {free} --set engine.kv_gib=1e-9", "engine.kv_gib"),
+        ("ui --port {busy}", "in use"),
+        ("generate hi --target {model} --top-p 2", "top_p"),
+        ("generate hi --target {model} --max-tokens 999", "context of 256"),
+        ("generate hi --target {model} --set engine.device=abacus", "not a device"),
+        ("bench --target {model} --prompts {good} --config absent.yaml", "absent.yaml"),
+        ("run {empty}", "no steps"),
+    ],
+)
+def test_a_mistake_exits_2_with_its_cause_before_ray_starts(cli, config, tmp_path, line, cause):
+    good, bad = (tiny.write_prompts(tmp_path / name, 200) for name in ("good", "bad"))
+    bad.write_text(bad.read_text() + "oops\n")
+    (tmp_path / "empty").touch()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        names = {"good": good, "bad": bad, "empty": tmp_path / "empty", "folder": tmp_path}
+        names |= {"model": config.target, "busy": taken.getsockname()[1], "free": free_port()}
+        assert cause in cli(*(word.format(**names) for word in line.split()), status=2)
+
+
+def test_help_needs_none_of_the_heavy_libraries():
+    program = "import sys, draftloop.cli; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert "typer" in loaded
+    assert not {"torch", "ray", "mlflow", "transformers"} & set(loaded)
+
+
+def test_the_ui_shows_the_registry_on_loopback_and_ends_cleanly(config, route, checkpoint):
+    register(route, checkpoint)
+    port = free_port()
+    with started(*DRAFTLOOP, "ui", "--home", config.home, "--port", port) as ui:
+        _, found = ui.wait_for(
+            lambda: (reply := call(port, "/api/2.0/mlflow/registered-models/search"))[0] and reply
+        )
+        assert [model["name"] for model in found["registered_models"]] == [route.name]
+        assert ui.addresses() == {"127.0.0.1"}
+        ui.press_ctrl_c()
+        ui.finish()

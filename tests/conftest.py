@@ -1,0 +1,77 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from draftloop.config import EngineConfig, TrainingConfig, load_config
+from draftloop.data.recorder import answer
+from draftloop.drafters.eagle3 import Eagle3
+from draftloop.engine.engine import Engine
+from draftloop.models.source import Source
+from draftloop.models.target import Target
+from draftloop.registry.checkpoint import save_drafter
+from draftloop.registry.resolve import open_target
+from draftloop.registry.store import NO_TELEMETRY
+from draftloop.train.trainer import Trainer
+from tests import tiny
+from tests.stores import EmptyStore
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+# A developer's own cluster, store and home must stay out of the tests.
+for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "DRAFTLOOP_HOME"):
+    os.environ.pop(name, None)
+os.environ.update(NO_TELEMETRY)
+
+
+@pytest.fixture(scope="session")
+def target_folder(tmp_path_factory):
+    return tiny.write_target(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def target(target_folder):
+    return Target(Source(str(target_folder)), EngineConfig(device="cpu"))
+
+
+@pytest.fixture(scope="session")
+def other_target(tmp_path_factory):
+    folder = tiny.write_target(tmp_path_factory.mktemp("other"), seed=1)
+    return Target(Source(str(folder)), EngineConfig(device="cpu"))
+
+
+@pytest.fixture(scope="session")
+def lessons(target):
+    prompts = [tiny.encode(target, text) for text in tiny.sentences(64)]
+    taps = Eagle3.taps_for(target.shape, Eagle3.Config())
+    answers = dict(answer(Engine(target, EngineConfig()), prompts, tiny.greedy(40), taps))
+    return [answers[index] for index in range(len(prompts))]
+
+
+@pytest.fixture(scope="session")
+def checkpoint(target, lessons, tmp_path_factory):
+    """An eagle3 that has trained on all but the first eight lessons."""
+    config = TrainingConfig(epochs=6, learning_rate=2e-2, options={"vocab_coverage": 0.8})
+    trainer = Trainer(target, lessons[8:], config)
+    list(trainer.run())
+    folder = tmp_path_factory.mktemp("eagle3")
+    save_drafter(trainer.drafter, folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def empty_store(tmp_path_factory):
+    return EmptyStore(tmp_path_factory.mktemp("store"))
+
+
+@pytest.fixture
+def config(target_folder, empty_store, tmp_path):
+    """The tiny target, and a home of this test's own."""
+    home = empty_store.copy_to(tmp_path / "home")
+    return load_config([], {"home": home, "target": str(target_folder), "engine.device": "cpu"})
+
+
+@pytest.fixture
+def route(config):
+    return open_target(config)[1]

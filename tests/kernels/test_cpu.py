@@ -1,0 +1,89 @@
+import logging
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from draftloop.kernels.choose import choose_kernels
+from draftloop.kernels.cpu import CpuKernels
+from draftloop.kernels.reference import Kernels
+from draftloop.kernels.rows import Rows, Segment
+
+CPU = torch.device("cpu")
+TUNED, REFERENCE = CpuKernels(), Kernels(CPU, torch.float32)
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+@given(rows=st.integers(1, 30), outputs=st.integers(1, 70), inputs=st.integers(1, 24))
+def test_a_product_is_right_and_each_row_is_as_if_alone(rows, outputs, inputs):
+    weight, x = noise(outputs, 4 * inputs).bfloat16(), noise(rows, 4 * inputs, seed=1)
+    add, matrix = noise(rows, outputs, seed=2), TUNED.pack(weight)
+    together = matrix(x, add)
+    torch.testing.assert_close(together, REFERENCE.pack(weight)(x, add), atol=1e-4, rtol=1e-4)
+    alone = [matrix(x[row : row + 1], add[row : row + 1]) for row in range(rows)]
+    assert torch.equal(together, torch.cat(alone))
+
+
+def test_a_product_refuses_shapes_that_would_read_out_of_bounds():
+    with pytest.raises(ValueError, match="8 inputs"):
+        TUNED.pack(noise(4, 8))(noise(1, 4))
+    with pytest.raises(ValueError, match="multiple"):
+        TUNED.pack(noise(4, 7))
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 300])
+def test_norm_and_activation_match_the_reference(scale):
+    x, gain = noise(5, 96) * scale, noise(96, seed=1)
+    torch.testing.assert_close(TUNED.rms_norm(x, gain, 1e-5), REFERENCE.rms_norm(x, gain, 1e-5))
+    torch.testing.assert_close(TUNED.swiglu(x), REFERENCE.swiglu(x))
+
+
+def attend(kernels, qkv, segments):
+    cache, rotations = kernels.zeros(2, 2, 128, 16), noise(64, 16, seed=9)
+    return kernels.attend(qkv, rotations, cache, Rows.of(segments, CPU))
+
+
+def test_attention_over_trees_and_scattered_pages_matches_the_reference():
+    tree = [[15], [16], [15, 17], [16, 18], [15, 17, 19]]
+    segments = [Segment([5, 1], range(15), tree), Segment([7, 0, 3], range(35))]
+    qkv = noise(55, 10 * 16)
+    expected = attend(REFERENCE, qkv, segments)
+    torch.testing.assert_close(attend(TUNED, qkv, segments), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_tree_node_gets_the_bits_that_plain_text_would():
+    qkv = noise(19, 10 * 16)
+    tree = attend(TUNED, qkv, [Segment([2, 6], range(15), [[15], [16], [15, 17], [16, 18]])])
+    path = [*range(15), 16, 18]
+    assert torch.equal(tree[path], attend(TUNED, qkv[path], [Segment([0, 1], range(17))]))
+
+
+def test_a_wrong_kernel_is_switched_off_with_a_warning(monkeypatch, caplog):
+    assert choose_kernels(CPU, torch.bfloat16, (32, 64, 16)).name == "cpu"
+    monkeypatch.setattr(CpuKernels, "swiglu", lambda self, x: REFERENCE.swiglu(x) * 1.1)
+    with caplog.at_level(logging.WARNING):
+        assert choose_kernels(CPU, torch.bfloat16, (32, 64, 16)).name == "reference"
+    assert "tuned CPU path is off" in caplog.text
+
+
+@pytest.mark.parametrize(("dtype", "head_dim"), [(torch.float32, 16), (torch.bfloat16, 24)])
+def test_weights_that_the_kernels_would_round_or_misread_get_the_reference(dtype, head_dim):
+    assert choose_kernels(CPU, dtype, (32, 64, head_dim)).name == "reference"
+
+
+def test_the_kernels_are_right_on_a_processor_with_narrow_vectors(tmp_path):
+    program = (
+        "import torch; from draftloop.kernels.choose import choose_kernels;"
+        "from draftloop.kernels.cpu.simd import LANES;"
+        "print(LANES, choose_kernels(torch.device('cpu'), torch.bfloat16, (32, 64, 16)).name)"
+    )
+    generic = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=generic, text=True)
+    assert printed.split() == ["4", "cpu"]

@@ -1,0 +1,212 @@
+"""The HTTP routes, through the official client, on a real server but without Ray."""
+
+import gc
+import threading
+import time
+import weakref
+from contextlib import contextmanager
+
+import openai
+import pytest
+import uvicorn
+
+from draftloop.config import load_config
+from draftloop.engine.request import Sampling
+from draftloop.network import free_port
+from draftloop.serve.endpoint import MAX_BODY_BYTES, Endpoint, build_api
+from tests import tiny
+from tests.processes import call, client, wait_until
+from tests.stores import DAMAGE, damaged, register
+
+HELLO = [{"role": "user", "content": "red cat"}]
+
+
+@contextmanager
+def running(config):
+    endpoint, port = Endpoint(config), free_port()
+
+    async def drafters():
+        return [endpoint.follower.status()]
+
+    server = uvicorn.Server(
+        uvicorn.Config(build_api(endpoint, drafters), port=port, log_level="error")
+    )
+    thread = threading.Thread(target=server.run)
+    thread.start()
+    try:
+        wait_until(lambda: server.started)
+        endpoint.port, endpoint.client, endpoint.name = port, client(port), endpoint.source.name
+        yield endpoint
+    finally:
+        server.should_exit = True
+        thread.join()
+        endpoint.close()
+
+
+@pytest.fixture(scope="module")
+def server(target_folder, tmp_path_factory):
+    settings = {"home": tmp_path_factory.mktemp("home"), "target": str(target_folder)}
+    with running(load_config([], settings | {"engine.device": "cpu"})) as endpoint:
+        yield endpoint
+
+
+def chat(server, **options):
+    options = {"messages": HELLO, "temperature": 0, "max_tokens": 60} | options
+    return server.client.chat.completions.create(model=server.name, **options)
+
+
+def test_a_chat_answer_is_the_engines_and_reports_its_speculation(server, target):
+    [plain] = tiny.run(target, [tiny.encode(target, "red cat")], Sampling(max_tokens=60))
+    fast, slow = chat(server), chat(server, extra_body={"speculation": False})
+    for response in (fast, slow):
+        assert response.choices[0].message.content == target.source.decode(plain.answer)
+        assert response.choices[0].finish_reason == plain.finish_reason
+        assert response.usage.completion_tokens == len(plain.answer)
+        assert response.usage.prompt_tokens == plain.prompt_length
+    idle = {"drafter": "none", "version": None, "steps": plain.steps, "drafted": 0, "accepted": 0}
+    assert slow.speculation == idle
+    assert (fast.speculation["drafter"], fast.speculation["version"]) == ("lookup", None)
+    assert 0 < fast.speculation["accepted"] <= fast.speculation["drafted"]
+    assert fast.speculation["steps"] < plain.steps
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1, "seed": 3, "top_p": 0.9}])
+def test_a_chat_stream_adds_up_to_the_whole_answer(server, options):
+    whole = chat(server, **options)
+    *chunks, last = chat(server, stream=True, stream_options={"include_usage": True}, **options)
+    assert "".join(c.choices[0].delta.content for c in chunks) == whole.choices[0].message.content
+    assert chunks[0].choices[0].delta.role == "assistant"
+    reasons = [chunk.choices[0].finish_reason for chunk in chunks]
+    assert reasons == [None] * (len(chunks) - 1) + [whole.choices[0].finish_reason]
+    assert (last.choices, last.usage, last.speculation) == ([], whole.usage, whole.speculation)
+
+
+def test_a_text_completion_uses_no_template_and_streams_too(server, target):
+    [plain] = tiny.run(target, [target.source.encode("the owl")], Sampling(max_tokens=16))
+    options = {"model": server.name, "prompt": "the owl", "temperature": 0}
+    whole = server.client.completions.create(**options).choices[0].text
+    chunks = server.client.completions.create(**options, stream=True)
+    assert whole == "".join(c.choices[0].text for c in chunks) == target.source.decode(plain.answer)
+
+
+def test_what_clients_send_by_default_is_accepted(server):
+    parts = [{"role": "user", "content": [{"type": "text", "text": "red cat"}]}]
+    neutral = {"n": 1, "stop": None, "frequency_penalty": 0.0, "logprobs": False, "user": "u"}
+    response = chat(server, messages=parts, max_tokens=None, max_completion_tokens=60, **neutral)
+    assert response.choices == chat(server).choices
+
+
+def test_models_and_health(server):
+    assert [model.id for model in server.client.models.list()] == [server.name]
+    assert call(server.port, "/health") == (200, {"status": "ok"})
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [
+        ({"messages": []}, "messages"),
+        ({"messages": None}, "messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
+        ({"messages": [{"role": "user", "content": "x" * 300}]}, "messages"),
+        ({"temperature": "hot"}, "temperature"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"top_p": 0}, "top_p"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": 250}, "max_tokens"),
+        ({"n": 2}, "n"),
+        ({"stop": ["."]}, "stop"),
+        ({"logprobs": 0}, "logprobs"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        (b"{", None),
+        (b"[]", None),
+        (b'{"messages": [{"role": "user", "content": "\\ud800"}]}', None),
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_bad_request_gets_a_400_in_openais_shape(server, change, field, stream):
+    body = change if isinstance(change, bytes) else {"messages": HELLO, "stream": stream} | change
+    status, reply = call(server.port, "/v1/chat/completions", body)
+    assert (status, set(reply["error"])) == (400, {"message", "type", "param", "code"})
+    assert (reply["error"]["param"], reply["error"]["type"]) == (field, "invalid_request_error")
+
+
+def test_other_refusals_have_that_shape_too(server):
+    with pytest.raises(openai.NotFoundError) as refusal:
+        server.client.chat.completions.create(model="other", messages=HELLO)
+    assert refusal.value.code == "model_not_found"
+    assert call(server.port, "/v1/embeddings", {})[1]["error"]["message"] == "Not Found"
+    assert call(server.port, "/v1/completions", b" " * (MAX_BODY_BYTES + 1))[0] == 413
+
+
+def slowed(engine, monkeypatch):
+    step = engine.step
+    monkeypatch.setattr(engine, "step", lambda: time.sleep(0.02) or step())
+
+
+def test_hanging_up_cancels_the_request(server, monkeypatch):
+    slowed(server.engine, monkeypatch)
+    with chat(server, stream=True, max_tokens=200, extra_body={"ignore_eos": True}) as stream:
+        next(stream)
+        [request] = server.engine.scheduler.running
+    wait_until(lambda: not server.engine.busy)
+    assert request.finish_reason == "cancelled"
+
+
+def test_a_failed_engine_answers_with_errors_and_fails_its_health_check(config, monkeypatch):
+    with running(config) as server:
+        monkeypatch.setattr(server.engine, "step", lambda: 1 / 0)
+        with pytest.raises(openai.APIError, match="engine failed"):
+            list(chat(server, stream=True))
+        with pytest.raises(openai.InternalServerError):
+            chat(server)
+        assert call(server.port, "/health")[0] == 503
+
+
+def test_a_request_ends_on_its_version_which_is_then_freed(config, route, checkpoint, monkeypatch):
+    route.promote(register(route, checkpoint))
+    register(route, checkpoint)
+    with running(config) as server:
+        slowed(server.engine, monkeypatch)
+        old = weakref.ref(server.follower.drafter)
+        long = {"max_tokens": 200, "extra_body": {"ignore_eos": True}}
+        stream = chat(server, stream=True, stream_options={"include_usage": True}, **long)
+        next(stream)
+        route.promote(2)
+        server.follower.poll()
+        assert server.engine.busy
+        assert chat(server, max_tokens=2).speculation["version"] == 2
+        assert list(stream)[-1].speculation["version"] == 1
+        wait_until(lambda: gc.collect() >= 0 and old() is None)
+
+
+def test_a_damaged_champion_is_refused_and_serving_goes_on(config, route, checkpoint, tmp_path):
+    route.promote(register(route, checkpoint))
+    with running(config) as server:
+        expected = chat(server).choices
+        for fault in DAMAGE:
+            route.promote(register(route, damaged(checkpoint, tmp_path, fault)))
+            wait_until(lambda: server.follower.poll() or fault in (server.follower.error or ""))  # noqa: B023
+            response = chat(server)
+            assert (response.choices, response.speculation["version"]) == (expected, 1)
+    with running(config) as newcomer:
+        [status] = call(newcomer.port, "/drafters")[1]["replicas"]
+        assert (status["drafter"], "is refused" in status["error"]) == ("lookup", True)
+
+
+def test_a_version_that_could_not_be_fetched_is_tried_again(config, route, checkpoint):
+    with running(config) as server:
+        version = register(route, checkpoint)
+        away = (config.home / "artifacts").rename(config.home / "away")
+        route.promote(version)
+        server.follower.poll()
+        assert "Cannot fetch" in server.follower.error
+        away.rename(config.home / "artifacts")
+        server.follower.poll()
+        assert (server.follower.drafter.version, server.follower.error) == (1, None)
+
+
+def test_a_pinned_drafter_ignores_the_alias(config, route, checkpoint):
+    register(route, checkpoint)
+    route.promote(register(route, checkpoint))
+    with running(config.model_copy(update={"drafter": "1"})) as server:
+        assert chat(server).speculation["version"] == 1

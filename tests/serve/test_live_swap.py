@@ -1,0 +1,81 @@
+"""The real command, on real Ray Serve and MLflow."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
+
+import pytest
+
+from draftloop.network import free_port
+from tests import tiny
+from tests.processes import DRAFTLOOP, call, client, draftloop, started
+from tests.stores import damaged, register
+
+pytestmark = pytest.mark.ray
+
+
+def stream(api, model, text):
+    *chunks, last = api.chat.completions.create(
+        model=model,
+        messages=[{"role": "user", "content": text}],
+        temperature=0,
+        max_tokens=120,
+        stream=True,
+        stream_options={"include_usage": True},
+        extra_body={"ignore_eos": True},
+    )
+    return "".join(chunk.choices[0].delta.content for chunk in chunks), last.speculation
+
+
+def test_promotions_and_rollbacks_reach_running_replicas_and_change_no_text(
+    config, route, target, checkpoint, tmp_path
+):
+    texts = tiny.sentences(6, seed=5)
+    plain = tiny.run(target, [tiny.encode(target, text) for text in texts], tiny.greedy(120))
+    expected = {t: target.source.decode(r.answer) for t, r in zip(texts, plain, strict=True)}
+    for folder in (checkpoint, checkpoint, damaged(checkpoint, tmp_path, "NaN")):
+        register(route, folder)
+    port, home, seen, done = free_port(), ("--home", config.home), [], threading.Event()
+
+    def traffic():
+        api = client(port)
+        for text in cycle(texts):
+            answer, speculation = stream(api, config.target, text)
+            assert answer == expected[text]
+            seen.append(speculation)
+            if done.wait(0.05):
+                return
+
+    def replicas():
+        return call(port, "/drafters")[1]["replicas"]
+
+    def follows(version):
+        server.wait_for(lambda: [x["version"] for x in replicas()] == [version, version])
+        start = len(seen) + len(clients)  # these may have begun before the swap
+        server.wait_for(lambda: len(seen) > start + 6 or any(x.done() for x in clients))
+        assert {speculation["version"] for speculation in seen[start:]} == {version}
+        assert sum(speculation["accepted"] for speculation in seen[start:]) > 0
+
+    flags = "--port", port, "--replicas", 2, "--set", "serve.poll_seconds=0.3"
+    with (
+        started(*DRAFTLOOP, "serve", "--target", config.target, *home, *flags) as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        server.wait_for(lambda: "Serving" in server.stderr)
+        clients = [pool.submit(traffic) for _ in range(2)]
+        try:
+            follows(None)
+            for command, version in (("promote 1", 1), ("promote 2", 2), ("rollback", 1)):
+                assert draftloop(*command.split(), *home)["version"] == version
+                follows(version)
+            route.promote(3)  # as from MLflow's UI, which checks nothing
+            server.wait_for(lambda: all("NaN" in (x["error"] or "") for x in replicas()))
+            follows(1)
+            assert len(server.family()) > 5
+            assert server.addresses() == {"127.0.0.1"}
+        finally:
+            done.set()
+            for each in clients:
+                each.result()
+        server.process.terminate()
+        server.finish()

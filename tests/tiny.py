@@ -1,0 +1,112 @@
+"""A tiny Llama with a byte tokenizer, and drafters that are perfect or useless for it."""
+
+import json
+import random
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from draftloop.config import EngineConfig
+from draftloop.drafters.lookup import Lookup
+from draftloop.drafters.tree import ROOT, Tree
+from draftloop.engine.engine import Engine
+from draftloop.engine.request import Sampling
+
+CONTEXT = 256
+END = 256
+TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}a:"
+WORDS = "red green blue cat dog owl runs sleeps sings under over near the a one two".split()  # noqa: SIM905
+
+
+def write_target(folder, seed=0, dtype=torch.bfloat16, **overrides):
+    """The same bytes on every machine: the stored fixtures hold this model's fingerprint."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+
+    settings = {
+        "vocab_size": 259,  # not a whole number of panels
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 7,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": CONTEXT,
+        "eos_token_id": END,
+        "tie_word_embeddings": False,
+    }
+    model = LlamaForCausalLM(LlamaConfig(**settings | overrides))
+    noise = np.random.RandomState(seed)
+    for name, weight in sorted(model.named_parameters()):
+        values = noise.standard_normal(weight.shape)
+        if "norm" in name:
+            values = 1 + values / 10
+        elif "embed" not in name:
+            gain = 3 if "lm_head" in name else 0.25 if "o_proj" in name or "down" in name else 1
+            values *= gain / weight.shape[1] ** 0.5
+        weight.data = torch.from_numpy(values).float()
+    model.to(dtype).save_pretrained(folder)
+    return folder
+
+
+def sentences(count, seed=0):
+    chooser = random.Random(seed)
+    return [" ".join(chooser.choices(WORDS, k=chooser.randint(2, 9))) for _ in range(count)]
+
+
+def write_prompts(path, count, seed=0):
+    path.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in sentences(count, seed)))
+    return path
+
+
+def encode(target, text):
+    return target.source.encode_chat([{"role": "user", "content": text}])
+
+
+def run(target, prompts, sampling, drafter=None, **settings):
+    """The finished requests, in the order of `prompts`."""
+    engine = Engine(target, EngineConfig(**settings))
+    requests = [engine.request(prompt, sampling, drafter) for prompt in prompts]
+    list(engine.run(requests))
+    assert engine.scheduler.pool.free == engine.scheduler.pool.size
+    return requests
+
+
+def greedy(tokens):
+    return Sampling(max_tokens=tokens, ignore_eos=True)
+
+
+class Perfect(Lookup):
+    """Knows the answers. Each right token hides behind a wrong sibling, so KV has to move."""
+
+    def __init__(self, target, texts):
+        super().__init__(target)
+        self.texts = texts
+
+    def propose(self, states, budgets):
+        trees = []
+        for state, budget in zip(states, budgets, strict=True):
+            whole = next(text for text in self.texts if text[: len(state.text)] == state.text)
+            tree, node = Tree(), ROOT
+            for token in whole[len(state.text) :][: budget // 2]:
+                tree.add(node, (token + 1) % END, 1.0)
+                node = tree.add(node, token, 1.0)
+            trees.append(tree)
+        return trees
+
+
+class Useless(Lookup):
+    def propose(self, states, budgets):
+        trees = [Tree() for _ in states]
+        for tree, state, budget in zip(trees, states, budgets, strict=True):
+            chooser = random.Random(len(state.text))
+            for node in range(budget):
+                tree.add(chooser.randrange(ROOT, node), chooser.randrange(END), 1.0)
+        return trees
