@@ -1,6 +1,12 @@
 """draftloop serves a language model and makes it faster, without changing its output."""
 
+import os
+
 from draftloop.api import distill
 from draftloop.errors import UserError
 
 __all__ = ["UserError", "distill"]
+
+# By default an idle OpenMP thread spins for milliseconds. Two processes on the same cores, such as
+# serve and distill, then slow each other tenfold. OpenMP reads this once, when torch is imported.
+os.environ.setdefault("GOMP_SPINCOUNT", "3000")

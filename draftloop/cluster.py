@@ -5,10 +5,8 @@ import math
 import os
 import secrets
 import shutil
-import signal
 import site
 import tempfile
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,11 +19,11 @@ from ray._private.utils import get_num_cpus
 
 from draftloop.config import EngineConfig
 from draftloop.files import make_home
+from draftloop.signals import uninterrupted
 
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, binds to loopback on Linux too
     "RAY_SERVE_ENABLE_HA_PROXY": "0",  # HAProxy would listen on every interface
-    "GLOO_SOCKET_IFNAME": "lo0" if psutil.MACOS else "lo",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -86,7 +84,8 @@ def _private_ray(logs: Path) -> Iterator[None]:
         try:
             try:
                 daemons = {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase()}
-                with _environment(daemons), _handling(signal.SIGTERM):
+                # This also undoes the SIGTERM handler that Ray installs.
+                with _environment(daemons), uninterrupted():
                     ray.init(
                         address="local",
                         num_cpus=cores(),
@@ -101,13 +100,13 @@ def _private_ray(logs: Path) -> Iterator[None]:
                 started = set(me.children()) - strangers
             yield
         finally:
-            with _handling(signal.SIGINT, signal.SIGTERM, ignore=True):
+            with uninterrupted():
                 _stop(started)
                 shutil.rmtree(logs, ignore_errors=True)
                 with suppress(OSError):
                     shutil.copytree(scratch / "session_latest" / "logs", logs)
                 shutil.rmtree(scratch, ignore_errors=True)
-            ray_constants.ENABLE_RAY_CLUSTER = networked
+                ray_constants.ENABLE_RAY_CLUSTER = networked
 
 
 def _stop(daemons: set[psutil.Process]) -> None:
@@ -137,18 +136,3 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-
-
-@contextmanager
-def _handling(*signals: signal.Signals, ignore: bool = False) -> Iterator[None]:
-    """Put these signals' handlers back after the block, since Ray installs its own."""
-    if threading.current_thread() is not threading.main_thread():
-        signals = ()
-    before = {number: signal.getsignal(number) for number in signals}
-    try:
-        for number in signals if ignore else ():
-            signal.signal(number, signal.SIG_IGN)
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -49,7 +49,7 @@ class DistillConfig(Settings):
 class TrainingConfig(Settings):
     kind: str = "eagle3"
     options: dict[str, Any] = Field(default_factory=dict)
-    epochs: PositiveInt = 3
+    epochs: PositiveInt = 2
     batch_size: PositiveInt = 4
     learning_rate: PositiveFloat = 3e-3
     seed: int = Field(0, ge=0)

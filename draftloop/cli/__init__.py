@@ -10,6 +10,7 @@ import typer
 
 from draftloop.cli import models, pipelines, versions
 from draftloop.errors import UserError
+from draftloop.signals import STOP_SIGNALS
 
 app = typer.Typer(
     help="Serve a language model faster, with the same output.",
@@ -36,7 +37,7 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in STOP_SIGNALS:
         if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
             signal.signal(number, _stop)
     try:

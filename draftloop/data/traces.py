@@ -1,4 +1,4 @@
-"""Traces: the record of what the target was asked and what it said. Parquet, a few bytes a token."""
+"""Traces: what the target was asked and what it said. Parquet, a few bytes a token."""
 
 import hashlib
 import time

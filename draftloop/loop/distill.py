@@ -52,6 +52,7 @@ class Distilled:
 def distill(config: Config, promote: bool = True) -> Distilled:
     kind, options = drafter_kind(config.training)
     target, route = open_target(config)
+    config = config.model_copy(update={"target": route.target})  # workers run in other folders
     with _workspace(config, route) as (folder, scratch):
         corpus = prepare(config, target, route.name, kind.taps_for(target.shape, options), scratch)
         _check_disk(config, corpus)

@@ -58,6 +58,7 @@ def generate(config: Config, corpus: Corpus) -> None:
         answered = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
             Answerer,
             fn_constructor_args=(config, corpus),
+            max_restarts=0,  # a crash stops the run, which can then be resumed
             compute=ray.data.ActorPoolStrategy(size=1),
             **share(config.engine),  # type: ignore[arg-type]
         )

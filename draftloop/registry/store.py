@@ -4,6 +4,8 @@ import hashlib
 import logging
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +16,7 @@ from filelock import FileLock
 from draftloop.config import Config
 from draftloop.errors import UserError
 from draftloop.files import make_home
+from draftloop.signals import uninterrupted
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -52,9 +55,12 @@ class Store:
         served = self.uri.startswith(("http:", "https:", "databricks"))
         return None if served else (self.home / "artifacts").as_uri()
 
-    def lock(self) -> FileLock:
-        """MLflow has no compare-and-set, so whoever moves an alias holds this."""
-        return FileLock(make_home(self.home) / "registry.lock", is_singleton=True)
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Every write goes through here. MLflow has no compare-and-set, so writers take turns.
+        And a signal in the middle of a transaction would leave SQLite locked."""
+        with FileLock(make_home(self.home) / "registry.lock", is_singleton=True), uninterrupted():
+            yield
 
     @cached_property
     def client(self) -> "MlflowClient":
@@ -64,7 +70,7 @@ class Store:
 
         logging.getLogger("mlflow").setLevel(logging.WARNING)
         # Processes that create the tables at the same moment break each other's migrations.
-        with self.lock():
+        with self.writing():
             try:
                 client = MlflowClient(self.uri, self.uri)
                 client.search_registered_models(max_results=1)

@@ -67,7 +67,7 @@ class Route:
         client.log_artifacts(run_id, str(folder), _ARTIFACT)
         source = f"{client.get_run(run_id).info.artifact_uri}/{_ARTIFACT}"
         identity = {"format": FORMAT, "target": self.target, "route": self.route}
-        with self.store.lock():
+        with self.store.writing():
             if self._model() is None:
                 client.create_registered_model(self.name, _tags(identity), f"Drafters for {self}.")
             tags = _tags({**identity, **facts})
@@ -92,7 +92,7 @@ class Route:
             yield Path(folder)
 
     def promote(self, version: int) -> None:
-        with self.store.lock():
+        with self.store.writing():
             self._crown([*self._earlier_champions(version), version])
 
     def previous_champion(self) -> int:
@@ -103,7 +103,7 @@ class Route:
 
     def rollback(self) -> int:
         """Return to the previous champion. Doing it again goes further back."""
-        with self.store.lock():
+        with self.store.writing():
             previous = self.previous_champion()
             self._crown(self._earlier_champions(self.champion()))
             return previous

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import ray.train
-from ray.train.torch import TorchTrainer
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.queue import Empty, Queue
 
 from draftloop.cluster import share
@@ -31,7 +31,8 @@ def train(
 ) -> Path:
     """Returns the trained drafter's folder. A run that stopped in `folder` goes on from there."""
     reports, resources = Queue(actor_options={"num_cpus": 0}), share(config.engine)
-    trainer = TorchTrainer(
+    # Not TorchTrainer: one worker needs no process group, whose store listens on every interface.
+    trainer = DataParallelTrainer(
         _work,
         train_loop_config={"config": config, "lessons": lessons, "reports": reports},
         scaling_config=ray.train.ScalingConfig(

@@ -1,0 +1,17 @@
+import signal
+
+import pytest
+
+from draftloop.signals import uninterrupted
+
+
+def test_ctrl_c_waits_for_the_outermost_block_and_is_not_lost():
+    before, reached = signal.signal(signal.SIGINT, signal.default_int_handler), []
+    try:
+        with pytest.raises(KeyboardInterrupt), uninterrupted():
+            with uninterrupted():
+                signal.raise_signal(signal.SIGINT)
+            reached.append("the end")
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert reached
