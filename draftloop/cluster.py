@@ -21,7 +21,7 @@ from draftloop.config import EngineConfig
 from draftloop.files import make_home
 from draftloop.signals import uninterrupted
 
-_PRIVATE = {
+PRIVATE_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, binds to loopback on Linux too
     "RAY_SERVE_ENABLE_HA_PROXY": "0",  # HAProxy would listen on every interface
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -78,7 +78,7 @@ def _private_ray(logs: Path) -> Iterator[None]:
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
     real_home, me = str(Path.home()), psutil.Process()
     strangers, started = set(me.children()), set[psutil.Process]()
-    with _environment(_PRIVATE):
+    with _environment(PRIVATE_ENVIRONMENT):
         # Ray read the variable when it was imported, which may have been long before now.
         networked, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
         try:

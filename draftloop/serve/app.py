@@ -14,6 +14,7 @@ from draftloop.network import check_port, url
 from draftloop.registry.resolve import open_target, resolve_drafter
 from draftloop.registry.versions import CHAMPION
 from draftloop.serve.endpoint import Endpoint, build_api
+from draftloop.serve.loopback import confine_replica_port
 
 _APP = "draftloop"
 _QUEUE_FACTOR = 8  # requests that a replica holds, per request that its engine runs at once
@@ -22,6 +23,7 @@ _QUEUE_FACTOR = 8  # requests that a replica holds, per request that its engine 
 @serve.ingress()
 class Replica:
     def __init__(self, config: Config) -> None:
+        confine_replica_port()
         self._endpoint = Endpoint(config)
         self._context = serve.get_replica_context()
 

@@ -69,13 +69,14 @@ def test_the_stored_fc_applies_to_raw_taps_and_saving_changes_nothing(drafter, l
 
 
 def test_it_drafts_tokens_outside_its_vocabulary_from_the_requests_text(drafter, target):
+    drafter.copy_head.bias.data[-1] = 20  # trust a match of full length
     drafter.pack(target.kernels)
     rare = (~drafter.t2d[:256]).nonzero()[:5, 0].tolist()
     text, state = [*rare * 3, *rare[:2]], drafter.new_state()
     with torch.no_grad():
         drafter.observe([state], [Verified(text, torch.zeros(len(text) - 1, 3, 32))])
         [tree] = drafter.propose([state], [8])
-    assert tree.child(ROOT, rare[2]) is not None
+    assert tree.tokens[:3] == rare[2:]
 
 
 def test_finished_requests_give_their_pages_back(drafter, target):

@@ -9,8 +9,7 @@ from draftloop.data.traces import read_traces, split_key
 from draftloop.engine.request import Sampling
 from draftloop.registry.resolve import resolve_drafter
 from tests import tiny
-from tests.processes import DRAFTLOOP, draftloop, started
-from tests.stores import register
+from tests.processes import DRAFTLOOP, started
 
 pytestmark = pytest.mark.ray
 
@@ -83,12 +82,3 @@ def test_a_stopped_run_resumes_and_reports_what_the_engine_then_gets(
     assert losses[-1].value < losses[0].value
     by_position = mlflow.get_metric_history(run.info.run_id, "acceptance_by_position")
     assert len(by_position) == len(result["acceptance_by_position"])
-
-
-def test_a_worse_version_is_registered_but_the_champion_stays(config, route, checkpoint, tmp_path):
-    route.promote(register(route, checkpoint))
-    prompts = tiny.write_prompts(tmp_path / "prompts.jsonl", 12, seed=3)
-    sets = "training.epochs=1", "training.options.taps=[1, 5]", "distill.held_out=0.4"
-    result = draftloop(*command(config, prompts, *sets))
-    assert (result["version"], result["champion"], route.champion()) == (2, False, 1)
-    assert route.versions()[1].decision.startswith("rejected")

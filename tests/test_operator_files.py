@@ -1,0 +1,120 @@
+"""Runs every file in jobs/, pipelines/, training/, serving/ and configs/, and the demo."""
+
+import json
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import yaml
+
+from draftloop.cluster import PRIVATE_ENVIRONMENT
+from draftloop.config import TrainingConfig, load_config
+from draftloop.data.prompts import read_prompts
+from draftloop.demo.story import PROMPTS, RECIPE
+from draftloop.network import free_port
+from draftloop.train.trainer import drafter_kind
+from tests import tiny
+from tests.processes import ROOT, call, client, draftloop, started, wait_until
+from tests.stores import register
+
+BIN = Path(sys.executable).parent
+
+
+def test_this_module_runs_every_file():
+    folders = "jobs", "pipelines", "training", "serving", "configs"
+    files = [path for folder in folders for path in (ROOT / folder).iterdir() if path.is_file()]
+    source = Path(__file__).read_text()
+    assert files
+    assert [path for path in files if f'"{path.relative_to(ROOT)}"' not in source] == []
+
+
+def test_the_recipe_states_the_defaults():
+    recipe = load_config([ROOT / "training/eagle3.yaml"]).training
+    assert recipe.model_copy(update={"options": {}}) == TrainingConfig()
+    _, options = drafter_kind(recipe)
+    assert options == type(options)()
+    assert set(recipe.options) == set(type(options).model_fields)
+
+
+@pytest.mark.ray
+def test_the_bootstrap_pipeline_leaves_a_better_champion_in_place(
+    config, route, checkpoint, tmp_path
+):
+    route.promote(register(route, checkpoint))
+    prompts = tiny.write_prompts(tmp_path / "prompts.jsonl", 8, seed=3)
+    files = "--config", "configs/laptop.yaml", "--config", "training/eagle3.yaml"
+    # The champion reads other taps than the newcomer, so its lessons have to be rebuilt.
+    sets = f"distill.prompts={prompts}", f"bench.prompts={prompts}", "training.options.taps=[1, 5]"
+    flags = "--target", config.target, "--home", config.home, *(f"--set={each}" for each in sets)
+    distilled, measured = draftloop("run", "pipelines/bootstrap.yaml", *files, *flags)
+
+    assert (distilled["result"]["version"], route.champion()) == (2, 1)
+    assert route.versions()[1].decision.startswith("rejected")
+    rows = [(row["name"], row["identical"]) for row in measured["result"]]
+    assert rows == [("plain", True), ("lookup", True), ("champion", True)]
+
+
+@contextmanager
+def ray_head():
+    """A cluster as an operator starts it, kept on loopback and away from metadata addresses."""
+    with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as home:
+        (Path(home) / "ray_bootstrap_config.yaml").write_text("{}\n")
+        env = PRIVATE_ENVIRONMENT | {"HOME": home, "PATH": f"{BIN}:/usr/bin:/bin"}
+        names = "port", "dashboard-port", "dashboard-agent-listen-port", "ray-client-server-port"
+        ports = {name: free_port() for name in names}
+        flags = [f"--{name}={port}" for name, port in ports.items()]
+        flags += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-host=127.0.0.1"]
+        flags += [f"--temp-dir={home}", "--num-cpus=2", "--object-store-memory=100000000"]
+        with started(BIN / "ray", "start", "--head", "--block", *flags, env=env) as head:
+            head.wait_for(lambda: (Path(home) / "ray_current_cluster").exists())
+            yield f"--address=http://127.0.0.1:{ports['dashboard-port']}", env
+
+
+@pytest.mark.ray
+def test_a_submitted_job_distills_what_a_deployed_endpoint_serves(config, tmp_path):
+    prompts, port = tiny.write_prompts(tmp_path / "prompts.jsonl", 8), free_port()
+    deployment = yaml.safe_load((ROOT / "serving/serve.yaml").read_text())
+    deployment["http_options"]["port"] = port
+    deployment["applications"][0]["args"] |= {"target": config.target, "home": str(config.home)}
+    (tmp_path / "serve.yaml").write_text(yaml.safe_dump(deployment))
+    flags = "--target", config.target, "--prompts", prompts, "--home", config.home
+    job = "--working-dir", ".", "--", "python", "jobs/distill.py", *flags, "--max-tokens", 16
+
+    with ray_head() as (address, env):
+        with started(BIN / "ray", "job", "submit", address, *job, env=env) as submitted:
+            assert '"champion": true' in submitted.finish()
+        with started(BIN / "serve", "deploy", address, tmp_path / "serve.yaml", env=env) as deploy:
+            deploy.finish()
+        wait_until(lambda: call(port, "/health")[0] == 200, seconds=180)
+        response = client(port).completions.create(model=config.target, prompt="the owl")
+        assert response.speculation["version"] == 1
+
+
+@pytest.mark.ray
+def test_the_demo_tells_its_story_in_a_home_of_its_own(config, route, tmp_path):
+    prompts = tiny.write_prompts(tmp_path / "prompts.jsonl", 60)
+    sets = f"target={config.target}", f"distill.prompts={prompts}", "bench.limit=3"
+    report = draftloop("demo", "--home", config.home, *(f"--set={each}" for each in sets))
+    assert report["identical"]
+    assert report["requests_during_swap"] > 2
+    assert report["after"]["tokens_per_step"] > 1
+    assert (route.versions(), Path(report["home"]).parent) == ([], config.home)
+
+
+def test_the_demo_has_enough_different_prompts_to_measure_on_unseen_ones():
+    recipe = load_config([RECIPE])
+    texts = [prompt.messages[0]["content"] for prompt in read_prompts(str(PROMPTS))]
+    assert len(set(texts)) == len(texts) >= recipe.distill.limit + recipe.bench.limit
+
+
+@pytest.mark.parametrize("script", ["one_stream", "parity"])
+def test_the_benchmarks_run(config, tmp_path, script):
+    prompts = tiny.write_prompts(tmp_path / "prompts.jsonl", 2)
+    files = ("--prompts", prompts) if script == "one_stream" else (prompts,)
+    command = sys.executable, f"benchmarks/{script}.py", "--target", config.target, *files
+    with started(sys.executable, "benchmarks/footprint.py", *command, "--home", config.home) as run:
+        report = json.loads(run.finish())
+        assert "GB at the peak" in run.stderr
+    assert report["rows"][1]["identical"] if script == "one_stream" else report["identical"] == 2

@@ -1,0 +1,59 @@
+"""What a release stored must open in every later one. Never edit a fixture: add the next."""
+
+import json
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from draftloop.data.traces import Trace, read_traces, split_key
+from draftloop.errors import UserError
+from draftloop.registry.checkpoint import load_drafter
+from draftloop.registry.resolve import resolve_drafter
+from draftloop.registry.versions import Version, find_routes
+from tests import tiny
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def test_traces_of_format_1():
+    assert read_traces(FIXTURES / "traces-1.parquet") == [
+        Trace([5, 6, 7, 8], 2, '{"max_tokens":2}', "default", None, [], 1798185600.0),
+        Trace([1, 70000, 3, 4, 5], 1, '{"temperature":0.7}', "sql", 3, [2, 0], 1798185600.5),
+    ]
+
+
+def test_traces_from_a_later_release_are_refused(tmp_path):
+    table = pq.read_table(FIXTURES / "traces-1.parquet")
+    pq.write_table(table.replace_schema_metadata({"draftloop.traces": "2"}), tmp_path / "t")
+    with pytest.raises(UserError, match="format 2"):
+        read_traces(tmp_path / "t")
+
+
+def test_a_prompt_keeps_its_side_of_the_split():
+    assert split_key([1, 2, 3]) == pytest.approx(SPLITKEY)
+
+
+def test_a_checkpoint_of_format_1_still_drafts_well(target):
+    drafter = load_drafter(FIXTURES / "checkpoint-1", target)
+    drafter.pack(target.kernels)
+    prompts = [tiny.encode(target, text) for text in tiny.sentences(8)]
+    requests = tiny.run(target, prompts, tiny.greedy(40), drafter, budget=5)
+    assert sum(request.steps for request in requests) == pytest.approx(STEPS, abs=2)
+
+
+def test_registry_entries_of_format_1(route, target):
+    stored, mlflow = json.loads((FIXTURES / "registry-1.json").read_text()), route.store.client
+    name = stored["name"]
+    mlflow.create_registered_model(name, stored["tags"])
+    for tags in stored["versions"]:
+        mlflow.create_model_version(name, (FIXTURES / "checkpoint-1").as_uri(), tags=tags)
+    mlflow.set_registered_model_alias(name, "champion", stored["champion"])
+
+    [found] = find_routes(route.store)
+    assert found.versions() == [
+        Version("acme/tiny", "sql", 1, "eagle3", [], 2.0, "passed: first"),
+        Version("acme/tiny", "sql", 2, "eagle3", ["champion"], 2.5, "passed: better"),
+    ]
+    assert resolve_drafter("champion", target, found).version == 2
+    assert found.rollback() == 1

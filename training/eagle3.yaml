@@ -1,0 +1,16 @@
+# The eagle3 recipe, with its default values. Copy it, edit it, and pass it with --config.
+training:
+  kind: eagle3
+  epochs: 2
+  batch_size: 4 # answers per step
+  learning_rate: 0.003
+  options:
+    taps: null # layer boundaries to read; null is 2, L // 2 and L - 3, for L layers
+    vocab_coverage: 0.97 # the draft vocabulary covers this share of the answers' tokens,
+    vocab_size: 32000 # but is never larger than this
+    mlp_ratio: 1 # the MLP's width, in hidden sizes
+    longest_match: 6 # lookup matches count up to this length
+    unroll: 3 # draft steps trained
+    unroll_decay: 0.8 # each step's weight in the loss, relative to the one before
+    teacher_temperature: 0.5 # sharpens the target's distribution; 1 suits sampled traffic
+    min_gain: 0.1 # tokens that one more drafter pass must promise, when drafting
