@@ -31,7 +31,7 @@ def test_traces_from_a_later_release_are_refused(tmp_path):
 
 
 def test_a_prompt_keeps_its_side_of_the_split():
-    assert split_key([1, 2, 3]) == pytest.approx(SPLITKEY)
+    assert split_key([1, 2, 3]) == pytest.approx(0.274270608)
 
 
 def test_a_checkpoint_of_format_1_still_drafts_well(target):
@@ -39,7 +39,7 @@ def test_a_checkpoint_of_format_1_still_drafts_well(target):
     drafter.pack(target.kernels)
     prompts = [tiny.encode(target, text) for text in tiny.sentences(8)]
     requests = tiny.run(target, prompts, tiny.greedy(40), drafter, budget=5)
-    assert sum(request.steps for request in requests) == pytest.approx(STEPS, abs=2)
+    assert sum(request.steps for request in requests) == pytest.approx(110, abs=2)
 
 
 def test_registry_entries_of_format_1(route, target):

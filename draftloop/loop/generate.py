@@ -2,6 +2,7 @@
 
 import json
 import logging
+import warnings
 from typing import Any
 
 import ray.data
@@ -68,6 +69,7 @@ def generate(config: Config, corpus: Corpus) -> None:
 
 
 def _quieten() -> None:
+    warnings.filterwarnings("ignore", "`ray_remote_args`")  # the only way to set max_restarts
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     for handler in logging.getLogger("ray.data").handlers:

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MOMENTUM, _DECAY = 0.9, 0.95
+_MOMENTUM, _DECAY = 0.9, 0.9
 _DAMPING = 0.1  # of the mean eigenvalue
-_REFRESH_STEPS = 12
+_SAMPLE_STEPS, _REFRESH_STEPS = 2, 12  # between updates of the covariance, and of its root
+_EAGER_STEPS = 4  # at the start, when gradients change fastest
 _LARGEST_BLOCK = 1024
 _UPDATE_RMS = 0.2  # about AdamW's, so that learning rates carry over
 
@@ -47,9 +48,10 @@ class Shampoo(torch.optim.Optimizer):
             state["momentum"] = gradient.new_zeros(gradient.shape)
             state["covariance"] = gradient.new_zeros(blocks, size, size)
         state["momentum"].lerp_(gradient, 1 - _MOMENTUM)
-        state["covariance"].baddbmm_(gradient, gradient.mT, beta=_DECAY)
         step = int(state["step"])
-        if step < 4 or step % _REFRESH_STEPS == 0:
+        if step < _EAGER_STEPS or step % _SAMPLE_STEPS == 0:
+            state["covariance"].baddbmm_(gradient, gradient.mT, beta=_DECAY)
+        if step < _EAGER_STEPS or step % _REFRESH_STEPS == 0:
             state["whitening"] = _inverse_root(state["covariance"])
         state["step"] += 1
         return state["whitening"] @ state["momentum"].lerp(gradient, 1 - _MOMENTUM)

@@ -41,7 +41,7 @@ class CpuKernels(Kernels):
         return torch.from_numpy(np.zeros(shape, np.float32))
 
     def pack(self, weight: Tensor) -> Matrix:
-        return linear.PackedMatrix(weight)
+        return linear.PackedMatrix(weight, self._threads)
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         rows = np.ascontiguousarray(x.numpy())

@@ -65,7 +65,7 @@ def attention_kernel(dim: int) -> Callable[..., np.ndarray]:
         out = np.empty((rows, heads * dim), np.float32)
         # Threads split the KV heads before the rows, so each reads only its part of the cache.
         for task in numba.prange(kv_heads * rows):
-            kv_head, row = np.int64(task) // rows, np.int64(task) % rows
+            kv_head, row = np.int64(task) // rows, np.int64(task) % rows  # type: ignore[assignment]
             keys, values = kv[0, kv_head], kv[1, kv_head]
             slots = _visible_slots(pages[owner[row]], prefix[row], branch[row])
             weights = np.empty(len(slots), np.float32)

@@ -17,15 +17,15 @@ import torch.nn.functional as F
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 from torch import Tensor
 
 from draftloop.kernels.cpu import simd
-from draftloop.kernels.cpu.simd import F32, I32, I64, LANES, REGISTERS
+from draftloop.kernels.cpu.simd import F32, I32, I64, LANES, REGISTERS, intrinsic
 
 PANEL = 2 * LANES
 TILE = min(12, (REGISTERS - 4) // 2)  # rows whose two sums each stay in registers
 _WORD_BYTES = 4
+_COUNTER_GAP = 16  # keeps the threads' counters in different cache lines
 _HUGE_PAGE = 2 << 20
 UNROLL = 4  # inputs per turn of the inner loop
 
@@ -99,31 +99,55 @@ def _tile(
     return types.void(*[types.int64] * 8), emit
 
 
+@intrinsic
+def _claim(typing: Any, counters: Any, index: Any) -> Any:
+    """Atomically add one to an int64 counter, and return what it held."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(counters)(context, builder, args[0]).data
+        return builder.atomic_rmw("add", builder.gep(data, [args[1]]), I64(1), "monotonic")
+
+    return types.int64(counters, types.int64), emit
+
+
+@numba.njit(nogil=True, cache=True)
+def _multiply_panel(x: int, rows: int, depth: int, panel: int, out: int, width: int) -> None:
+    """`x`, `panel` and `out` are addresses."""
+    tiles, row_bytes = (rows + TILE - 1) // TILE, LANES * _WORD_BYTES
+    size, pace = depth * row_bytes, (row_bytes + tiles - 1) // tiles
+    for tile in range(tiles):
+        first, end = tile * rows // tiles, (tile + 1) * rows // tiles
+        inputs, outputs = x + _WORD_BYTES * first * depth, out + _WORD_BYTES * first * width
+        # Each tile fetches its share of the next panel, so memory never waits for arithmetic.
+        ahead = panel + size + tile * size // tiles
+        _tile(end - first, inputs, panel, outputs, depth, width, ahead, pace)
+
+
+@numba.njit(nogil=True, cache=True)
+def _counters(count: int) -> np.ndarray:
+    """Apart from the parallel function, where zeroing them would wake every thread."""
+    return np.zeros(count * _COUNTER_GAP, np.int64)
+
+
 @numba.njit(parallel=True, nogil=True, cache=True)
-def _multiply(x: np.ndarray, panels: np.ndarray, add: np.ndarray | None) -> np.ndarray:
-    rows, depth = x.shape
-    width = len(panels) * PANEL
-    out = np.empty((rows, width), np.float32)
-    tiles = (rows + TILE - 1) // TILE
-    row_bytes = LANES * _WORD_BYTES
-    panel_bytes = depth * row_bytes
-    for index in numba.prange(len(panels)):
-        p = np.int64(index)
-        panel = np.int64(panels.ctypes.data) + p * panel_bytes
-        for tile in range(tiles):
-            first, end = tile * rows // tiles, (tile + 1) * rows // tiles
-            # Each tile fetches its share of the next panel, so memory never waits for arithmetic.
-            ahead = panel + panel_bytes + tile * panel_bytes // tiles
-            _tile(
-                end - first,
-                np.int64(x.ctypes.data) + 4 * first * depth,
-                panel,
-                np.int64(out.ctypes.data) + 4 * (first * width + p * PANEL),
-                depth,
-                width,
-                ahead,
-                (row_bytes + tiles - 1) // tiles,
-            )
+def _multiply(
+    x: np.ndarray, panels: np.ndarray, add: np.ndarray | None, threads: int
+) -> np.ndarray:
+    (rows, depth), count = x.shape, len(panels)
+    out = np.empty((rows, count * PANEL), np.float32)
+    claimed = _counters(threads)
+    for thread in numba.prange(threads):
+        # A thread streams through its own share of the panels and then helps with the others',
+        # so that one which the system has paused holds up nobody.
+        for turn in range(threads):
+            share = (np.int64(thread) + turn) % threads
+            first, end = share * count // threads, (share + 1) * count // threads
+            p = first + _claim(claimed, share * _COUNTER_GAP)
+            while p < end:
+                panel = np.int64(panels.ctypes.data) + p * panels.strides[0]
+                columns = np.int64(out.ctypes.data) + p * PANEL * _WORD_BYTES
+                _multiply_panel(np.int64(x.ctypes.data), rows, depth, panel, columns, count * PANEL)
+                p = first + _claim(claimed, share * _COUNTER_GAP)
     if add is not None:
         for row in range(rows):
             for column in range(add.shape[1]):
@@ -134,7 +158,8 @@ def _multiply(x: np.ndarray, panels: np.ndarray, add: np.ndarray | None) -> np.n
 class PackedMatrix:
     """An [out, in] weight in panels, the last one padded with zeros."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, threads: int) -> None:
+        self.threads = threads
         self.outputs, self.inputs = weight.shape
         if self.inputs % UNROLL:
             raise ValueError(f"the number of inputs must be a multiple of {UNROLL}")
@@ -144,5 +169,5 @@ class PackedMatrix:
         rows = np.ascontiguousarray(x.numpy(), np.float32)
         if rows.shape[1] != self.inputs:
             raise ValueError(f"expected {self.inputs} inputs, got {rows.shape[1]}")
-        out = _multiply(rows, self.panels, None if add is None else add.numpy())
+        out = _multiply(rows, self.panels, None if add is None else add.numpy(), self.threads)
         return torch.from_numpy(out if self.outputs % PANEL == 0 else out[:, : self.outputs].copy())

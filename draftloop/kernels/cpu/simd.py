@@ -8,16 +8,17 @@ A vector may be wider than a register: LLVM splits it.
 from typing import Any
 
 from llvmlite import binding, ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils, config
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 
+intrinsic: Any = extending.intrinsic  # its stubs forget that callers omit the first argument
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 
 
 def _register_file() -> tuple[int, int]:
     """Float32 lanes per vector register, and how many registers Numba's target has."""
-    features = config.CPU_FEATURES
+    features = config.CPU_FEATURES  # type: ignore[attr-defined]
     if features is None:
         features = binding.get_host_cpu_features().flatten()
     if "+avx512f" in features:
