@@ -75,7 +75,9 @@ def main() -> None:
                 ask_transformers(prompt, args.max_tokens, transformers)
             update(index + 1)
 
+    champion = drafters["champion"]
     report = {
+        "champion": champion and [champion.kind, champion.version],
         "rows": [asdict(tally.row(name, tallies["plain"])) for name, tally in tallies.items()],
         "transformers_tokens_per_second": transformers.speed,
         "champion_over_transformers": beside.speed / transformers.speed,

@@ -52,6 +52,7 @@ def main() -> None:
         logits = theirs(torch.tensor([request.text[:-1]]), logits_to_keep=size).logits[0]
         gaps.append(float((logits.max(1).values - logits[range(size), request.answer]).max()))
     report = {
+        "drafter": requests[0].speculation()["drafter"],
         "answers": len(gaps),
         "tokens": sum(len(request.answer) for request in requests),
         "accepted_drafts": sum(sum(request.accepted) for request in requests),
@@ -60,7 +61,7 @@ def main() -> None:
         "different": sum(gap > TIE for gap in gaps),
     }
     print(json.dumps(report, indent=2))
-    sys.exit(report["different"] > 0)
+    sys.exit(max(gaps) > TIE)
 
 
 if __name__ == "__main__":

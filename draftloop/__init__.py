@@ -10,3 +10,4 @@ __all__ = ["UserError", "distill"]
 # By default an idle OpenMP thread spins for milliseconds. Two processes on the same cores, such as
 # serve and distill, then slow each other tenfold. OpenMP reads this once, when torch is imported.
 os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # also read once, at import

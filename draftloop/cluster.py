@@ -1,7 +1,6 @@
 """The Ray that a command runs on: the one it is already in, or a private one on loopback."""
 
 import logging
-import math
 import os
 import secrets
 import shutil
@@ -13,12 +12,10 @@ from pathlib import Path
 
 import psutil
 import ray
-import torch
-from ray._private import ray_constants
-from ray._private.utils import get_num_cpus
+from ray._private import auto_init_hook, ray_constants
 
-from draftloop.config import EngineConfig
 from draftloop.files import make_home
+from draftloop.resources import cores
 from draftloop.signals import uninterrupted
 
 PRIVATE_ENVIRONMENT = {
@@ -26,34 +23,11 @@ PRIVATE_ENVIRONMENT = {
     "RAY_SERVE_ENABLE_HA_PROXY": "0",  # HAProxy would listen on every interface
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),  # Ray reads it once per process
     "RAY_worker_niceness": "0",  # at Ray's default of 15, any busy process starves a replica
 }
 _OBJECT_STORE_BYTES = 200 << 20  # only paths and HTTP chunks pass through it
-
-
-def cores() -> int:
-    """The cores that this process may use, within its affinity mask and container limit."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
-    return int(max(1, min(allowed, get_num_cpus(override_docker_cpu_warning=True))))
-
-
-def share(engine: EngineConfig, ways: int = 1) -> dict[str, float]:
-    """Ray resources for each of `ways` actors that divide this machine. Ray sizes thread pools
-    from them, and threads that outnumber the cores spend their time waiting for each other."""
-    cpus, gpus = float(cores()), float(torch.cuda.device_count())
-    if ray.is_initialized():
-        cpus = min(cpus, max(node["Resources"].get("CPU", 0) for node in ray.nodes()) or cpus)
-        gpus = ray.cluster_resources().get("GPU", 0)
-    if engine.device != "auto" and not engine.device.startswith("cuda"):
-        gpus = 0
-
-    def part(total: float) -> float:
-        return total // ways or math.floor(100 * total / ways) / 100
-
-    return {"num_cpus": min(engine.threads or math.inf, part(cpus)), "num_gpus": min(1, part(gpus))}
 
 
 @contextmanager
@@ -81,6 +55,8 @@ def _private_ray(logs: Path) -> Iterator[None]:
     with _environment(PRIVATE_ENVIRONMENT):
         # Ray read the variable when it was imported, which may have been long before now.
         networked, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+        # After an interruption, a thread that still calls Ray must not start a default one.
+        automatic, auto_init_hook.enable_auto_connect = auto_init_hook.enable_auto_connect, False
         try:
             try:
                 daemons = {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase()}
@@ -99,6 +75,7 @@ def _private_ray(logs: Path) -> Iterator[None]:
             finally:
                 started = set(me.children()) - strangers
             yield
+            auto_init_hook.enable_auto_connect = automatic
         finally:
             with uninterrupted():
                 _stop(started)

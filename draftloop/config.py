@@ -40,9 +40,9 @@ class RegistryConfig(Settings):
 class DistillConfig(Settings):
     prompts: Text | None = None
     limit: PositiveInt | None = None
-    max_tokens: int = Field(256, ge=2)
+    max_tokens: int = Field(default=256, ge=2)
     temperature: NonNegativeFloat = 0.0
-    held_out: float = Field(0.04, gt=0, lt=1)
+    held_out: float = Field(default=0.04, gt=0, lt=1)
     lesson_cache_gib: NonNegativeFloat = 20.0
 
 
@@ -52,21 +52,21 @@ class TrainingConfig(Settings):
     epochs: PositiveInt = 2
     batch_size: PositiveInt = 4
     learning_rate: PositiveFloat = 3e-3
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
     checkpoint_seconds: NonNegativeFloat = 60.0
 
 
 class BenchConfig(Settings):
     prompts: Text | None = None
-    drafters: list[Text] = Field(["champion"])
+    drafters: list[Text] = Field(default=["champion"])
     limit: PositiveInt = 20
-    max_tokens: int = Field(128, ge=2)
+    max_tokens: int = Field(default=128, ge=2)
     concurrency: PositiveInt = 1
 
 
 class ServeConfig(Settings):
     host: str = "127.0.0.1"
-    port: int = Field(8000, ge=1, le=65535)
+    port: int = Field(default=8000, ge=1, le=65535)
     replicas: Text = "1"
     poll_seconds: PositiveFloat = 2.0
 
@@ -90,7 +90,7 @@ class Config(Settings):
         validate_default=True,
     )
     target: Text | None = None
-    route: Text = Field("default", pattern=r"^[a-z0-9][a-z0-9_-]{0,63}$")
+    route: Text = Field(default="default", pattern=r"^[a-z0-9][a-z0-9_-]{0,63}$")
     drafter: Text = "champion"
     steps: list[Literal["distill", "bench", "serve"]] = Field(default_factory=list)
     engine: EngineConfig = EngineConfig()
@@ -140,7 +140,7 @@ class _Loader(yaml.SafeLoader):
     """Leaves whole numbers as text, for each setting to read: to YAML, 1:4 is 64 and 010 is 8."""
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: node.value)
 
 
 def _parse(text: str | bytes) -> Any:

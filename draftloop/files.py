@@ -20,6 +20,12 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def remove_partial_files(folder: Path) -> None:
+    """Clear up after writers that were killed. No other may be at work in `folder`."""
+    for path in folder.glob(".*.partial"):
+        path.unlink()
+
+
 def make_home(home: Path) -> Path:
     """Traces hold users' text, so a new home is private to its owner."""
     try:

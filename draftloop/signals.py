@@ -16,6 +16,7 @@ def uninterrupted() -> Iterator[None]:
     before = {
         number: signal.signal(number, lambda received, _: arrived.append(received))
         for number in (STOP_SIGNALS if on_main_thread else ())
+        if signal.getsignal(number) not in (signal.SIG_IGN, None)  # children inherit "ignored"
     }
     try:
         yield

@@ -15,3 +15,12 @@ def test_ctrl_c_waits_for_the_outermost_block_and_is_not_lost():
     finally:
         signal.signal(signal.SIGINT, before)
     assert reached
+
+
+def test_a_signal_ignored_by_nohup_stays_ignored_for_processes_started_in_the_block():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with uninterrupted():
+            assert signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    finally:
+        signal.signal(signal.SIGHUP, before)

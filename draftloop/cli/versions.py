@@ -70,7 +70,11 @@ def rollback(
     """Return to the previous champion."""
     config = o.configure(home, files, sets, {"target": target, "route": route})
     found = _only_route(config)
-    _check(found.previous_champion(), found, config)
+    previous = found.previous_champion()
+    try:
+        _check(previous, found, config)
+    except UserError as error:
+        raise UserError(f"{error} To go further back, promote an earlier version.") from error
     _report(found, found.rollback(), as_json)
 
 

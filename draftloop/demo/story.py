@@ -1,6 +1,8 @@
 """The whole story: distill, serve, measure, swap under traffic, measure again."""
 
+import shutil
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -58,9 +60,12 @@ class Traffic:
 
     def __init__(self, address: str, prompts: list[Prompt], max_tokens: int) -> None:
         direct = openai.DefaultHttpxClient(trust_env=False)  # no proxy for loopback
-        self._client = openai.OpenAI(base_url=f"{address}/v1", api_key="-", http_client=direct)
+        self._client = openai.OpenAI(
+            base_url=f"{address}/v1", api_key="-", http_client=direct, max_retries=0
+        )
         self._model = self._client.models.list().data[0].id
         self._prompts, self._max_tokens = prompts, max_tokens
+        self.stopped = threading.Event()
         self._plain: dict[str, str] = {}  # plain decoding's text, by prompt
 
     def ask(self, prompt: Prompt, speculation: bool = True) -> Answer:
@@ -98,7 +103,7 @@ class Traffic:
         for prompt in cycle(self._prompts):
             answer = self.ask(prompt)
             same.append(answer.text == self._plain[prompt.origin])
-            if answer.version == version:
+            if answer.version == version or self.stopped.is_set():
                 break
             if time.monotonic() > deadline:
                 raise TimeoutError(f"Version {version} was not swapped in.")
@@ -111,22 +116,33 @@ def _speed(answers: list[Answer]) -> float:
 
 def tell(config: Config) -> Report:
     config, unseen = _own_stage(config)
-    console.print(f"1. Distilling a drafter for {config.target}.")
-    version = distill(config, promote=False).version
+    try:
+        console.print(f"1. Distilling a drafter for {config.target}.")
+        version = distill(config, promote=False).version
+    except (UserError, SystemExit):  # no later run would find this home, or its lessons
+        shutil.rmtree(config.home)
+        raise
 
     console.print("2. Serving. With no champion yet, the endpoint drafts by lookup.")
-    with serving(config) as address, ThreadPoolExecutor(2) as clients:
+    with serving(config) as address:
         traffic = Traffic(address, unseen, config.bench.max_tokens)
         before = traffic.compare("Measuring before")
-
         console.print(f"3. Promoting version {version} while two clients stream.")
-        streams = [clients.submit(traffic.until, version) for _ in range(2)]
-        time.sleep(1)
-        Route(Store(config), config.need_target(), config.route).promote(version)
-        during = [same for stream in streams for same in stream.result()]
+        during = _swap(traffic, Route(Store(config), config.need_target(), config.route), version)
         after = traffic.compare("Measuring after")
     identical = before.identical and after.identical and all(during)
     return Report(before, after, len(during), identical, str(config.home))
+
+
+def _swap(traffic: Traffic, route: Route, version: int) -> list[bool]:
+    with ThreadPoolExecutor(2) as clients:
+        streams = [clients.submit(traffic.until, version) for _ in range(2)]
+        try:
+            time.sleep(1)
+            route.promote(version)
+            return [same for stream in streams for same in stream.result()]
+        finally:
+            traffic.stopped.set()
 
 
 def _own_stage(config: Config) -> tuple[Config, list[Prompt]]:

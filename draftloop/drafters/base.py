@@ -50,7 +50,7 @@ class Drafter(Block):
     def __init__(self, target: Target, config: Any = None) -> None:
         super().__init__()
         self.target = target
-        self.config = config or self.Config()
+        self.config: Any = config or self.Config()
 
     def new_state(self) -> Any:
         """What the drafter keeps for one request."""

@@ -72,7 +72,7 @@ class Eagle3(Drafter):
     class Config(Drafter.Config):
         taps: tuple[int, ...] | None = None  # None: chosen from the target's depth
         vocab_size: PositiveInt = 32000  # at most; a checkpoint holds the real size
-        vocab_coverage: float = Field(0.97, gt=0, le=1)  # of the answers' tokens
+        vocab_coverage: float = Field(default=0.97, gt=0, le=1)  # of the answers' tokens
         mlp_ratio: PositiveInt = 1  # the MLP's width, in hidden sizes
         longest_match: PositiveInt = 6
         unroll: PositiveInt = 3  # draft steps trained

@@ -14,7 +14,7 @@ class Sampling(Settings):
     max_tokens: PositiveInt | None = None  # None: until the context is full
     temperature: NonNegativeFloat = 0.0  # 0: greedy
     top_k: NonNegativeInt = 0  # 0: no limit
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     seed: int | None = None
     ignore_eos: bool = False
 

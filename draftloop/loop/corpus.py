@@ -15,7 +15,7 @@ from typing import Any
 from draftloop.config import Config
 from draftloop.data.lessons import holds_lessons
 from draftloop.data.prompts import read_prompts
-from draftloop.data.traces import split_key
+from draftloop.data.traces import read_traces, split_key
 from draftloop.engine.engine import context_length
 from draftloop.engine.request import Sampling
 from draftloop.errors import UserError
@@ -79,6 +79,8 @@ def prepare(
             traces=config.home / "traces" / model / f"{name}.parquet",
             lessons=config.home / "lessons" / model / f"{digest(name, taps)}.safetensors",
         )
+        if shard.traces.exists():
+            read_traces(shard.traces)  # a damaged file is named now, not from inside Ray
         if not shard.ready:
             shard.prompts.write_text(json.dumps(prompts))
             missing_tokens += sum(len(prompt) + settings.max_tokens for prompt in prompts)

@@ -5,35 +5,32 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import ray
 from filelock import FileLock, Timeout
 
 from draftloop import cluster
 from draftloop.config import Config
 from draftloop.data.lessons import Lessons, split, trim_cache
-from draftloop.data.recorder import reread
 from draftloop.drafters.base import Drafter, Metrics
-from draftloop.engine.budget import nodes_per_request
-from draftloop.engine.engine import Engine
-from draftloop.engine.replay import Acceptance, acceptance_by_position, replay, tokens_per_step
+from draftloop.engine.replay import Acceptance, acceptance_by_position, tokens_per_step
 from draftloop.errors import UserError
-from draftloop.files import make_home
+from draftloop.files import make_home, remove_partial_files
 from draftloop.loop.corpus import Corpus, digest, prepare
-from draftloop.loop.gate import gate
+from draftloop.loop.gate import Decision, gate
 from draftloop.loop.generate import generate
+from draftloop.loop.score import Scorer
 from draftloop.models.target import Target
 from draftloop.progress import console, progress
 from draftloop.registry.checkpoint import load_drafter
 from draftloop.registry.resolve import load_version, open_target
 from draftloop.registry.runs import Run, open_run
 from draftloop.registry.versions import Route, Unreachable
+from draftloop.resources import Resources, share, within
 from draftloop.train.ray_train import train
 from draftloop.train.trainer import drafter_kind, total_steps
-
-_MOST_SCORED = 256  # held-out answers; more would add time, not knowledge
 
 
 @dataclass(frozen=True)
@@ -49,6 +46,14 @@ class Distilled:
     run_id: str
 
 
+@dataclass(frozen=True)
+class Verdict:
+    answers: list[Acceptance]  # the candidate's
+    budget: int
+    rival: int | None  # the champion at the time
+    decision: Decision
+
+
 def distill(config: Config, promote: bool = True) -> Distilled:
     kind, options = drafter_kind(config.training)
     target, route = open_target(config)
@@ -60,12 +65,16 @@ def distill(config: Config, promote: bool = True) -> Distilled:
         attempt = folder / digest(corpus.digest, corpus.held_out_key, recipe, options.model_dump())
         parameters = _parameters(config, target, corpus, options)
         with open_run(route, f"distill-{kind.kind}", parameters, attempt / "run_id") as run:
-            with cluster.connect(config.home, "distill"):
-                generate(config, corpus)
+            with cluster.connect(config.home, "distill") as private:
+                resources = share(config.engine)
+                resources = resources if private else within(resources, ray.available_resources())
+                generate(config, corpus, resources)
                 training, held_out = _split(corpus)
-                candidate = _train(config, training, attempt / "train", run)
-            result = _register(config, target, route, run, candidate, held_out, corpus, promote)
-        shutil.rmtree(attempt)
+                candidate = _train(config, training, attempt / "train", resources, run)
+            verdict = _judge(candidate, Scorer(target, config.engine, held_out, corpus.taps), route)
+            with route.store.writing():  # as one step: a stop in here would register it twice
+                result = _register(candidate, verdict, route, run, parameters, promote)
+                shutil.rmtree(attempt)
         trim_cache(corpus.shards[0].lessons.parent, config.distill.lesson_cache_gib * 2**30)
     return result
 
@@ -80,6 +89,8 @@ def _workspace(config: Config, route: Route) -> Iterator[tuple[Path, Path]]:
     except Timeout:
         raise UserError(f"Another distill is running for {route}. Let it finish.") from None
     with lock, tempfile.TemporaryDirectory(dir=folder) as scratch:
+        for kind in ("traces", "lessons"):
+            remove_partial_files(config.home / kind / route.name)
         yield folder, Path(scratch)
 
 
@@ -110,74 +121,67 @@ def _split(corpus: Corpus) -> tuple[Lessons, Lessons]:
     return training, held_out
 
 
-def _train(config: Config, lessons: Lessons, folder: Path, run: Run) -> Path:
+def _train(config: Config, lessons: Lessons, folder: Path, resources: Resources, run: Run) -> Path:
     with progress("Training", total_steps(lessons, config.training)) as update:
 
         def on_step(step: int, metrics: Metrics) -> None:
             run.log(metrics, step)
             update(step)
 
-        return train(config, lessons, folder, on_step)
+        return train(config, lessons, folder, resources, on_step)
+
+
+def _judge(candidate: Path, scorer: Scorer, route: Route) -> Verdict:
+    answers = scorer.score(load_drafter(candidate, scorer.target), "Scoring")
+    rival = route.champion()
+    champion = None if rival is None else _usable(rival, scorer.target, route)
+    theirs = None if champion is None else scorer.score(champion, "Scoring the champion")
+    return Verdict(answers, scorer.budget, rival, gate(answers, theirs))
 
 
 def _register(
-    config: Config,
-    target: Target,
+    candidate: Path,
+    verdict: Verdict,
     route: Route,
     run: Run,
-    folder: Path,
-    held_out: Lessons,
-    corpus: Corpus,
+    parameters: dict[str, Any],
     promote: bool,
 ) -> Distilled:
-    budget = nodes_per_request(target.kernels.cheap_rows, 1, config.engine.budget or None)
-
-    def score(drafter: Drafter, title: str) -> list[Acceptance]:
-        drafter.pack(target.kernels)
-        lessons = islice(held_out, _MOST_SCORED)
-        if drafter.taps == corpus.taps:
-            taught = iter(lessons)
-        else:
-            engine = Engine(target, config.engine)
-            taught = (reread(engine, x.text, x.prompt_length, drafter.taps) for x in lessons)
-        answers = []
-        with progress(title, min(len(held_out), _MOST_SCORED)) as update:
-            for lesson in taught:
-                answers.append(replay(drafter, lesson, budget))
-                update(len(answers))
-        return answers
-
-    candidate, champion = load_drafter(folder, target), _usable_champion(route, target)
-    answers = score(candidate, "Scoring")
-    decision = gate(answers, score(champion, "Scoring the champion") if champion else None)
-    speed, by_position = tokens_per_step(answers), acceptance_by_position(answers)
-    run.log({"tokens_per_step": speed, "budget": budget, "held_out_answers": len(answers)})
+    speed, by_position = tokens_per_step(verdict.answers), acceptance_by_position(verdict.answers)
+    scores = {"tokens_per_step": speed, "budget": verdict.budget}
+    run.log(scores | {"held_out_answers": len(verdict.answers)})
     for position, rate in enumerate(by_position, 1):
         run.log({"acceptance_by_position": rate}, position)
 
     facts = {
-        "kind": candidate.kind,
-        "target_fingerprint": target.source.fingerprint,
-        "data": config.distill.prompts,
-        "data_digest": corpus.digest,
-        "tokens_per_step": speed,
-        "budget": budget,
-        "compared_with": champion and champion.version,
-        "decision": decision,
+        "kind": parameters["training.kind"],
+        "target_fingerprint": parameters["target.fingerprint"],
+        "data": parameters["distill.prompts"],
+        "data_digest": parameters["data.digest"],
+        "compared_with": verdict.rival,
+        "decision": verdict.decision,
     }
-    version, crowned = route.register(folder, run.id, facts), promote and decision.passed
+    version = route.register(candidate, run.id, facts | scores)
+    # If an operator moved the alias meanwhile, that champion was never compared, and it stays.
+    crowned = promote and verdict.decision.passed and route.champion() == verdict.rival
     if crowned:
         route.promote(version)
     return Distilled(
-        route.target, route.route, version, candidate.kind, crowned, str(decision), speed,
-        by_position, run.id,
-    )  # fmt: skip
+        target=route.target,
+        route=route.route,
+        version=version,
+        kind=facts["kind"],
+        champion=crowned,
+        decision=str(verdict.decision),
+        tokens_per_step=speed,
+        acceptance_by_position=by_position,
+        run_id=run.id,
+    )
 
 
-def _usable_champion(route: Route, target: Target) -> Drafter | None:
-    version = route.champion()
+def _usable(version: int, target: Target, route: Route) -> Drafter | None:
     try:
-        return None if version is None else load_version(version, target, route)
+        return load_version(version, target, route)
     except Unreachable:
         raise
     except UserError as error:

@@ -7,7 +7,6 @@ from typing import Any
 
 import ray.data
 
-from draftloop.cluster import share
 from draftloop.config import Config
 from draftloop.data.lessons import write_lessons
 from draftloop.data.recorder import answer, reread
@@ -17,6 +16,7 @@ from draftloop.loop.corpus import Corpus
 from draftloop.models.source import Source
 from draftloop.models.target import Target
 from draftloop.progress import progress
+from draftloop.resources import Resources
 
 
 class Answerer:
@@ -47,7 +47,7 @@ class Answerer:
         return {"prompts": shard.size}
 
 
-def generate(config: Config, corpus: Corpus) -> None:
+def generate(config: Config, corpus: Corpus, resources: Resources) -> None:
     pending = {s.lessons: i for i, s in reversed(list(enumerate(corpus.shards))) if not s.ready}
     done = corpus.size - sum(corpus.shards[index].size for index in pending.values())
     with progress("Answering prompts", corpus.size) as update:
@@ -61,7 +61,8 @@ def generate(config: Config, corpus: Corpus) -> None:
             fn_constructor_args=(config, corpus),
             max_restarts=0,  # a crash stops the run, which can then be resumed
             compute=ray.data.ActorPoolStrategy(size=1),
-            **share(config.engine),  # type: ignore[arg-type]
+            num_cpus=resources.cpus,
+            num_gpus=resources.gpus,
         )
         for batch in answered.iter_batches(batch_size=None, prefetch_batches=0):
             done += int(batch["prompts"].sum())

@@ -69,7 +69,8 @@ class GrowingCache:
 
     def extend(self, pages: list[int], tokens: int, kernels: Kernels) -> None:
         while not self.pool.extend(pages, tokens):
-            self.pool.enlarge(max(32, 2 * self.pool.size))
-            old = self.tensor
-            self.tensor = new_cache(self._shape, len(old), self.pool.size, kernels)
-            self.tensor[:, :, :, : old.shape[3]] = old
+            size = max(32, 2 * self.pool.size)
+            larger = new_cache(self._shape, len(self.tensor), size, kernels)
+            larger[:, :, :, : self.tensor.shape[3]] = self.tensor
+            self.tensor = larger
+            self.pool.enlarge(size)  # last, so that no page lies beyond a failed allocation

@@ -35,7 +35,8 @@ class Source:
             self._config = AutoConfig.from_pretrained(self.folder)
             self.shape = _shape(self._config)
             self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder)
-        except (OSError, ValueError) as error:
+            self.end_tokens = self._read_end_tokens()
+        except Exception as error:  # a damaged file surfaces as many types
             raise UserError(f"{name}: cannot load this model: {error}") from error
         if not local.is_dir():
             _download(name, ["model*.safetensors"], revision=self.folder.name)
@@ -43,7 +44,7 @@ class Source:
         self._check_tensors()
 
     def _locate_tensors(self) -> dict[str, Path]:
-        files = {}
+        files: dict[str, Path] = {}
         for path in sorted(self.folder.glob("model*.safetensors")):
             try:
                 with safe_open(path, "pt") as tensors:
@@ -80,8 +81,7 @@ class Source:
     def ties_head(self) -> bool:
         return bool(self._config.tie_word_embeddings)
 
-    @cached_property
-    def end_tokens(self) -> frozenset[int]:
+    def _read_end_tokens(self) -> frozenset[int]:
         settings = [self._config.eos_token_id]
         if (self.folder / "generation_config.json").exists():
             settings.append(GenerationConfig.from_pretrained(self.folder).eos_token_id)

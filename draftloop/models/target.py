@@ -24,6 +24,8 @@ def find_device(name: str) -> torch.device:
         raise UserError(
             f"engine.device: '{name}' is not a device. Try auto, cpu or cuda."
         ) from error
+    if device.index is not None:  # Ray renumbers the devices that it gives to an actor
+        raise UserError(f"engine.device: say {device.type}, and pick with CUDA_VISIBLE_DEVICES.")
     if device.type != "cpu" and (accelerator is None or accelerator.type != device.type):
         raise UserError(f"engine.device: this machine has no '{name}' device.")
     return device

@@ -10,9 +10,11 @@ from ray import serve
 from draftloop import cluster
 from draftloop.config import Config
 from draftloop.engine.engine import context_length
+from draftloop.errors import UserError
 from draftloop.network import check_port, url
 from draftloop.registry.resolve import open_target, resolve_drafter
 from draftloop.registry.versions import CHAMPION
+from draftloop.resources import share
 from draftloop.serve.endpoint import Endpoint, build_api
 from draftloop.serve.loopback import confine_replica_port
 
@@ -46,7 +48,7 @@ class Replica:
 def application(config: Config) -> serve.Application:
     config.need_target()
     fewest, most = config.serve.replica_range
-    running = config.engine.max_requests
+    running, resources = config.engine.max_requests, share(config.engine, most)
     scale: dict[str, Any] = {"num_replicas": fewest}
     if most > fewest:
         limits = {"min_replicas": fewest, "max_replicas": most}
@@ -54,7 +56,7 @@ def application(config: Config) -> serve.Application:
     deployment = serve.deployment(
         Replica,
         name="replica",
-        ray_actor_options=cluster.share(config.engine, most),
+        ray_actor_options={"num_cpus": resources.cpus, "num_gpus": resources.gpus},
         max_ongoing_requests=_QUEUE_FACTOR * running,
         logging_config={"enable_access_log": False},
         **scale,
@@ -69,6 +71,8 @@ def serving(config: Config) -> Iterator[str]:
     check_port(host, port)
     _check_settings(config)
     with cluster.connect(config.home, f"serve-{port}") as private:
+        if not private and serve.status().proxies:  # its port and routes are somebody else's
+            raise UserError("Serve already runs on this Ray. Add draftloop with `serve deploy`.")
         serve.start(
             http_options={"host": host, "port": port}, logging_config={"log_level": "ERROR"}
         )
@@ -76,10 +80,9 @@ def serving(config: Config) -> Iterator[str]:
             serve.run(application(config), name=_APP)
             yield url(host, port)
         finally:
-            if private:
+            serve.delete(_APP)  # running requests finish first
+            if not serve.status().applications:
                 serve.shutdown()
-            else:
-                serve.delete(_APP)
 
 
 def _check_settings(config: Config) -> None:

@@ -73,10 +73,10 @@ class Generation(_Body):
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None
-    max_tokens: int | None = Field(None, ge=1)
-    temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, gt=0, le=1)
-    top_k: int = Field(0, ge=-1)  # 0 and -1: no limit
+    max_tokens: int | None = Field(default=None, ge=1)
+    temperature: float = Field(default=1.0, ge=0, le=2)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: int = Field(default=0, ge=-1)  # 0 and -1: no limit
     seed: int | None = None
     ignore_eos: bool = False
     stream: bool = False
@@ -124,7 +124,7 @@ class Generation(_Body):
 
 class ChatCompletion(Generation):
     messages: list[Message] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
 
     prompt_field = "messages"
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
@@ -144,7 +144,7 @@ class ChatCompletion(Generation):
 
 class Completion(Generation):
     prompt: str
-    max_tokens: int | None = Field(16, ge=1)
+    max_tokens: int | None = Field(default=16, ge=1)
 
     prompt_field = "prompt"
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"

@@ -13,7 +13,6 @@ import ray.train
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.queue import Empty, Queue
 
-from draftloop.cluster import share
 from draftloop.config import Config
 from draftloop.data.lessons import Lessons
 from draftloop.drafters.base import Metrics
@@ -21,24 +20,29 @@ from draftloop.errors import UserError
 from draftloop.models.source import Source
 from draftloop.models.target import Target
 from draftloop.registry.checkpoint import save_drafter
+from draftloop.resources import Resources
 from draftloop.train.trainer import Trainer
 
 _STATE, _DRAFTER = "trainer.safetensors", "drafter"
 
 
 def train(
-    config: Config, lessons: Lessons, folder: Path, on_step: Callable[[int, Metrics], None]
+    config: Config,
+    lessons: Lessons,
+    folder: Path,
+    resources: Resources,
+    on_step: Callable[[int, Metrics], None],
 ) -> Path:
     """Returns the trained drafter's folder. A run that stopped in `folder` goes on from there."""
-    reports, resources = Queue(actor_options={"num_cpus": 0}), share(config.engine)
+    reports = Queue(actor_options={"num_cpus": 0})
     # Not TorchTrainer: one worker needs no process group, whose store listens on every interface.
     trainer = DataParallelTrainer(
         _work,
         train_loop_config={"config": config, "lessons": lessons, "reports": reports},
         scaling_config=ray.train.ScalingConfig(
             num_workers=1,
-            use_gpu=resources["num_gpus"] > 0,
-            resources_per_worker={"CPU": resources["num_cpus"]},
+            use_gpu=resources.gpus > 0,
+            resources_per_worker={"CPU": resources.cpus},
         ),
         run_config=ray.train.RunConfig(
             name=folder.name,
@@ -48,16 +52,19 @@ def train(
         ),
     )
     result = _in_background(trainer.fit)
-    while not (result.done() and reports.empty()):
-        with suppress(Empty):
-            on_step(*reports.get(timeout=0.5))
-    reports.shutdown()
+    try:
+        while not (result.done() and reports.empty()):
+            with suppress(Empty):
+                on_step(*reports.get(timeout=0.5))
+    finally:
+        reports.shutdown(force=True)  # a worker that outlives an interruption stops at its next put
     try:
         return Path(result.result().checkpoint.path) / _DRAFTER
-    except ray.train.TrainingFailedError as error:
+    except Exception as error:
         for cause in getattr(error, "worker_failures", {}).values():
             if isinstance(cause, UserError):
                 raise cause from None
+        error.add_note(f"Run again to resume. To train afresh instead, delete {folder}.")
         raise
 
 

@@ -54,7 +54,7 @@ def test_a_bad_record_is_named_by_its_line(target, tmp_path, line, cause):
 @pytest.mark.parametrize("content", ["", "\n \n"])
 def test_an_empty_file_is_refused(tmp_path, content):
     (tmp_path / "empty.jsonl").write_text(content)
-    with pytest.raises(UserError, match="empty"):
+    with pytest.raises(UserError, match="holds no prompts"):
         contents(tmp_path / "empty.jsonl")
 
 

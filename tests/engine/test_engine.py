@@ -1,7 +1,7 @@
 import logging
 
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from draftloop.config import EngineConfig
@@ -29,6 +29,14 @@ prompts = st.lists(st.integers(0, 255), min_size=1, max_size=40)
 kinds = st.sampled_from(["none", "perfect", "useless", "lookup", "eagle3"])
 
 
+@pytest.fixture(autouse=True)
+def no_hidden_drafter_failure(request, caplog):
+    """The engine falls back to plain decoding, so a crash in a drafter would not show in a text."""
+    yield
+    if "broken_drafter" not in request.node.name:
+        assert [record.getMessage() for record in caplog.get_records("call")] == []
+
+
 def gib(target, pages):
     return (pages + 0.5) * page_bytes(target.shape, target.kernels.dtype) / 2**30
 
@@ -40,6 +48,7 @@ def eagle3(checkpoint, target):
     return drafter
 
 
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     jobs=st.lists(st.tuples(prompts, samplings, kinds), min_size=1, max_size=6),
     budget=st.sampled_from([None, 1, 4, 9]),
@@ -106,14 +115,13 @@ def test_an_end_token_inside_an_accepted_run_ends_the_answer(target, monkeypatch
 
 
 @pytest.mark.parametrize("room", [1, 2, 5])
-def test_an_answer_may_fill_the_context_while_drafting(target, eagle3, caplog, room):
+def test_an_answer_may_fill_the_context_while_drafting(target, eagle3, room):
     prompt = [[7] * (tiny.CONTEXT - room)]
     [plain] = tiny.run(target, prompt, Sampling(ignore_eos=True))
     for drafter in (eagle3, tiny.Useless(target)):
         [request] = tiny.run(target, prompt, Sampling(ignore_eos=True), drafter, budget=9)
         assert (request.text, request.finish_reason) == (plain.text, "length")
     assert len(plain.text) == tiny.CONTEXT
-    assert not caplog.text
 
 
 @pytest.mark.parametrize(

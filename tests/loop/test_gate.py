@@ -1,7 +1,10 @@
 import pytest
 
 from draftloop.engine.replay import Acceptance, acceptance_by_position, tokens_per_step
+from draftloop.loop.distill import Verdict, _register
 from draftloop.loop.gate import gate
+from draftloop.registry.runs import open_run
+from tests.stores import register
 
 SLOW, FAST = [Acceptance(6, [0, 1, 2])], [Acceptance(6, [2, 2])]
 
@@ -17,3 +20,12 @@ def test_acceptance_is_counted_per_step():
 )
 def test_only_a_first_or_a_better_version_passes(candidate, champion, passed):
     assert gate(candidate, champion).passed == passed
+
+
+def test_a_champion_crowned_during_scoring_is_not_displaced(route, checkpoint, tmp_path):
+    verdict = Verdict(FAST, 5, None, gate(FAST, None))
+    route.promote(register(route, checkpoint))
+    names = "training.kind", "target.fingerprint", "distill.prompts", "data.digest"
+    with open_run(route, "test", {}, tmp_path / "marker") as run:
+        result = _register(checkpoint, verdict, route, run, dict.fromkeys(names, "x"), True)
+    assert (result.version, result.champion, route.champion()) == (2, False, 1)

@@ -81,6 +81,15 @@ def test_a_model_that_would_be_misread_is_refused(target_folder, tmp_path, chang
         Source(str(path.parent))
 
 
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json"])
+@pytest.mark.parametrize("content", ["{", "[1]"])
+def test_a_damaged_settings_file_is_refused(target_folder, tmp_path, name, content):
+    folder = shutil.copytree(target_folder, tmp_path / "model")
+    (folder / name).write_text(content)
+    with pytest.raises(UserError, match="cannot load this model"):
+        Source(str(folder))
+
+
 def test_truncated_weights_are_refused(target_folder, tmp_path):
     path = shutil.copytree(target_folder, tmp_path / "model") / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-10])

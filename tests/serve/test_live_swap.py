@@ -27,13 +27,13 @@ def stream(api, model, text):
     return "".join(chunk.choices[0].delta.content for chunk in chunks), last.speculation
 
 
-def test_promotions_and_rollbacks_reach_running_replicas_and_change_no_text(
+def test_distill_promote_and_rollback_reach_running_replicas_and_change_no_text(
     config, route, target, checkpoint, tmp_path
 ):
     texts = tiny.sentences(6, seed=5)
     plain = tiny.run(target, [tiny.encode(target, text) for text in texts], tiny.greedy(120))
     expected = {t: target.source.decode(r.answer) for t, r in zip(texts, plain, strict=True)}
-    for folder in (checkpoint, checkpoint, damaged(checkpoint, tmp_path, "NaN")):
+    for folder in (checkpoint, damaged(checkpoint, tmp_path, "NaN")):
         register(route, folder)
     port, home, seen, done = free_port(), ("--home", config.home), [], threading.Event()
 
@@ -43,7 +43,7 @@ def test_promotions_and_rollbacks_reach_running_replicas_and_change_no_text(
             answer, speculation = stream(api, config.target, text)
             assert answer == expected[text]
             seen.append(speculation)
-            if done.wait(0.05):
+            if done.wait(0.2):
                 return
 
     def replicas():
@@ -56,6 +56,8 @@ def test_promotions_and_rollbacks_reach_running_replicas_and_change_no_text(
         assert {speculation["version"] for speculation in seen[start:]} == {version}
         assert sum(speculation["accepted"] for speculation in seen[start:]) > 0
 
+    prompts = tiny.write_prompts(tmp_path / "prompts.jsonl", 40)
+    distill = "distill", "--target", config.target, "--prompts", prompts, "--max-tokens", 32
     flags = "--port", port, "--replicas", 2, "--set", "serve.poll_seconds=0.3"
     with (
         started(*DRAFTLOOP, "serve", "--target", config.target, *home, *flags) as server,
@@ -65,12 +67,12 @@ def test_promotions_and_rollbacks_reach_running_replicas_and_change_no_text(
         clients = [pool.submit(traffic) for _ in range(2)]
         try:
             follows(None)
-            for command, version in (("promote 1", 1), ("promote 2", 2), ("rollback", 1)):
-                assert draftloop(*command.split(), *home)["version"] == version
+            for command, version in ((distill, 3), (("promote", 1), 1), (("rollback",), 3)):
+                assert draftloop(*command, *home)["version"] == version
                 follows(version)
-            route.promote(3)  # as from MLflow's UI, which checks nothing
+            route.promote(2)  # as from MLflow's UI, which checks nothing
             server.wait_for(lambda: all("NaN" in (x["error"] or "") for x in replicas()))
-            follows(1)
+            follows(3)
             assert len(server.family()) > 5
             assert server.addresses() == {"127.0.0.1"}
         finally:

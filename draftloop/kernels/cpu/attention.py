@@ -30,7 +30,7 @@ def _visible_slots(pages: np.ndarray, prefix: int, branch: np.ndarray) -> np.nda
 
 
 @numba.njit(nogil=True, cache=True)
-def _soften(scores: np.ndarray, highest: float, scale: float) -> None:
+def _soften(scores: np.ndarray, highest: np.float32, scale: np.float32) -> None:
     for i in range(len(scores)):
         scores[i] = simd.exp((scores[i] - highest) * scale)
 

@@ -111,7 +111,7 @@ def _claim(typing: Any, counters: Any, index: Any) -> Any:
 
 
 @numba.njit(nogil=True, cache=True)
-def _multiply_panel(x: int, rows: int, depth: int, panel: int, out: int, width: int) -> None:
+def _multiply_panel(x: Any, rows: int, depth: int, panel: Any, out: Any, width: int) -> None:
     """`x`, `panel` and `out` are addresses."""
     tiles, row_bytes = (rows + TILE - 1) // TILE, LANES * _WORD_BYTES
     size, pace = depth * row_bytes, (row_bytes + tiles - 1) // tiles

@@ -1,0 +1,43 @@
+"""Put drafters through the same held-out answers."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from draftloop.config import EngineConfig
+from draftloop.data.lessons import Lessons
+from draftloop.data.recorder import reread
+from draftloop.drafters.base import Drafter, Lesson
+from draftloop.engine.budget import nodes_per_request
+from draftloop.engine.engine import Engine
+from draftloop.engine.replay import Acceptance, replay
+from draftloop.models.target import Target
+from draftloop.progress import progress
+
+_MOST_ANSWERS = 256  # more would add time, not knowledge
+
+
+class Scorer:
+    """Scores at the budget that one stream gets when it is served."""
+
+    def __init__(
+        self, target: Target, config: EngineConfig, held_out: Lessons, taps: tuple[int, ...]
+    ) -> None:
+        self.target = target
+        self.budget = nodes_per_request(target.kernels.cheap_rows, 1, config.budget or None)
+        self._config, self._held_out, self._taps = config, held_out, taps
+
+    def score(self, drafter: Drafter, title: str) -> list[Acceptance]:
+        drafter.pack(self.target.kernels)
+        answers = []
+        with progress(title, min(len(self._held_out), _MOST_ANSWERS)) as update:
+            for lesson in self._lessons(drafter.taps):
+                answers.append(replay(drafter, lesson, self.budget))
+                update(len(answers))
+        return answers
+
+    def _lessons(self, taps: tuple[int, ...]) -> Iterable[Lesson]:
+        lessons = islice(self._held_out, _MOST_ANSWERS)
+        if taps == self._taps:
+            return lessons
+        engine = Engine(self.target, self._config)
+        return (reread(engine, lesson.text, lesson.prompt_length, taps) for lesson in lessons)
