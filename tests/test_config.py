@@ -1,7 +1,8 @@
 import pytest
 
-from draftloop.config import load_config, parse_assignment
+from draftloop.config import Config, load_config, parse_assignment
 from draftloop.errors import UserError
+from tests.processes import ROOT
 
 
 def test_later_files_win_and_overrides_win_over_all(tmp_path):
@@ -57,3 +58,11 @@ def test_a_bad_file_is_named(tmp_path, text, cause):
         (tmp_path / "a.yaml").write_text(text)
     with pytest.raises(UserError, match=rf"a\.yaml: .*{cause}"):
         load_config([tmp_path / "a.yaml"])
+
+
+def test_the_reference_lists_every_setting():
+    keys = []
+    for name, value in Config().model_dump().items():
+        keys += [f"{name}.{key}" for key in value] if isinstance(value, dict) else [name]
+    reference = (ROOT / "docs/reference.md").read_text()
+    assert [key for key in keys if f"`{key}`" not in reference] == []

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
+from pathlib import Path
 
 import pytest
 
@@ -73,7 +74,11 @@ def test_distill_promote_and_rollback_reach_running_replicas_and_change_no_text(
             route.promote(2)  # as from MLflow's UI, which checks nothing
             server.wait_for(lambda: all("NaN" in (x["error"] or "") for x in replicas()))
             follows(3)
-            assert len(server.family()) > 5
+            # Ray's dashboard process probes cloud metadata unless its HOME has this file.
+            [dashboard] = [
+                p for p in server.family() if "dashboard.py" in " ".join(p.cmdline()[:3])
+            ]
+            assert (Path(dashboard.environ()["HOME"]) / "ray_bootstrap_config.yaml").exists()
             assert server.addresses() == {"127.0.0.1"}
         finally:
             done.set()
