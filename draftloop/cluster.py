@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 import site
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -37,10 +38,10 @@ def connect(home: Path, purpose: str) -> Iterator[bool]:
     if ray.is_initialized():
         yield False
     elif os.environ.get("RAY_ADDRESS"):  # `ray job submit` sets it
-        with ray.init(logging_level=logging.ERROR, log_to_driver=False):
+        with _stdout_to_stderr(), ray.init(logging_level=logging.ERROR, log_to_driver=False):
             yield False
     else:
-        with _private_ray(make_home(home) / "logs" / purpose):
+        with _stdout_to_stderr(), _private_ray(make_home(home) / "logs" / purpose):
             yield True
 
 
@@ -113,3 +114,17 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Ray prints notices on stdout, from C++ too, and stdout is for a command's result alone."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)

@@ -124,4 +124,6 @@ def started(*arguments, env=None):
 def draftloop(*arguments):
     """Run a command to its end, and return what it reports."""
     with started(*DRAFTLOOP, *arguments, "--json") as command:
-        return json.loads(command.finish())
+        printed = command.finish()
+        assert printed.startswith(("[", "{")), printed
+        return json.loads(printed)
