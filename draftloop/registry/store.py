@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # MLflow reads these when it is imported, which is why `client` imports it late.
 NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
+_NO_BARS = {"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}
 
 
 def target_name(target: str) -> str:
@@ -64,7 +65,7 @@ class Store:
 
     @cached_property
     def client(self) -> "MlflowClient":
-        for name, value in NO_TELEMETRY.items():
+        for name, value in (NO_TELEMETRY | _NO_BARS).items():
             os.environ.setdefault(name, value)
         from mlflow import MlflowClient
 

@@ -51,7 +51,9 @@ def test_replay_takes_the_very_steps_that_the_engine_takes(
 def test_its_trees_fit_the_budget_and_their_chances_add_up(drafter, lessons):
     lesson, budgets = lessons[0], [0, 1, 7]
     states = [drafter.new_state() for _ in budgets]
-    drafter.observe(states, [Verified(lesson.text, lesson.taps)] * len(budgets))
+    # End on a token that occurred before, so that every kind has something to say.
+    last = max(at for at, token in enumerate(lesson.text) if token in lesson.text[:at])
+    drafter.observe(states, [Verified(lesson.text[: last + 1], lesson.taps[:last])] * len(budgets))
     trees = drafter.propose(states, budgets)
     assert [len(tree) for tree in trees] == budgets
     tree = trees[-1]
