@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+TRITON := .venv/.triton
 
 .PHONY: install demo test lint
 
@@ -9,7 +10,7 @@ install: $(INSTALLED)
 demo: $(INSTALLED)
 	$(BIN)/draftloop demo
 
-test: $(INSTALLED)
+test: $(TRITON)
 	$(BIN)/pytest
 
 lint: $(INSTALLED)
@@ -20,4 +21,8 @@ lint: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml scripts/install.sh
 	PYTHON=$(PYTHON) sh scripts/install.sh
+	touch $@
+
+$(TRITON): $(INSTALLED)
+	$(BIN)/pip install --quiet --quiet --editable '.[triton]'
 	touch $@

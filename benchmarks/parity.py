@@ -14,7 +14,7 @@ from typing import Any
 from draftloop.config import given, load_config
 from draftloop.data.prompts import read_prompts
 from draftloop.engine.engine import Engine
-from draftloop.engine.request import Sampling
+from draftloop.engine.options import Sampling
 from draftloop.registry.resolve import open_target, resolve_drafter
 
 # After draftloop, so that OpenMP is set up as it is in the product.

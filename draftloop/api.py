@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from draftloop.config import given, load_config
-
 if TYPE_CHECKING:
     from draftloop.loop.distill import Distilled
 
@@ -27,6 +25,7 @@ def distill(
     The arguments are the flags of `draftloop distill`. `config` names YAML files, and `settings`
     maps dotted keys to values, as `--set` does. Bad input raises `UserError`.
     """
+    from draftloop.config import load_arguments
     from draftloop.loop import distill as pipeline
 
     flags = {
@@ -38,5 +37,4 @@ def distill(
         "route": route,
         "home": home,
     }
-    files = [config] if isinstance(config, str | Path) else config
-    return pipeline.distill(load_config(files, given(flags) | dict(settings or {})))
+    return pipeline.distill(load_arguments(flags, config, settings))

@@ -3,80 +3,63 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import (
-    AfterValidator,
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-)
+from pydantic import AfterValidator, Field
 
+from draftloop.engine.config import EngineConfig
 from draftloop.errors import UserError
-from draftloop.settings import Settings
+from draftloop.settings import Settings, limited
 
 Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
-Budget = Annotated[int, Field(ge=0, le=256)]
-
-
-class EngineConfig(Settings):
-    device: str = "auto"
-    tuned: bool = True
-    threads: PositiveInt | None = None
-    budget: Budget | None = None
-    max_requests: PositiveInt = 32
-    prefill_rows: PositiveInt = 256
-    kv_gib: PositiveFloat = 4.0
 
 
 class RegistryConfig(Settings):
-    uri: Text | None = Field(default_factory=lambda: os.environ.get("MLFLOW_TRACKING_URI") or None)
+    uri: Text | None = field(default_factory=lambda: os.environ.get("MLFLOW_TRACKING_URI") or None)
 
 
 class DistillConfig(Settings):
     prompts: Text | None = None
-    limit: PositiveInt | None = None
-    max_tokens: int = Field(default=256, ge=2)
-    temperature: NonNegativeFloat = 0.0
-    held_out: float = Field(default=0.04, gt=0, lt=1)
-    lesson_cache_gib: NonNegativeFloat = 20.0
+    limit: int | None = limited(default=None, gt=0)
+    max_tokens: int = limited(default=256, ge=2)
+    temperature: float = limited(default=0.0, ge=0)
+    held_out: float = limited(default=0.04, gt=0, lt=1)
+    lesson_cache_gib: float = limited(default=20.0, ge=0)
 
 
 class TrainingConfig(Settings):
     kind: str = "eagle3"
-    options: dict[str, Any] = Field(default_factory=dict)
-    epochs: PositiveInt = 2
-    batch_size: PositiveInt = 4
-    learning_rate: PositiveFloat = 3e-3
-    seed: int = Field(default=0, ge=0)
-    checkpoint_seconds: NonNegativeFloat = 60.0
+    options: dict[str, Any] = field(default_factory=dict)
+    epochs: int = limited(default=2, gt=0)
+    batch_size: int = limited(default=4, gt=0)
+    learning_rate: float = limited(default=3e-3, gt=0)
+    seed: int = limited(default=0, ge=0)
+    checkpoint_seconds: float = limited(default=60.0, ge=0)
 
 
 class BenchConfig(Settings):
     prompts: Text | None = None
-    drafters: list[Text] = Field(default=["champion"])
-    limit: PositiveInt = 20
-    max_tokens: int = Field(default=128, ge=2)
-    concurrency: PositiveInt = 1
+    drafters: list[Text] = field(default_factory=lambda: ["champion"])
+    limit: int = limited(default=20, gt=0)
+    max_tokens: int = limited(default=128, ge=2)
+    concurrency: int = limited(default=1, gt=0)
+
+
+def _count_or_range(value: str) -> str:
+    found = re.fullmatch(r"([1-9]\d*)(?::(\d+))?", value)
+    if not found or int(found[1]) > int(found[2] or found[1]):
+        raise ValueError("give N or MIN:MAX, with 1 <= MIN <= MAX")
+    return value
 
 
 class ServeConfig(Settings):
     host: str = "127.0.0.1"
-    port: int = Field(default=8000, ge=1, le=65535)
-    replicas: Text = "1"
-    poll_seconds: PositiveFloat = 2.0
-
-    @field_validator("replicas")
-    @classmethod
-    def _count_or_range(cls, value: str) -> str:
-        found = re.fullmatch(r"([1-9]\d*)(?::(\d+))?", value)
-        if not found or int(found[1]) > int(found[2] or found[1]):
-            raise ValueError("give N or MIN:MAX, with 1 <= MIN <= MAX")
-        return value
+    port: int = limited(default=8000, ge=1, le=65535)
+    replicas: Annotated[Text, AfterValidator(_count_or_range)] = "1"
+    poll_seconds: float = limited(default=2.0, gt=0)
 
     @property
     def replica_range(self) -> tuple[int, int]:
@@ -84,17 +67,20 @@ class ServeConfig(Settings):
         return int(counts[0]), int(counts[-1])
 
 
+def _absolute(path: Path) -> Path:
+    return path.expanduser().resolve()
+
+
 class Config(Settings):
-    home: Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())] = Field(
-        default_factory=lambda: Path(os.environ.get("DRAFTLOOP_HOME") or "~/.draftloop"),
-        validate_default=True,
+    home: Annotated[Path, AfterValidator(_absolute)] = field(
+        default_factory=lambda: _absolute(Path(os.environ.get("DRAFTLOOP_HOME") or "~/.draftloop"))
     )
     target: Text | None = None
-    route: Text = Field(default="default", pattern=r"^[a-z0-9][a-z0-9_-]{0,63}$")
+    route: Text = limited(default="default", pattern=r"^[a-z0-9][a-z0-9_-]{0,63}$")
     drafter: Text = "champion"
-    steps: list[Literal["distill", "bench", "serve"]] = Field(default_factory=list)
+    steps: list[Literal["distill", "bench", "serve"]] = field(default_factory=list)
     engine: EngineConfig = EngineConfig()
-    registry: RegistryConfig = Field(default_factory=RegistryConfig)
+    registry: RegistryConfig = field(default_factory=RegistryConfig)
     distill: DistillConfig = DistillConfig()
     training: TrainingConfig = TrainingConfig()
     bench: BenchConfig = BenchConfig()
@@ -110,6 +96,11 @@ def load_config(
     files: Sequence[str | Path] = (), overrides: Mapping[str, Any] | None = None
 ) -> Config:
     """Later files win over earlier ones, and `overrides`, by dotted key, win over all."""
+    return Config.checked(stated(files, overrides))
+
+
+def stated(files: Sequence[str | Path], overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    """What the user said, with no defaults."""
     values: dict[str, Any] = {}
     for file in files:
         values = _merged(values, _read(Path(file)))
@@ -117,7 +108,17 @@ def load_config(
         for part in reversed(key.split(".")):
             value = {part: value}
         values = _merged(values, value)
-    return Config.checked(values)
+    return values
+
+
+def load_arguments(
+    flags: Mapping[str, Any],
+    files: str | Path | Sequence[str | Path],
+    settings: Mapping[str, Any] | None,
+) -> Config:
+    """From the arguments that the public functions share."""
+    files = [files] if isinstance(files, str | Path) else files
+    return load_config(files, given(flags) | dict(settings or {}))
 
 
 def given(flags: Mapping[str, Any]) -> dict[str, Any]:

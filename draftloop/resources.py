@@ -12,7 +12,7 @@ import ray
 import torch
 from ray._private.utils import get_num_cpus
 
-from draftloop.config import EngineConfig
+from draftloop.engine.config import EngineConfig
 from draftloop.errors import UserError
 
 

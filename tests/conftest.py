@@ -3,13 +3,14 @@ import os
 import pytest
 from hypothesis import settings
 
-from draftloop.config import EngineConfig, TrainingConfig, load_config
+from draftloop.config import TrainingConfig, load_config
 from draftloop.data.recorder import answer
 from draftloop.drafters.eagle3 import Eagle3
+from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.models.source import Source
 from draftloop.models.target import Target
-from draftloop.registry.checkpoint import save_drafter
+from draftloop.registry.checkpoint import load_drafter, save_drafter
 from draftloop.registry.resolve import open_target
 from draftloop.registry.store import NO_TELEMETRY
 from draftloop.train.trainer import Trainer
@@ -23,6 +24,16 @@ settings.load_profile("quick")
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "DRAFTLOOP_HOME"):
     os.environ.pop(name, None)
 os.environ.update(NO_TELEMETRY)
+
+
+@pytest.fixture(autouse=True)
+def no_hidden_drafter_failure(request, caplog):
+    """The engine falls back to plain decoding, so a crash in a drafter would not show in a text."""
+    yield
+    if "broken_drafter" not in request.node.name:
+        assert [
+            r.getMessage() for r in caplog.get_records("call") if "drafter failed" in str(r.msg)
+        ] == []
 
 
 @pytest.fixture(scope="session")
@@ -58,6 +69,13 @@ def checkpoint(target, lessons, tmp_path_factory):
     folder = tmp_path_factory.mktemp("eagle3")
     save_drafter(trainer.drafter, folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def eagle3(checkpoint, target):
+    drafter = load_drafter(checkpoint, target)
+    drafter.pack(target.kernels)
+    return drafter
 
 
 @pytest.fixture(scope="session")

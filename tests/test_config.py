@@ -1,3 +1,5 @@
+from dataclasses import asdict
+
 import pytest
 
 from draftloop.config import Config, load_config, parse_assignment
@@ -62,7 +64,7 @@ def test_a_bad_file_is_named(tmp_path, text, cause):
 
 def test_the_reference_lists_every_setting():
     keys = []
-    for name, value in Config().model_dump().items():
+    for name, value in asdict(Config()).items():
         keys += [f"{name}.{key}" for key in value] if isinstance(value, dict) else [name]
     reference = (ROOT / "docs/reference.md").read_text()
     assert [key for key in keys if f"`{key}`" not in reference] == []

@@ -4,6 +4,7 @@ import json
 import sys
 import tempfile
 from contextlib import contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -32,10 +33,10 @@ def test_this_module_runs_every_file():
 
 def test_the_recipe_states_the_defaults():
     recipe = load_config([ROOT / "training/eagle3.yaml"]).training
-    assert recipe.model_copy(update={"options": {}}) == TrainingConfig()
+    assert replace(recipe, options={}) == TrainingConfig()
     _, options = drafter_kind(recipe)
     assert options == type(options)()
-    assert set(recipe.options) == set(type(options).model_fields)
+    assert set(recipe.options) == set(asdict(options))
 
 
 @pytest.mark.ray

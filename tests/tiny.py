@@ -1,4 +1,4 @@
-"""A tiny Llama with a byte tokenizer, and drafters that are perfect or useless for it."""
+"""A tiny Llama with a byte tokenizer, and ways to run it."""
 
 import json
 import random
@@ -6,13 +6,14 @@ import random
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from draftloop.config import EngineConfig
-from draftloop.drafters.lookup import Lookup
-from draftloop.drafters.tree import ROOT, Tree
+from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
-from draftloop.engine.request import Sampling
+from draftloop.engine.options import Sampling
+from draftloop.models.pages import page_bytes
+from draftloop.models.source import Source
+from draftloop.models.target import Target
 
 CONTEXT = 256
 END = 256
@@ -20,7 +21,7 @@ TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}
 WORDS = "red green blue cat dog owl runs sleeps sings under over near the a one two".split()  # noqa: SIM905
 
 
-def write_target(folder, seed=0, dtype=torch.bfloat16, **overrides):
+def write_target(folder, seed=0, dtype=torch.bfloat16, kind="llama", **overrides):
     """The same bytes on every machine: the stored fixtures hold this model's fingerprint."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
@@ -42,11 +43,14 @@ def write_target(folder, seed=0, dtype=torch.bfloat16, **overrides):
         "eos_token_id": END,
         "tie_word_embeddings": False,
     }
-    model = LlamaForCausalLM(LlamaConfig(**settings | overrides))
+    settings = {key: value for key, value in (settings | overrides).items() if value is not ...}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings))
     noise = np.random.RandomState(seed)
     for name, weight in sorted(model.named_parameters()):
         values = noise.standard_normal(weight.shape)
-        if "norm" in name:
+        if name.endswith("bias"):
+            values /= 4
+        elif weight.dim() == 1:
             values = 1 + values / 10
         elif "embed" not in name:
             gain = 3 if "lm_head" in name else 0.25 if "o_proj" in name or "down" in name else 1
@@ -54,6 +58,10 @@ def write_target(folder, seed=0, dtype=torch.bfloat16, **overrides):
         weight.data = torch.from_numpy(values).float()
     model.to(dtype).save_pretrained(folder)
     return folder
+
+
+def load(folder, **settings):
+    return Target(Source(str(folder)), EngineConfig(device="cpu", **settings))
 
 
 def sentences(count, seed=0):
@@ -79,34 +87,14 @@ def run(target, prompts, sampling, drafter=None, **settings):
     return requests
 
 
-def greedy(tokens):
-    return Sampling(max_tokens=tokens, ignore_eos=True)
+def finish(engine, prompt, sampling, drafter=None, **options):
+    [request] = engine.run([engine.request(prompt, sampling, drafter, **options)])
+    return request
 
 
-class Perfect(Lookup):
-    """Knows the answers. Each right token hides behind a wrong sibling, so KV has to move."""
-
-    def __init__(self, target, texts):
-        super().__init__(target)
-        self.texts = texts
-
-    def propose(self, states, budgets):
-        trees = []
-        for state, budget in zip(states, budgets, strict=True):
-            whole = next(text for text in self.texts if text[: len(state.text)] == state.text)
-            tree, node = Tree(), ROOT
-            for token in whole[len(state.text) :][: budget // 2]:
-                tree.add(node, (token + 1) % END, 1.0)
-                node = tree.add(node, token, 1.0)
-            trees.append(tree)
-        return trees
+def greedy(tokens, **options):
+    return Sampling(max_tokens=tokens, ignore_eos=True, **options)
 
 
-class Useless(Lookup):
-    def propose(self, states, budgets):
-        trees = [Tree() for _ in states]
-        for tree, state, budget in zip(trees, states, budgets, strict=True):
-            chooser = random.Random(len(state.text))
-            for node in range(budget):
-                tree.add(chooser.randrange(ROOT, node), chooser.randrange(END), 1.0)
-        return trees
+def gib(target, pages):
+    return (pages + 0.5) * page_bytes(target.shape, target.kernels.dtype) / 2**30

@@ -24,6 +24,7 @@ for command in (
     models.serve,
     models.generate,
     models.bench,
+    models.check,
     versions.status,
     versions.promote,
     versions.rollback,

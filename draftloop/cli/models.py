@@ -1,10 +1,10 @@
-"""Commands that run the target: serve, generate and bench."""
+"""Commands that run the target: serve, generate, bench and check."""
 
 import time
 from dataclasses import astuple
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from draftloop.cli import options as o
 from draftloop.cli.output import print_json, print_table
@@ -66,8 +66,8 @@ def generate(
     flags = {"target": target, "drafter": drafter, "route": route, "engine.budget": budget}
     config = o.configure(home, files, sets, flags)
     from draftloop.engine.engine import Engine
-    from draftloop.engine.request import Sampling
-    from draftloop.models.text import TextStream
+    from draftloop.engine.options import Sampling
+    from draftloop.engine.request import AnswerText
     from draftloop.registry.resolve import open_target, resolve_drafter
 
     draws = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
@@ -76,15 +76,15 @@ def generate(
     guesser = resolve_drafter(config.drafter, model, versions)
     engine, source = Engine(model, config.engine), model.source
     tokens = source.encode_chat([{"role": "user", "content": prompt}])
-    request, stream = engine.request(tokens, sampling, guesser), TextStream(source.decode)
+    request = engine.request(tokens, sampling, guesser)
+    stream = AnswerText(request)
     engine.add(request)
     while engine.busy:
-        shown = len(request.text)
         engine.step()
         if not as_json:
-            print(stream.push(request.text[shown:], last=not engine.busy), end="", flush=True)
+            print(stream.read(len(request.text), finished=not engine.busy), end="", flush=True)
     if as_json:
-        answer = {"text": source.decode(request.answer), "finish_reason": request.finish_reason}
+        answer = {"text": request.answer_text(), "finish_reason": request.finish_reason}
         print_json(answer | {"tokens": len(request.answer), "speculation": request.speculation()})
     else:
         print()
@@ -119,6 +119,27 @@ def bench(
     from draftloop.loop import bench as measuring
 
     (print_json if as_json else print_bench)(measuring.bench(config))
+
+
+def check(
+    target: Annotated[str | None, Option(help="A random model by default.")] = None,
+    drafter: o.Drafter = None,
+    route: o.Route = None,
+    as_json: o.Json = False,
+    home: o.Home = None,
+    files: o.Files = None,
+    sets: o.Sets = None,
+) -> None:
+    """Prove losslessness and the fast paths on this machine. Exits 1 if a check fails."""
+    config = o.configure(home, files, sets, {"target": target, "drafter": drafter, "route": route})
+    from draftloop.check.report import check_and_print
+    from draftloop.registry.resolve import open_target, resolve_drafter
+
+    model, guesser = None, None
+    if config.target or drafter not in (None, "lookup", "none"):
+        model, versions = open_target(config)
+        guesser = resolve_drafter(config.drafter, model, versions)
+    raise Exit(check_and_print(config.engine, model, guesser, as_json))
 
 
 def print_bench(rows: list["Row"]) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from draftloop.config import Config, given, load_config, parse_assignment
+from draftloop.config import Config, given, parse_assignment, stated
 
 DRAFTER_HELP = "champion (the default), a version number, a folder, lookup, or none."
 
@@ -27,5 +27,9 @@ Sets = Annotated[list[str] | None, Option("--set", help="Any setting, as a.b=c."
 
 
 def configure(home: Home, files: Files, sets: Sets, flags: Mapping[str, Any]) -> Config:
+    return Config.checked(said(home, files, sets, flags))
+
+
+def said(home: Home, files: Files, sets: Sets, flags: Mapping[str, Any]) -> dict[str, Any]:
     assignments = dict(map(parse_assignment, sets or []))
-    return load_config(files or [], given({"home": home, **flags}) | assignments)
+    return stated(files or [], given({"home": home, **flags}) | assignments)

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Annotated
 
 from typer import Argument, Exit, Option
@@ -29,8 +29,9 @@ def status(
     sets: o.Sets = None,
 ) -> None:
     """List the registered versions."""
-    config = o.configure(home, files, sets, {"target": target, "route": route})
-    named = config.route if "route" in config.model_fields_set else None
+    said = o.said(home, files, sets, {"target": target, "route": route})
+    config = Config.checked(said)
+    named = config.route if "route" in said else None
     routes = find_routes(Store(config), config.target, named)
     versions = [version for found in routes for version in found.versions()]
     if as_json:
@@ -95,7 +96,7 @@ def _check(version: int, route: Route, config: Config) -> None:
     """The alias must not point at a version that replicas would refuse."""
     from draftloop.registry.resolve import load_version, open_target
 
-    load_version(version, *open_target(config.model_copy(update={"target": route.target})))
+    load_version(version, *open_target(replace(config, target=route.target)))
 
 
 def _report(route: Route, version: int, as_json: bool) -> None:

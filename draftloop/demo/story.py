@@ -5,7 +5,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -152,7 +152,7 @@ def _own_stage(config: Config) -> tuple[Config, list[Prompt]]:
     trained = min(config.distill.limit or len(prompts), len(prompts) - config.bench.limit)
     if trained < 1:
         raise UserError(f"bench.limit: {source} has only {len(prompts)} prompts.")
-    values = config.model_dump()
+    values = asdict(config)
     values["home"] = tempfile.mkdtemp(prefix="demo-", dir=make_home(config.home))
     values["registry"]["uri"] = None
     values["distill"] |= {"prompts": source, "limit": trained}

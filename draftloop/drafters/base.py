@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from draftloop.drafters.tree import Tree
+from draftloop.drafters.tree import Budget, Tree
 from draftloop.models.blocks import Block, Shape
 from draftloop.models.target import Target
 from draftloop.settings import Settings
@@ -16,10 +16,10 @@ Metrics = dict[str, float]
 
 @dataclass(frozen=True)
 class Verified:
-    """What one pass settled for one request."""
+    """What was settled for one request since its drafter last looked."""
 
-    text: list[int]  # every token known so far; the target has read all but the last
-    taps: Tensor  # [new, taps, hidden] for the positions just read, ending at len(text) - 2
+    text: list[int]  # from its first token; the target has read all but the last
+    taps: Tensor  # [new, taps, hidden] for the new positions, ending at len(text) - 2
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class Drafter(Block):
     def __init__(self, target: Target, config: Any = None) -> None:
         super().__init__()
         self.target = target
+        self.context = target.shape.context  # a longer text is decoded with no drafts
         self.config: Any = config or self.Config()
 
     def new_state(self) -> Any:
@@ -63,8 +64,8 @@ class Drafter(Block):
         """Take in accepted tokens. Rejected ones never come here, so nothing is rolled back."""
         raise NotImplementedError
 
-    def propose(self, states: Sequence[Any], budgets: Sequence[int]) -> list[Tree]:
-        """One tree per request, each of at most its budget of nodes."""
+    def propose(self, states: Sequence[Any], budgets: Sequence[Budget]) -> list[Tree]:
+        """One tree per request, each within its budget."""
         raise NotImplementedError
 
     @classmethod

@@ -9,19 +9,18 @@ and `copy_head` learns how far to trust a match of each length.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from draftloop.drafters.base import Drafter, Lesson, Metrics, Verified
 from draftloop.drafters.growth import Growth
-from draftloop.drafters.tree import ROOT, Tree
+from draftloop.drafters.tree import ROOT, Budget, Tree
 from draftloop.drafters.unrolled import UnrolledAttention
 from draftloop.drafters.vocabulary import Candidates, frequent_tokens
 from draftloop.errors import UserError
@@ -29,8 +28,10 @@ from draftloop.kernels.reference import Kernels
 from draftloop.kernels.rows import Rows, Segment
 from draftloop.models.blocks import Attention, Block, FeedForward, Projection, RMSNorm, Shape
 from draftloop.models.pages import GrowingCache
-from draftloop.models.source import FINAL_NORM
 from draftloop.models.target import Target
+from draftloop.settings import limited
+
+_LONG = 16  # new rows per request
 
 
 class Layer(Block):
@@ -38,7 +39,7 @@ class Layer(Block):
         super().__init__()
         self.input_layernorm = RMSNorm(shape)
         self.hidden_norm = RMSNorm(shape)
-        self.self_attn = Attention(shape, 2 * shape.hidden)
+        self.self_attn = Attention(shape.plain(), 2 * shape.hidden)
         self.post_attention_layernorm = RMSNorm(shape)
         self.mlp = FeedForward(shape.hidden, intermediate)
 
@@ -71,14 +72,14 @@ class Search:
 class Eagle3(Drafter):
     class Config(Drafter.Config):
         taps: tuple[int, ...] | None = None  # None: chosen from the target's depth
-        vocab_size: PositiveInt = 32000  # at most; a checkpoint holds the real size
-        vocab_coverage: float = Field(default=0.97, gt=0, le=1)  # of the answers' tokens
-        mlp_ratio: PositiveInt = 1  # the MLP's width, in hidden sizes
-        longest_match: PositiveInt = 6
-        unroll: PositiveInt = 3  # draft steps trained
-        unroll_decay: PositiveFloat = 0.8
-        teacher_temperature: PositiveFloat = 0.5  # below 1, since much traffic is greedy
-        min_gain: NonNegativeFloat = 0.1  # tokens that one more drafter pass must promise
+        vocab_size: int = limited(default=32000, gt=0)  # at most; a checkpoint holds the real size
+        vocab_coverage: float = limited(default=0.97, gt=0, le=1)  # of the answers' tokens
+        mlp_ratio: int = limited(default=1, gt=0)  # the MLP's width, in hidden sizes
+        longest_match: int = limited(default=6, gt=0)
+        unroll: int = limited(default=3, gt=0)  # draft steps trained
+        unroll_decay: float = limited(default=0.8, gt=0)
+        teacher_temperature: float = limited(default=0.5, gt=0)  # much traffic is greedy
+        min_gain: float = limited(default=0.1, ge=0)  # tokens that another pass must promise
 
     kind = "eagle3"
     trainable = True
@@ -133,8 +134,9 @@ class Eagle3(Drafter):
         # Lessons hold bfloat16. Rounding here too gives serving the very inputs of training.
         return self.fuse(taps.flatten(1).bfloat16().to(self.tap_scale) * self.tap_scale)
 
-    def _embed(self, tokens: Sequence[int]) -> Tensor:
-        return self.target.embedding[list(tokens)].to(self.tap_scale)
+    def _project(self, tokens: Sequence[int], features: Tensor) -> Tensor:
+        embedded = self.target.embedding[list(tokens)].to(self.tap_scale)
+        return self.midlayer.project(embedded, features)
 
     def _candidates(self, texts: Sequence[np.ndarray]) -> Candidates:
         return Candidates(texts, self._vocabulary, self.config.longest_match, self.d2t.device)
@@ -172,14 +174,21 @@ class Eagle3(Drafter):
             segments.append(Segment(state.pages, range(end - len(news.taps), end)))
         features = self._features(torch.cat([news.taps for news in verified]))
         last = (np.cumsum([len(news.taps) for news in verified]) - 1).tolist()
-        attended = self._attend(tokens, features, segments)
-        outputs = self.midlayer.finish(attended[last], features[last])
+        qkv = self._project(tokens, features)
+        if len(tokens) > _LONG * len(states):
+            # Only the last rows' outputs are used. The others just have to store their KV.
+            self._attend(qkv, segments, window=1)
+            attended = self._attend(qkv[last], [Segment(s.pages, s.text[-1:]) for s in segments])
+        else:
+            attended = self._attend(qkv, segments)[last]
+        outputs = self.midlayer.finish(attended, features[last])
         for state, output in zip(states, outputs, strict=True):
             state.output = output
 
-    def propose(self, states: Sequence[State], budgets: Sequence[int]) -> list[Tree]:
+    def propose(self, states: Sequence[State], budgets: Sequence[Budget]) -> list[Tree]:
+        tuning = self.config.min_gain, self.config.teacher_temperature
         searches = [
-            Search(state, Growth(budget, self.config.min_gain), {ROOT: []}, {ROOT: state.output})
+            Search(state, Growth(budget, *tuning), {ROOT: []}, {ROOT: state.output})
             for state, budget in zip(states, budgets, strict=True)
         ]
         growing = [search for search in searches if search.growth.frontier]
@@ -199,7 +208,7 @@ class Eagle3(Drafter):
             groups.append((self._candidates(texts), len(texts)))
         scores = self._score(torch.stack(outputs), groups)
         for search, (candidates, _), logits in zip(searches, groups, scores, strict=True):
-            count = min(search.growth.budget, len(self._vocabulary))
+            count = min(search.growth.width, len(self._vocabulary))
             shares, columns = logits.float().softmax(1).topk(count)
             search.growth.extend(candidates.tokens[columns.tolist()].tolist(), shares.tolist())
 
@@ -216,14 +225,14 @@ class Eagle3(Drafter):
             self._cache.extend(pages, end + len(branches), self.kernels)
             segments.append(Segment(pages, range(end, end), [branches[node] for node in frontier]))
         features = torch.stack(inputs)
-        outputs = iter(self.midlayer.finish(self._attend(tokens, features, segments), features))
+        attended = self._attend(self._project(tokens, features), segments)
+        outputs = iter(self.midlayer.finish(attended, features))
         for search in searches:
             search.outputs.update(zip(search.growth.frontier, outputs, strict=False))
 
-    def _attend(self, tokens: list[int], features: Tensor, segments: list[Segment]) -> Tensor:
-        qkv = self.midlayer.project(self._embed(tokens), features)
+    def _attend(self, qkv: Tensor, segments: list[Segment], window: int = 0) -> Tensor:
         rows = Rows.of(segments, qkv.device)
-        return self.kernels.attend(qkv, self.rotations, self._cache.tensor[0], rows)
+        return self.kernels.attend(qkv, self.rotations, self._cache.tensor[0], rows, window)
 
     # Training
 
@@ -234,8 +243,9 @@ class Eagle3(Drafter):
             answer = torch.tensor(lesson.text[lesson.prompt_length :])
             counts += answer.bincount(minlength=len(counts))
         tokens = frequent_tokens(counts, config.vocab_coverage, config.vocab_size)
-        resolved = {"vocab_size": len(tokens), "taps": cls.taps_for(target.shape, config)}
-        drafter = cls(target, config.model_copy(update=resolved))
+        drafter = cls(
+            target, replace(config, vocab_size=len(tokens), taps=cls.taps_for(target.shape, config))
+        )
         with torch.no_grad():
             drafter._set_vocabulary(tokens)
             # Tap channels differ in size by orders of magnitude, which no learning rate suits.
@@ -243,7 +253,7 @@ class Eagle3(Drafter):
             size = torch.cat(taps).flatten(1).float().square().mean(0).sqrt().clamp(min=1e-6)
             drafter.tap_scale.copy_(torch.exp2(-size.log2().round()))
             # A quarter of the target's gain: a drafter that starts out sure learns more slowly.
-            drafter.norm.weight.copy_(target.source.tensor(FINAL_NORM) / 4)
+            drafter.norm.weight.copy_(target.final_gain / 4)
             drafter.copy_head.weight.zero_()
             drafter.copy_head.bias.copy_(torch.linspace(1, 5, config.longest_match + 1))
         return drafter
@@ -292,7 +302,7 @@ class Eagle3(Drafter):
             inputs = [x[: -1 if step == 0 else size] for x, size in zip(inputs, sizes, strict=True)]
             for lesson, start, x in zip(lessons, starts, inputs, strict=True):
                 tokens += lesson.text[start + 1 : start + 1 + len(x)]
-            qkv = self.midlayer.project(self._embed(tokens), torch.cat(inputs))
+            qkv = self._project(tokens, torch.cat(inputs))
             parts = zip(contexts, qkv.split([len(x) for x in inputs]), starts, sizes, strict=True)
             attended = [context.step(part, start, size) for context, part, start, size in parts]
             residuals = [x[len(x) - size :] for x, size in zip(inputs, sizes, strict=True)]

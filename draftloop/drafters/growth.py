@@ -2,40 +2,76 @@
 
 from collections.abc import Sequence
 
-from draftloop.drafters.tree import ROOT, Tree
+import numpy as np
+
+from draftloop.drafters.tree import ROOT, Budget, Draw, Proposal, Tree
 
 _TYPICAL_BEST_CHILD = 0.7  # share of its parent's chance
+_SUPPORT = 32  # tokens that a draft is drawn from
 
 
 class Growth:
-    """One request's search. Each round, the drafter scores the children of `frontier`."""
+    """One request's search. Each round, the drafter scores the children of `frontier`.
 
-    def __init__(self, budget: int, min_gain: float) -> None:
-        self.budget = budget
-        self.frontier = [ROOT] if budget else []
+    `min_gain` is the tokens that another round must promise, and `temperature` is that of the
+    target's distribution which the drafter's shares imitate.
+    """
+
+    def __init__(self, budget: Budget, min_gain: float, temperature: float = 1.0) -> None:
+        self.frontier = [ROOT] if budget.nodes else []
         self.tree = Tree()  # every node scored so far
-        self._min_gain = min_gain
+        self._budget, self._min_gain, self._temperature = budget, min_gain, temperature
+        self._children = min(budget.nodes, budget.branches or budget.nodes)
         self._expanded: set[int] = set()
 
+    @property
+    def width(self) -> int:
+        """How many of each node's likeliest children `extend` wants."""
+        draw = self._budget.draw
+        return self._children if draw is None else min(_SUPPORT, draw.top_k or _SUPPORT)
+
     def extend(self, tokens: Sequence[Sequence[int]], shares: Sequence[Sequence[float]]) -> None:
-        """Take each frontier node's likeliest children, and choose the next frontier."""
-        tree = self.tree
+        """Take each frontier node's candidates, likeliest first, and choose the next frontier."""
+        tree, draw = self.tree, self._budget.draw
         for parent, children, parts in zip(self.frontier, tokens, shares, strict=True):
+            if draw:
+                children, parts = self._drawn(parent, children, parts, draw)
             chance = 1.0 if parent == ROOT else tree.chances[parent]
-            for token, share in zip(children, parts, strict=True):
+            for token, share in zip(children[: self._children], parts, strict=False):
                 tree.add(parent, token, chance * share)
         self._expanded.update(self.frontier)
+        best = tree.likeliest(self._budget.nodes)
+        self.frontier = self._promising_alone(best) if draw else self._promising_together(best)
 
-        # A child gains only what it has over the node that it would push out of the budget.
-        best = tree.likeliest(self.budget)
-        cutoff = tree.chances[best[-1]] if len(best) == self.budget else 0.0
+    def result(self) -> Tree:
+        return self.tree.pruned(self._budget.nodes)
+
+    def _drawn(
+        self, parent: int, tokens: Sequence[int], shares: Sequence[float], draw: Draw
+    ) -> tuple[list[int], list[float]]:
+        """The k-th draw gets the k-th largest share, which is known before it is drawn."""
+        weights = (np.array(shares) / shares[0]) ** (self._temperature / draw.temperature)
+        kept = weights > 1e-9
+        proposal = Proposal(np.array(tokens)[kept], weights[kept] / weights[kept].sum())
+        self.tree.proposals[parent] = proposal
+        arrivals = draw.noise.exponential(size=len(proposal.tokens)) / proposal.chances
+        return proposal.tokens[arrivals.argsort()].tolist(), proposal.chances.tolist()
+
+    def _promising_together(self, best: list[int]) -> list[int]:
+        """A child gains only what it has over the node that it would push out of the budget."""
+        chances, full = self.tree.chances, len(best) == self._budget.nodes
+        cutoff = max(self._budget.floor, chances[best[-1]] if full else 0.0)
         gains = {
             node: gain
             for node in best
             if node not in self._expanded
-            and (gain := tree.chances[node] * _TYPICAL_BEST_CHILD - cutoff) > 0
+            and (gain := chances[node] * _TYPICAL_BEST_CHILD - cutoff) > 0
         }
-        self.frontier = list(gains) if sum(gains.values()) > self._min_gain else []
+        return list(gains) if sum(gains.values()) > self._min_gain else []
 
-    def result(self) -> Tree:
-        return self.tree.pruned(self.budget)
+    def _promising_alone(self, best: list[int]) -> list[int]:
+        """For drawn nodes. If a node's fate hung on less likely ones, their tokens could decide
+        whether its children push them out of the budget."""
+        least = (self._budget.floor + self._min_gain) / _TYPICAL_BEST_CHILD
+        roomy = best[: self._budget.nodes - 1]
+        return [n for n in roomy if n not in self._expanded and self.tree.chances[n] > least]

@@ -7,23 +7,24 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numba
 import numpy as np
-from pydantic import PositiveInt
 
 from draftloop.drafters.base import Drafter, Verified
-from draftloop.drafters.tree import ROOT, Tree
+from draftloop.drafters.tree import ROOT, Budget, Tree
+from draftloop.settings import limited
 
 
-@numba.njit(nogil=True, cache=True)
 def match_lengths(text: np.ndarray, longest: int) -> np.ndarray:
     """For each token of `text`, how many tokens before it repeat the end of `text`."""
     lengths = np.zeros(len(text), np.int64)
-    for at in range(len(text)):
-        n = 0
-        while n < min(at, longest) and text[at - 1 - n] == text[len(text) - 1 - n]:
-            n += 1
-        lengths[at] = n
+    matching, length = np.flatnonzero(text[:-1] == text[-1]) + 1, 1
+    while len(matching):
+        lengths[matching] = length
+        if length == longest:
+            break
+        length += 1
+        matching = matching[matching >= length]
+        matching = matching[text[matching - length] == text[-length]]
     return lengths
 
 
@@ -34,7 +35,7 @@ class State:
 
 class Lookup(Drafter):
     class Config(Drafter.Config):
-        longest_match: PositiveInt = 6
+        longest_match: int = limited(default=6, gt=0)
 
     kind = "lookup"
 
@@ -45,18 +46,19 @@ class Lookup(Drafter):
         for state, news in zip(states, verified, strict=True):
             state.text = news.text
 
-    def propose(self, states: Sequence[State], budgets: Sequence[int]) -> list[Tree]:
+    def propose(self, states: Sequence[State], budgets: Sequence[Budget]) -> list[Tree]:
         return [self._grow(s.text, budget) for s, budget in zip(states, budgets, strict=True)]
 
-    def _grow(self, text: list[int], budget: int) -> Tree:
+    def _grow(self, text: list[int], budget: Budget) -> Tree:
         tree, node, chance = Tree(), ROOT, 1.0
         known = np.array(text, np.int64)
         frontier: list[tuple[float, int, int]] = []  # -chance, parent, token
-        while len(tree) < budget:
+        while len(tree) < budget.nodes:
             path = np.array([tree.tokens[n] for n in tree.path(node)], np.int64)
-            for token, share in self._continuations(np.concatenate([known, path])).items():
-                heapq.heappush(frontier, (-chance * share, node, token))
-            if not frontier:
+            shares = self._continuations(np.concatenate([known, path]))
+            for token in sorted(shares, key=shares.__getitem__, reverse=True)[: budget.branches]:
+                heapq.heappush(frontier, (-chance * shares[token], node, token))
+            if not frontier or -frontier[0][0] < budget.floor:
                 break
             negated, parent, token = heapq.heappop(frontier)
             chance = -negated

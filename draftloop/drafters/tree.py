@@ -1,18 +1,47 @@
-"""The tokens proposed in one step."""
+"""What a drafter is asked for, and the tokens that it proposes, in one step."""
 
 from dataclasses import dataclass, field
 from operator import index
+from typing import NamedTuple
+
+import numpy as np
 
 ROOT = -1  # the newest accepted token, from which every tree grows
 
 
+class Draw(NamedTuple):
+    """How a request samples, for a drafter that can sample its drafts likewise."""
+
+    temperature: float
+    top_k: int  # 0: no limit
+    noise: np.random.Generator
+
+
+class Budget(NamedTuple):
+    nodes: int
+    floor: float = 0.0  # a node with a lower chance is not worth any work
+    branches: int | None = None  # children per node: 1 makes a chain
+    draw: Draw | None = None
+
+
+class Proposal(NamedTuple):
+    """The distribution from which a node's children were drawn, in order, without replacement."""
+
+    tokens: np.ndarray
+    chances: np.ndarray
+
+
 @dataclass
 class Tree:
-    """Nodes in an order that puts parents first. A chain is a tree, and so is nothing."""
+    """Nodes in an order that puts parents first. A chain is a tree, and so is nothing.
+
+    A drawn node's chance must not depend on its own token, or pruning would bias the output.
+    """
 
     tokens: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)  # that the whole path is accepted
+    proposals: dict[int, Proposal] = field(default_factory=dict)  # by parent, if it was drawn from
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -23,11 +52,11 @@ class Tree:
         self.chances.append(chance)
         return len(self) - 1
 
+    def children(self, parent: int) -> list[int]:
+        return [node for node in range(parent + 1, len(self)) if self.parents[node] == parent]
+
     def child(self, parent: int, token: int) -> int | None:
-        for node in range(parent + 1, len(self)):
-            if self.parents[node] == parent and self.tokens[node] == token:
-                return node
-        return None
+        return next((node for node in self.children(parent) if self.tokens[node] == token), None)
 
     def path(self, node: int) -> list[int]:
         """The nodes from the root's child down to `node`."""
@@ -44,14 +73,34 @@ class Tree:
     def pruned(self, count: int) -> "Tree":
         tree, renamed = Tree(), {ROOT: ROOT}
         for node in self.likeliest(count):
-            parent = renamed[self.parents[node]]
-            renamed[node] = tree.add(parent, self.tokens[node], self.chances[node])
+            parent = self.parents[node]
+            renamed[node] = tree.add(renamed[parent], self.tokens[node], self.chances[node])
+            if parent in self.proposals:
+                tree.proposals[renamed[parent]] = self.proposals[parent]
         return tree
 
-    def check(self, budget: int, vocab: int) -> None:
-        """Raise unless the target can safely verify this tree."""
-        if len(self) > budget:
-            raise ValueError(f"{len(self)} nodes were proposed for a budget of {budget}")
-        for node, (token, parent) in enumerate(zip(self.tokens, self.parents, strict=True)):
+    def check(self, budget: Budget, vocab: int) -> None:
+        """Raise unless the engine can safely prune and verify this tree."""
+        if len(self) > budget.nodes:
+            raise ValueError(f"{len(self)} nodes were proposed for a budget of {budget.nodes}")
+        nodes = zip(self.tokens, self.parents, self.chances, strict=True)
+        for node, (token, parent, chance) in enumerate(nodes):
             if not (ROOT <= index(parent) < node and 0 <= index(token) < vocab):
                 raise ValueError(f"node {node} has token {token} and parent {parent}")
+            if not 0 <= chance <= (1 if parent == ROOT else self.chances[parent]):
+                raise ValueError(f"node {node} has a chance of {chance}")
+        if self.proposals and budget.draw is None:
+            raise ValueError("drafts were drawn for a request that takes none")
+        for parent, proposal in self.proposals.items():
+            self._check_drawn(self.children(parent), proposal, vocab)
+
+    def _check_drawn(self, children: list[int], proposal: Proposal, vocab: int) -> None:
+        tokens, chances = proposal
+        support = {index(token) for token in tokens.tolist() if 0 <= token < vocab}
+        shaped = chances.shape == tokens.shape == (len(support),)
+        if not (shaped and (chances > 0).all() and abs(chances.sum() - 1) < 1e-6):
+            raise ValueError("a proposal is not a distribution over the vocabulary")
+        claims = [self.chances[node] for node in children]
+        drawn = support & {self.tokens[node] for node in children}
+        if len(drawn) < len(children) or claims != sorted(claims, reverse=True):
+            raise ValueError("a node's children were not drawn from its proposal, in order")

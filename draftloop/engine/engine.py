@@ -1,49 +1,59 @@
-"""The one loop: schedule, propose, one target pass, walk the trees, emit."""
+"""The one loop: schedule, propose, choose, one target pass, walk the trees, emit."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 
 import torch
-from torch import Tensor
 
-from draftloop.config import EngineConfig
 from draftloop.drafters.base import Drafter
-from draftloop.drafters.tree import Tree
+from draftloop.drafters.tree import Budget, Draw, Tree
 from draftloop.engine import drafting
-from draftloop.engine.budget import nodes_per_request
-from draftloop.engine.request import Request, Sampling
-from draftloop.engine.scheduler import Scheduler, Work
-from draftloop.engine.verify import Walk, verify
+from draftloop.engine.budget.base import FixedBudget, Group, Timing, Work, groups
+from draftloop.engine.budget.measured import MeasuredBudget
+from draftloop.engine.capacity import MOST_NODES, capacity
+from draftloop.engine.config import EngineConfig
+from draftloop.engine.layout import Layout
+from draftloop.engine.options import Sampling
+from draftloop.engine.prefixes import SharedPages
+from draftloop.engine.request import Request
+from draftloop.engine.scheduler import Scheduler
+from draftloop.engine.taps import TapStore
+from draftloop.engine.verify import verify
 from draftloop.errors import RequestError, UserError
-from draftloop.kernels.rows import PAGE_SIZE, Rows, Segment, slot
-from draftloop.models.pages import PagePool, move_slots, new_cache, page_bytes, pages_for
+from draftloop.kernels.rows import PAGE_SIZE, slot
+from draftloop.models.pages import move_slots, new_cache
+from draftloop.models.runner import Reading
 from draftloop.models.target import Target
 
-
-def context_length(target: Target, config: EngineConfig) -> int:
-    """The longest text: the model's limit, or less if the KV pool cannot hold that."""
-    return min(target.shape.context, _pool_size(target, config) * PAGE_SIZE)
-
-
-def _pool_size(target: Target, config: EngineConfig) -> int:
-    pages = int(config.kv_gib * 2**30) // page_bytes(target.shape, target.kernels.dtype)
-    if pages < 1:
-        raise UserError(f"engine.kv_gib: {config.kv_gib} does not hold one page of KV.")
-    return min(pages, config.max_requests * (pages_for(target.shape.context) + 1))
+_RECENT = 16  # positions: a drafter that is further behind is catching up, not keeping up
 
 
 class Engine:
     """Plain decoding is this same loop with empty trees. One thread at a time may drive it."""
 
-    def __init__(self, target: Target, config: EngineConfig) -> None:
-        self.target = target
-        self.config = config
-        self._decoder, self._head = target.decoder, target.head
+    def __init__(
+        self, target: Target, config: EngineConfig, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self.target, self.config, self._clock = target, config, clock
         shape, kernels = target.shape, target.kernels
-        pages, self.context = _pool_size(target, config), context_length(target, config)
-        self._cache = new_cache(shape, shape.layers, pages, kernels)
+        target.load()
+        pages, idle_pages = capacity(target, config)
+        self.context = min(shape.context, pages * PAGE_SIZE)
+        try:
+            self._cache = new_cache(shape, shape.layers, pages + 1, kernels)
+        except (OSError, torch.OutOfMemoryError) as error:
+            raise UserError("engine.kv_gib: the device has no room for that much KV.") from error
+        self.runner = target.runner(self._cache)
+        self._taps = TapStore(pages * PAGE_SIZE, shape.hidden, kernels)
         self.scheduler = Scheduler(
-            PagePool(pages), self.context, config.max_requests, config.prefill_rows
+            SharedPages(pages, idle_pages), self.context, config.max_requests, config.prefill_rows
+        )
+        self._budget = (
+            MeasuredBudget(shape, kernels.cheap_rows)
+            if config.budget is None
+            else FixedBudget(config.budget)
         )
 
     @property
@@ -51,13 +61,21 @@ class Engine:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
     def request(
-        self, prompt: Sequence[int], sampling: Sampling, drafter: Drafter | None
+        self,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        drafter: Drafter | None,
+        *,
+        choice: int = 0,
+        route: str = "default",
+        record: tuple[int, ...] = (),
     ) -> Request:
-        """Check a prompt against the limits. Any thread may call this."""
+        """Check a prompt and its options against the limits. Any thread may call this."""
+        source, vocab = self.target.source, self.target.shape.vocab
         if not prompt:
             raise RequestError("The prompt is empty.", "prompt")
-        if not all(0 <= token < self.target.shape.vocab for token in prompt):
-            raise RequestError(f"Token ids must be below {self.target.shape.vocab}.", "prompt")
+        if not 0 <= min(prompt) <= max(prompt) < vocab:
+            raise RequestError(f"Token ids must be at least 0 and below {vocab}.", "prompt")
         room = self.context - len(prompt)
         if room < (sampling.max_tokens or 1):
             raise RequestError(
@@ -65,11 +83,35 @@ class Engine:
                 f"exceed the context of {self.context} tokens.",
                 "max_tokens" if room > 0 else "prompt",
             )
-        return Request(list(prompt), sampling, drafter, len(prompt) + (sampling.max_tokens or room))
+        longest, ends = sampling.max_tokens or room, sampling.end_tokens(source.end_tokens)
+        sampling.check_against(vocab, ends, longest)
+        limit = len(prompt) + longest
+        return Request(
+            list(prompt), sampling, drafter, limit, ends, source.decode, choice, route, record
+        )
+
+    def choices(
+        self,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        drafter: Drafter | None,
+        route: str = "default",
+    ) -> list[Request]:
+        """A request for each of the `n` answers. Only the first scores the prompt."""
+        others = replace(sampling, prompt_logprobs=None)
+        return [
+            self.request(
+                prompt, others if choice else sampling, drafter, choice=choice, route=route
+            )
+            for choice in range(sampling.n)
+        ]
 
     def warm_up(self, drafter: Drafter | None) -> None:
         """Compile and touch what a request needs, so that the first one does not pay for it."""
-        list(self.run([self.request([0] * 4, Sampling(max_tokens=4, ignore_eos=True), drafter)]))
+        request = self.request([0] * 4, Sampling(max_tokens=6, ignore_eos=True), drafter)
+        list(self.run([request]))
+        if isinstance(self._budget, MeasuredBudget) and drafter is not None:
+            self._budget.forget(drafter)  # how it guesses at nonsense says nothing
 
     def add(self, request: Request) -> None:
         self.scheduler.waiting.append(request)
@@ -96,64 +138,72 @@ class Engine:
     @torch.no_grad()
     def step(self) -> list[Request]:
         """One pass of the target. Returns the requests that gained tokens."""
-        work = self._schedule()
-        if not work:
-            return []
-        trees = drafting.propose({item.request: item.budget for item in work})
-        rows, hidden, tapped = self._read(work, trees)
-
-        walks: dict[Request, Walk] = {}
-        scored: list[int] = []
-        for item, (first, end, _) in zip(work, rows.spans, strict=True):
-            if item.text.stop == len(item.request.text):
-                walks[item.request] = Walk(item.request, trees[item.request], len(scored))
-                scored += range(first + len(item.text) - 1, end)
-        if walks:
-            logits = self._head(self._decoder.norm(hidden[scored]))
-            verify(list(walks.values()), logits, self.target.source.end_tokens)
-
-        drafting.observe(self._keep_accepted(work, rows, walks), tapped)
-        for request in walks:
-            if request.finish_reason:
-                self._retire(request)
-        return list(walks)
-
-    def _schedule(self) -> list[Work]:
-        kernels = self.target.kernels
-        kernels.claim_threads()
-        decoding = sum(request.decoding for request in self.scheduler.running)
-        nodes = nodes_per_request(kernels.cheap_rows, decoding, self.config.budget)
-        plan = self.scheduler.plan(nodes)
+        self.target.kernels.claim_threads()
+        plan, timing = self.scheduler.plan(), Timing()
         for request in plan.evicted:
             drafting.stop(request)
-        for item in plan.work:
-            if item.text.start == 0:
-                drafting.start(item.request)
-        return plan.work
+        if not plan.work:
+            return []
+        trees = self._budget.choose(self._propose(plan.work, timing))
 
-    def _read(
-        self, work: list[Work], trees: dict[Request, Tree]
-    ) -> tuple[Rows, Tensor, dict[int, Tensor]]:
-        tokens, segments = [], []
-        for item in work:
-            tree, end = trees[item.request], item.text.stop
-            tokens += item.request.text[item.text.start : end] + tree.tokens
-            branches = [[end + n for n in tree.path(node)] for node in range(len(tree))]
-            segments.append(Segment(item.request.pages, item.text, branches))
-        rows = Rows.of(segments, self.target.device)
-        taps = drafting.taps_needed(trees)
-        hidden, tapped = self._decoder(self.target.embed(tokens), self._cache, rows, taps)
-        return rows, hidden, tapped
+        start = self._clock()
+        layout = Layout(plan.work, trees)
+        reading = self.runner.read(layout.tokens, layout.segments, layout.scored or [0])
+        layout.score_prompts(reading.logits)
+        verify(list(layout.walks.values()), reading.logits)
+        self._keep_accepted(plan.work, layout, reading)
+        self.target.kernels.wait()
+        timing.target = self._clock() - start
 
-    def _keep_accepted(
-        self, work: list[Work], rows: Rows, walks: dict[Request, Walk]
-    ) -> dict[Request, list[int]]:
-        """Move accepted nodes' KV up against the text. Returns each request's surviving rows."""
+        self._budget.learn(layout.walks, timing)
+        for request in layout.walks:
+            if request.finish_reason:
+                if request.record:
+                    request.recorded = self._taps.read(
+                        request, range(request.cached), request.record
+                    )
+                self._retire(request)
+        return list(layout.walks)
+
+    def _propose(self, work: Work, timing: Timing) -> dict[Request, Tree]:
+        candidates = groups(work, rejection=self.config.rule == "rejection")
+        wanted = self._budget.ask(work, candidates)
+        trees: dict[Request, Tree] = {}
+        for group, requests in candidates.items():
+            asked = filter(wanted.__contains__, requests)
+            fitted = {r: self._fit(r, wanted[r], group, len(wanted)) for r in asked}
+            if budgets := {request: budget for request, budget in fitted.items() if budget.nodes}:
+                trees |= self._draft(group, budgets, timing)
+        return trees
+
+    def _draft(
+        self, group: Group, budgets: dict[Request, Budget], timing: Timing
+    ) -> dict[Request, Tree]:
+        start = self._clock()
+        if far := [r for r in budgets if not r.observed or r.cached - r.observed > _RECENT]:
+            drafting.catch_up(group.drafter, far, self._taps)
+            self.target.kernels.wait()
+        caught_up = self._clock()
+        sound = [request for request in budgets if not request.drafter_failed]
+        drafting.catch_up(group.drafter, sound, self._taps)
+        trees = drafting.propose(group.drafter, budgets)
+        timing.catching_up[group] = caught_up - start
+        timing.drafting[group] = self._clock() - caught_up
+        return trees
+
+    def _fit(self, request: Request, budget: Budget, group: Group, sharing: int) -> Budget:
+        nodes = self.scheduler.reserve(request, min(budget.nodes, MOST_NODES // sharing))
+        sampling, draw = request.sampling, None
+        if group.mode == "rejection":
+            draw = Draw(sampling.temperature, sampling.top_k, request.draft_noise)
+        return Budget(nodes, budget.floor, self.config.branches, draw)
+
+    def _keep_accepted(self, work: Work, layout: Layout, reading: Reading) -> None:
+        """Move accepted nodes' KV up against the text, and store the taps of all that stays."""
         kept, moves = {}, []
-        for item, (first, _, _) in zip(work, rows.spans, strict=True):
-            request, end = item.request, item.text.stop
-            path = []
-            if walk := walks.get(request):
+        for request, text in work.items():
+            path, end = [], text.stop
+            if walk := layout.walks.get(request):
                 if end > request.prompt_length:
                     request.drafted += len(walk.tree)
                     request.accepted.append(len(walk.path))
@@ -164,11 +214,12 @@ class Engine:
                 for depth, node in enumerate(path)
                 if node != depth
             ]
-            request.cached = end + len(path)
-            nodes_start = first + len(item.text)
-            kept[request] = [*range(first, nodes_start), *(nodes_start + node for node in path)]
+            rows = layout.text_rows[request]
+            kept[request] = [*rows, *(rows.stop + node for node in path)]
         move_slots(self._cache, moves)
-        return kept
+        self._taps.write(kept, reading.boundaries)
+        for request, surviving in kept.items():
+            self.scheduler.advance(request, request.cached + len(surviving))
 
     def _retire(self, request: Request) -> None:
         drafting.stop(request)

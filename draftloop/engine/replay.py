@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from draftloop.drafters.base import Drafter, Lesson, Verified
-from draftloop.drafters.tree import ROOT
-from draftloop.engine.budget import nodes_that_fit
+from draftloop.drafters.tree import ROOT, Budget
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ def acceptance_by_position(answers: Sequence[Acceptance]) -> list[float]:
 
 
 @torch.no_grad()
-def replay(drafter: Drafter, lesson: Lesson, budget: int) -> Acceptance:
+def replay(drafter: Drafter, lesson: Lesson, budget: Budget) -> Acceptance:
     """The steps that the engine would take. The lesson's next token stands for each draw."""
     target, text = drafter.target, lesson.text
     target.kernels.claim_threads()
@@ -39,7 +38,8 @@ def replay(drafter: Drafter, lesson: Lesson, budget: int) -> Acceptance:
     read, length = 0, lesson.prompt_length + 1
     while length < len(text):
         drafter.observe([state], [Verified(text[:length], taps[read : length - 1])])
-        [tree] = drafter.propose([state], [nodes_that_fit(budget, length, target.shape.context)])
+        nodes = min(budget.nodes, drafter.context - length)
+        [tree] = drafter.propose([state], [budget._replace(nodes=nodes)])
         node, run = ROOT, 0
         for token in text[length:]:
             if (child := tree.child(node, token)) is None:

@@ -1,22 +1,25 @@
 """One generation, from prompt to finish."""
 
 import secrets
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+import numpy as np
+from torch import Tensor
 
 from draftloop.drafters.base import Drafter
-from draftloop.settings import Settings
+from draftloop.engine.options import Sampling
+from draftloop.models.text import TextStream
 
 
-class Sampling(Settings):
-    max_tokens: PositiveInt | None = None  # None: until the context is full
-    temperature: NonNegativeFloat = 0.0  # 0: greedy
-    top_k: NonNegativeInt = 0  # 0: no limit
-    top_p: float = Field(default=1.0, gt=0, le=1)
-    seed: int | None = None
-    ignore_eos: bool = False
+class Logprob(NamedTuple):
+    """Of the model itself: no sampling option changes it."""
+
+    token: int
+    logprob: float
+    top: dict[int, float]  # the likeliest tokens at its position, best first
 
 
 @dataclass(eq=False)
@@ -25,19 +28,34 @@ class Request:
     sampling: Sampling
     drafter: Drafter | None  # fixed for the request's life, whatever is swapped in meanwhile
     max_length: int  # of `text`
+    end_tokens: frozenset[int]
+    decode: Callable[[Sequence[int]], str]
+    choice: int = 0  # which of the prompt's `n` answers it is
+    route: str = "default"  # prefixes are shared within one route only
+    record: tuple[int, ...] = ()  # boundaries to hand over, in `recorded`, once it has finished
+
     finish_reason: Literal["stop", "length", "cancelled"] | None = None
+    logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # from its second token on
+    recorded: Tensor | None = None  # [len(text) - 1, record, hidden]
 
-    cached: int = 0  # tokens of `text` whose KV is in `pages`
+    cached: int = 0  # tokens of `text` whose KV and taps are in `pages`
+    reused: int = 0  # tokens of the prompt that it found cached
     pages: list[int] = field(default_factory=list)
-    draft_state: Any = None  # None while waiting, and once its drafter has failed
+    page_keys: list[bytes] = field(default_factory=list)
 
+    draft_state: Any = None
+    observed: int = 0  # positions whose taps `draft_state` has seen
+    drafter_failed: bool = False
     drafted: int = 0
     accepted: list[int] = field(default_factory=list)  # drafts kept, per pass after the prefill
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.text)
+        self.taps = tuple(sorted({*self.record, *(self.drafter.taps if self.drafter else ())}))
         seed = self.sampling.seed
         self.seed = secrets.randbits(64) if seed is None else seed % 2**64
+        self._stops = AnswerText(self) if self.sampling.stop else None
 
     @property
     def answer(self) -> list[int]:
@@ -52,12 +70,41 @@ class Request:
     def steps(self) -> int:
         return len(self.accepted)
 
-    def emit(self, token: int, end_tokens: frozenset[int]) -> None:
+    @property
+    def draft_room(self) -> int:
+        """How many positions its drafter may still guess."""
+        if self.drafter is None or self.drafter_failed:
+            return 0
+        return max(0, self.drafter.context - len(self.text))
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits the prompt's logprobs still need."""
+        wanted = self.sampling.prompt_logprobs is not None
+        return range(len(self.prompt_logprobs), self.prompt_length - 1 if wanted else 0)
+
+    def position_noise(self) -> float:
+        """In [0, 1), and fixed by the seed and the position alone, whatever drafts or batch."""
+        choice = [self.choice] if self.choice else []
+        key = np.random.SeedSequence([self.seed, len(self.text)], spawn_key=choice)
+        return np.random.default_rng(key).random()
+
+    @cached_property
+    def draft_noise(self) -> np.random.Generator:
+        """For drawing drafts and judging them. It shares nothing with `position_noise`."""
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=[0, 0]))
+
+    def emit(self, token: int) -> None:
         self.text.append(token)
-        if token in end_tokens and not self.sampling.ignore_eos:
+        if self._stops:
+            self._stops.read(len(self.text), finished=False)
+        if token in self.end_tokens or (self._stops and self._stops.stopped):
             self.finish_reason = "stop"
         elif len(self.text) == self.max_length:
             self.finish_reason = "length"
+
+    def answer_text(self) -> str:
+        return AnswerText(self).read(len(self.text), finished=True)
 
     def speculation(self) -> dict[str, Any]:
         """What speculation did for this request, as the API reports it."""
@@ -69,3 +116,22 @@ class Request:
             "drafted": self.drafted,
             "accepted": sum(self.accepted),
         }
+
+
+class AnswerText:
+    """Reads an answer as text, piece by piece, without the token or string that ended it."""
+
+    def __init__(self, request: Request) -> None:
+        sampling, self._read = request.sampling, request.prompt_length
+        self._text, self._end_tokens = request.text, request.end_tokens
+        prompt = request.text[: request.prompt_length]
+        self._stream = TextStream(request.decode, prompt, sampling.stop, sampling.min_tokens)
+
+    @property
+    def stopped(self) -> bool:
+        return self._stream.stopped
+
+    def read(self, length: int, finished: bool) -> str:
+        """What has become final, now that the request's text has `length` tokens."""
+        tokens, self._read = self._text[self._read : length], length
+        return self._stream.push([t for t in tokens if t not in self._end_tokens], finished)

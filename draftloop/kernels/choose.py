@@ -1,51 +1,91 @@
 """Pick the fastest kernels that are right on this machine."""
 
 import logging
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
-from draftloop.kernels.cpu import CpuKernels
-from draftloop.kernels.reference import Kernels
+from draftloop.kernels.reference import Kernels, Sizes
 from draftloop.kernels.rows import PAGE_SIZE, Rows, Segment
 
 log = logging.getLogger(__name__)
 
 
+class Unsuited(Exception):
+    """There is no fast path for this model or this installation."""
+
+
 def choose_kernels(
-    device: torch.device, weights: torch.dtype, sizes: tuple[int, int, int], tuned: bool = True
+    device: torch.device, weights: torch.dtype, sizes: Sizes, tuned: bool = True
 ) -> Kernels:
-    """`sizes` are the hidden, intermediate and head sizes."""
-    head_dim = sizes[-1]
-    if device.type != "cpu":
-        return Kernels(device, weights)
-    reference = Kernels(device, torch.float32)
-    if not tuned:
-        return reference
-    try:
-        if weights != torch.bfloat16:
-            raise ValueError(f"it needs bfloat16 weights, and these are {weights}")
-        if not CpuKernels.supports(*sizes):
-            raise ValueError(f"it cannot take the hidden, intermediate and head sizes {sizes}")
-        kernels = CpuKernels()
-        torch.testing.assert_close(
-            _probe(kernels, head_dim), _probe(reference, head_dim), atol=1e-3, rtol=1e-3
-        )
-    except Exception as error:
-        log.warning("The tuned CPU path is off, so speculation will gain little: %s", error)
-        return reference
-    return kernels
+    """The device's fast path if it runs and agrees with the reference, or else the reference."""
+    reference = Kernels(device, torch.float32 if device.type == "cpu" else weights)
+    if tuned and device.type in ("cpu", "cuda"):
+        try:
+            kernels = _fast_path(device, weights, sizes)
+            compare(kernels, sizes)
+            return kernels
+        except Exception as error:  # a missing compiler, a new processor, a wrong result
+            reference.fallback = error.with_traceback(None)
+            log.warning("The tuned %s path is off: %s", device.type.upper(), error)
+    return reference
 
 
-def _probe(kernels: Kernels, dim: int) -> Tensor:
+def _fast_path(device: torch.device, weights: torch.dtype, sizes: Sizes) -> Kernels:
+    if device.type == "cuda":
+        from draftloop.kernels.cuda import CudaKernels
+
+        return CudaKernels(device, weights)
+    if not find_spec("numba"):
+        raise Unsuited("it needs Numba")
+    from draftloop.kernels.cpu import CpuKernels
+
+    if weights != torch.bfloat16:
+        raise Unsuited(f"it needs bfloat16 weights, and these are {weights}")
+    if not CpuKernels.supports(sizes):
+        raise Unsuited(f"it cannot take {sizes}")
+    return CpuKernels()
+
+
+def compare(kernels: Kernels, sizes: Sizes) -> None:
+    """Raise unless every operation gives what the reference gives in float32."""
+    exact = _probe(Kernels(kernels.device, torch.float32), sizes)
+    for name, found in _probe(kernels, sizes).items():
+        if not (error := relative_error(found, exact[name])) <= rounding(kernels.dtype):
+            raise ValueError(f"its {name} differs from the reference by {error:.2%}")
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    """Of the worst row."""
+    difference = (found.float() - expected.float()).norm(dim=-1)
+    return float((difference / expected.float().norm(dim=-1)).max())
+
+
+def rounding(dtype: torch.dtype) -> float:
+    """The relative error that a few operations in this type can add up to."""
+    return max(1e-4, 4 * torch.finfo(dtype).eps)
+
+
+def _probe(kernels: Kernels, sizes: Sizes) -> dict[str, Tensor]:
     """Every operation once, on fixed numbers. This also compiles them before the first request."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).bfloat16().float()
+        values = torch.randn(shape, generator=generator, device="cpu")
+        return values.bfloat16().to(kernels.device, kernels.dtype)
 
-    rows = Rows.of([Segment([1, 0], range(18), [[18], [19], [18, 20]])], kernels.device)
-    x = kernels.rms_norm(random(21, 64), random(64), 1e-5)
-    qkv = kernels.pack(random(4 * dim, 64) / 16)(x)
-    mixed = kernels.attend(qkv, random(20, dim), kernels.zeros(2, 1, 2 * PAGE_SIZE, dim), rows)
-    return kernels.pack(random(64, dim) / 8)(kernels.swiglu(mixed), x)
+    segments = [Segment([1, 0], range(18), [[18], [19], [18, 20]]), Segment([3], range(2))]
+    rows, x = Rows.of(segments, kernels.device), random(23, sizes.hidden)
+    qkv = random(23, (sizes.heads + 2 * sizes.kv_heads) * sizes.head_dim)
+    rotations = random(20, sizes.head_dim).float() / 2
+    cache = kernels.zeros(2, sizes.kv_heads, 4 * PAGE_SIZE, sizes.head_dim)
+    matrix = kernels.pack(random(40, sizes.hidden))
+    return {
+        "norm": kernels.rms_norm(x, random(sizes.hidden), 1e-5),
+        "matrix product": matrix(x),
+        "product with a sum": matrix(x, random(23, 40)),
+        "activation": kernels.swiglu(random(23, 2 * sizes.intermediate)),
+        "attention": kernels.attend(qkv, rotations, cache, rows),
+        "windowed attention": kernels.attend(qkv, rotations, cache, rows, window=5),
+    }

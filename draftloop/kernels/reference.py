@@ -1,12 +1,23 @@
 """The decoder's operations in plain PyTorch. They run anywhere, and define what is correct."""
 
-from typing import Protocol
+import math
+import mmap
+from contextlib import suppress
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from draftloop.kernels.rows import PAGE_SIZE, Rows
+from draftloop.kernels.rows import Rows
+
+
+class Sizes(NamedTuple):
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
 
 
 class Matrix(Protocol):
@@ -26,6 +37,9 @@ class Kernels:
     """The reference operations. A fast path subclasses this and overrides them."""
 
     name = "reference"
+    exact = False  # a row's result is the same, bit for bit, whatever else is in the batch
+    graphable = False
+    fallback: Exception | None = None  # why a fast path is not in use, if one was wanted
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -33,14 +47,25 @@ class Kernels:
 
     @property
     def cheap_rows(self) -> int:
-        """How many rows one pass takes for little more than the cost of one."""
+        """A first guess at how many rows a pass takes for little more than the cost of one."""
         return 4 if self.device.type == "cpu" else 64
 
     def claim_threads(self) -> None:
         """Called by the thread that is about to run a pass: thread pools are sized per caller."""
 
+    def wait(self) -> None:
+        """Until the device has done all that it was given."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+
     def zeros(self, *shape: int) -> Tensor:
-        return torch.zeros(shape, dtype=self.dtype, device=self.device)
+        if self.device.type != "cpu":
+            return torch.zeros(shape, dtype=self.dtype, device=self.device)
+        # The system hands over zeroed memory on first use, so an idle KV pool costs none.
+        memory = mmap.mmap(-1, math.prod(shape) * self.dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # or one token would take 2 MB in every head
+            memory.madvise(mmap.MADV_NOHUGEPAGE)
+        return torch.frombuffer(memory, dtype=self.dtype).view(shape)
 
     def pack(self, weight: Tensor) -> Matrix:
         weight = weight.to(self.device, self.dtype)
@@ -57,8 +82,10 @@ class Kernels:
         gate, up = gate_up.chunk(2, -1)
         return F.silu(gate) * up
 
-    def attend(self, qkv: Tensor, rotations: Tensor, cache: Tensor, rows: Rows) -> Tensor:
-        """Rotate, store each row's key and value, and attend.
+    def attend(
+        self, qkv: Tensor, rotations: Tensor, cache: Tensor, rows: Rows, window: int = 0
+    ) -> Tensor:
+        """Rotate, store each row's key and value, and attend, over `window` positions if not 0.
 
         qkv: [rows, (heads + 2 kv_heads) dim]; rotations: [positions, dim];
         cache: [2, kv_heads, slots, dim]. Returns [rows, heads dim].
@@ -72,13 +99,9 @@ class Kernels:
 
         out = torch.empty_like(q)
         group = heads // kv_heads
-        for pages, (first, end, length) in zip(rows.pages, rows.spans, strict=True):
-            offsets = torch.arange(length, device=qkv.device)
-            keys, values = cache[
-                :, :, pages[offsets // PAGE_SIZE] * PAGE_SIZE + offsets % PAGE_SIZE
-            ]
-            visible = offsets < rows.prefix[first:end, None]
-            visible |= (offsets == rows.branch[first:end, :, None]).any(1)
+        for sequence, (first, end, _) in enumerate(rows.spans):
+            keys, values = cache[:, :, rows.slots_of(sequence)]
+            visible = rows.visible(sequence, window)
             # Each group of query heads becomes more rows of its KV head, so KV is not repeated.
             folded = q[first:end].transpose(0, 1).reshape(kv_heads, -1, dim)
             mixed = F.scaled_dot_product_attention(folded, keys, values, visible.repeat(group, 1))

@@ -23,6 +23,11 @@ class Segment:
     text: range  # offsets
     branches: Sequence[Sequence[int]] = ()  # per node, the offsets of its ancestors and itself
 
+    @property
+    def size(self) -> int:
+        """Its rows."""
+        return len(self.text) + len(self.branches)
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -38,6 +43,7 @@ class Rows:
     prefix: Tensor  # [rows]
     branch: Tensor  # [rows, depth] offsets, padded with -1
     owner: Tensor  # [rows] index into `pages`
+    rank: Tensor  # [rows] how many rows of the same sequence come before it
     pages: Tensor  # [sequences, pages]
     spans: tuple[tuple[int, int, int], ...]  # per sequence: first row, end row, offsets in use
 
@@ -52,10 +58,30 @@ class Rows:
             table += [(end + len(b) - 1, slot(pages, b[-1]), end, owner) for b in segment.branches]
             branches += [()] * len(segment.text) + list(segment.branches)
             spans.append((first, len(table), max([end] + [b[-1] + 1 for b in segment.branches])))
-        positions, slots, prefix, owners = torch.from_numpy(np.array(table).T.copy()).to(device)
+        ranks = [rank for segment in segments for rank in range(segment.size)]
+        columns = np.vstack([np.array(table).T, ranks]).astype(np.int64, order="C")
+        positions, slots, prefix, owners, rank = torch.from_numpy(columns).to(device)
         branch = _padded(branches, device)
         page_table = _padded([segment.pages for segment in segments], device)
-        return cls(positions, slots, prefix, branch, owners, page_table, tuple(spans))
+        return cls(positions, slots, prefix, branch, owners, rank, page_table, tuple(spans))
+
+    def slots_of(self, sequence: int) -> Tensor:
+        """[offsets]: where one sequence's keys are."""
+        offsets = torch.arange(self.spans[sequence][2], device=self.pages.device)
+        return self.pages[sequence][offsets // PAGE_SIZE] * PAGE_SIZE + offsets % PAGE_SIZE
+
+    def visible(self, sequence: int, window: int = 0) -> Tensor:
+        """[its rows, offsets]: the keys that each row sees, the last `window` at most."""
+        first, end, length = self.spans[sequence]
+        offsets = torch.arange(length, device=self.pages.device)
+        prefix, branch = self.prefix[first:end, None], self.branch[first:end]
+        text = offsets < prefix
+        if window:
+            oldest = self.positions[first:end, None] + 1 - window
+            levels = torch.arange(branch.shape[1], device=branch.device)
+            text &= offsets >= oldest
+            branch = branch.masked_fill(prefix + levels < oldest, -1)
+        return text | (offsets == branch[:, :, None]).any(1)
 
     @cached_property
     def arrays(self) -> tuple[np.ndarray, ...]:

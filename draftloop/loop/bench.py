@@ -1,14 +1,15 @@
 """Plain decoding beside each drafter, on the same prompts, in one process."""
 
 import time
+import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from draftloop.config import Config
 from draftloop.data.prompts import read_prompts
 from draftloop.drafters.base import Drafter
 from draftloop.engine.engine import Engine
-from draftloop.engine.request import Sampling
+from draftloop.engine.options import Sampling
 from draftloop.progress import progress
 from draftloop.registry.resolve import open_target, resolve_drafter
 
@@ -25,6 +26,8 @@ class Row:
 
 @dataclass
 class Tally:
+    sampling: Sampling = field(default_factory=Sampling)
+    route: str = field(default_factory=lambda: uuid.uuid4().hex)  # no contestant reads for another
     answers: list[list[int]] = field(default_factory=list)
     steps: int = 0
     seconds: float = 0.0
@@ -39,12 +42,12 @@ class Tally:
         self, engine: Engine, drafter: Drafter | None, prompts: Sequence[list[int]], max_tokens: int
     ) -> None:
         """Answer `prompts` together. Only passes that read no prompt count as decoding."""
-        requests = [engine.request(p, Sampling(max_tokens=max_tokens), drafter) for p in prompts]
+        sampling = replace(self.sampling, max_tokens=max_tokens)
+        requests = [engine.request(p, sampling, drafter, route=self.route) for p in prompts]
         for request in requests:
             engine.add(request)
         while engine.busy:
-            running = engine.scheduler.running
-            decoding = bool(running) and all(request.decoding for request in running)
+            decoding = all(request.decoding or request.finish_reason for request in requests)
             before, start = sum(len(request.text) for request in requests), time.perf_counter()
             engine.step()
             seconds = time.perf_counter() - start
@@ -72,7 +75,7 @@ def bench(config: Config) -> list[Row]:
     records = list(read_prompts(settings.prompts, settings.limit))
     target, route = open_target(config)
     drafters = {"plain": None} | {n: resolve_drafter(n, target, route) for n in settings.drafters}
-    engine = Engine(target, config.engine.model_copy(update={"max_requests": settings.concurrency}))
+    engine = Engine(target, replace(config.engine, max_requests=settings.concurrency))
     prompts = [r.encode(target.source, settings.max_tokens, engine.context) for r in records]
 
     for drafter in drafters.values():

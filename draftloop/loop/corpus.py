@@ -16,8 +16,8 @@ from draftloop.config import Config
 from draftloop.data.lessons import holds_lessons
 from draftloop.data.prompts import read_prompts
 from draftloop.data.traces import read_traces, split_key
-from draftloop.engine.engine import context_length
-from draftloop.engine.request import Sampling
+from draftloop.engine.capacity import context_length
+from draftloop.engine.options import Sampling
 from draftloop.errors import UserError
 from draftloop.models.target import Target
 

@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -57,12 +57,12 @@ class Verdict:
 def distill(config: Config, promote: bool = True) -> Distilled:
     kind, options = drafter_kind(config.training)
     target, route = open_target(config)
-    config = config.model_copy(update={"target": route.target})  # workers run in other folders
+    config = replace(config, target=route.target)  # workers run in other folders
     with _workspace(config, route) as (folder, scratch):
         corpus = prepare(config, target, route.name, kind.taps_for(target.shape, options), scratch)
         _check_disk(config, corpus)
-        recipe = config.training.model_dump(exclude={"checkpoint_seconds"})
-        attempt = folder / digest(corpus.digest, corpus.held_out_key, recipe, options.model_dump())
+        recipe = _without(config.training, "checkpoint_seconds")
+        attempt = folder / digest(corpus.digest, corpus.held_out_key, recipe, asdict(options))
         parameters = _parameters(config, target, corpus, options)
         with open_run(route, f"distill-{kind.kind}", parameters, attempt / "run_id") as run:
             with cluster.connect(config.home, "distill") as private:
@@ -104,14 +104,18 @@ def _check_disk(config: Config, corpus: Corpus) -> None:
 
 
 def _parameters(config: Config, target: Target, corpus: Corpus, options: Any) -> dict[str, Any]:
-    groups = {
+    groups: dict[str, dict[str, Any]] = {
         "target": {"name": target.source.name, "fingerprint": target.source.fingerprint},
         "data": {"prompts": corpus.size, "digest": corpus.digest},
-        "distill": config.distill.model_dump(),
-        "training": config.training.model_dump(exclude={"options"}),
-        "training.options": options.model_dump() | {"taps": corpus.taps},
+        "distill": asdict(config.distill),
+        "training": _without(config.training, "options"),
+        "training.options": asdict(options) | {"taps": corpus.taps},
     }
     return {f"{name}.{key}": value for name in groups for key, value in groups[name].items()}
+
+
+def _without(settings: Any, key: str) -> dict[str, Any]:
+    return {name: value for name, value in asdict(settings).items() if name != key}
 
 
 def _split(corpus: Corpus) -> tuple[Lessons, Lessons]:

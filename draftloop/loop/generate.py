@@ -3,6 +3,7 @@
 import json
 import logging
 import warnings
+from dataclasses import asdict, replace
 from typing import Any
 
 import ray.data
@@ -24,7 +25,9 @@ class Answerer:
 
     def __init__(self, config: Config, corpus: Corpus) -> None:
         self.route, self.corpus = config.route, corpus
-        self.engine = Engine(Target(Source(config.need_target()), config.engine), config.engine)
+        # No prompt is asked twice, so little more than a shared opening is worth keeping.
+        settings = replace(config.engine, prefix_gib=config.engine.prefix_gib or 0.02)
+        self.engine = Engine(Target(Source(config.need_target()), settings), settings)
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         shard, sampling, taps = (
@@ -39,7 +42,7 @@ class Answerer:
             prompts = json.loads(shard.prompts.read_text())
             answers = dict(answer(self.engine, prompts, sampling, taps))
             lessons = [answers[index] for index in range(len(prompts))]
-            settings = sampling.model_dump_json()
+            settings = json.dumps(asdict(sampling))
             traces = [Trace(new.text, new.prompt_length, settings, self.route) for new in lessons]
             shard.lessons.unlink(missing_ok=True)  # of earlier, deleted traces
             write_traces(shard.traces, traces)

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from itertools import islice
 
-from draftloop.config import EngineConfig
 from draftloop.data.lessons import Lessons
 from draftloop.data.recorder import reread
 from draftloop.drafters.base import Drafter, Lesson
-from draftloop.engine.budget import nodes_per_request
+from draftloop.drafters.tree import Budget
+from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.replay import Acceptance, replay
 from draftloop.models.target import Target
@@ -17,21 +17,21 @@ _MOST_ANSWERS = 256  # more would add time, not knowledge
 
 
 class Scorer:
-    """Scores at the budget that one stream gets when it is served."""
+    """Scores at a fixed budget, so that versions compare, of about what one stream gets."""
 
     def __init__(
         self, target: Target, config: EngineConfig, held_out: Lessons, taps: tuple[int, ...]
     ) -> None:
         self.target = target
-        self.budget = nodes_per_request(target.kernels.cheap_rows, 1, config.budget or None)
+        self.budget = config.budget or target.kernels.cheap_rows - 1
         self._config, self._held_out, self._taps = config, held_out, taps
 
     def score(self, drafter: Drafter, title: str) -> list[Acceptance]:
         drafter.pack(self.target.kernels)
-        answers = []
+        answers, budget = [], Budget(self.budget, branches=self._config.branches)
         with progress(title, min(len(self._held_out), _MOST_ANSWERS)) as update:
             for lesson in self._lessons(drafter.taps):
-                answers.append(replay(drafter, lesson, self.budget))
+                answers.append(replay(drafter, lesson, budget))
                 update(len(answers))
         return answers
 

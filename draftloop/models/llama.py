@@ -1,26 +1,27 @@
-"""The Llama decoder, over flat batches and paged KV."""
+"""The decoder of Llama, Mistral and Qwen, over flat batches and paged KV."""
 
-from collections.abc import Collection
-
+import torch
 from torch import Tensor, nn
 
 from draftloop.kernels.reference import Kernels
 from draftloop.kernels.rows import Rows
 from draftloop.models.blocks import Attention, Block, FeedForward, RMSNorm, Shape
 
+EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+
 
 class Layer(Block):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, window: int) -> None:
         super().__init__()
+        self.window = window
         self.input_layernorm = RMSNorm(shape)
         self.self_attn = Attention(shape, shape.hidden)
         self.post_attention_layernorm = RMSNorm(shape)
-        self.mlp = FeedForward(shape.hidden, shape.intermediate)
+        self.mlp = FeedForward(shape.hidden, shape.intermediate, shape.mlp_bias)
 
     def forward(self, x: Tensor, rotations: Tensor, cache: Tensor, rows: Rows) -> Tensor:
-        attention = self.self_attn
-        qkv = attention.qkv(self.input_layernorm(x))
-        x = attention.out(self.kernels.attend(qkv, rotations, cache, rows), x)
+        qkv = self.self_attn.project(self.input_layernorm(x))
+        x = self.self_attn.out(self.kernels.attend(qkv, rotations, cache, rows, self.window), x)
         return self.mlp(self.post_attention_layernorm(x), x)
 
 
@@ -30,23 +31,24 @@ class Llama(Block):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
-        self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
+        self.layers = nn.ModuleList(Layer(shape, window) for window in shape.windows)
         self.norm = RMSNorm(shape)
 
     def pack(self, kernels: Kernels) -> None:
         super().pack(kernels)
         self.rotations = self.shape.rotations().to(kernels.device)
 
-    def forward(
-        self, x: Tensor, cache: Tensor, rows: Rows, taps: Collection[int] = ()
-    ) -> tuple[Tensor, dict[int, Tensor]]:
-        """Returns the last layer's output, before `norm`, and the tapped boundaries.
+    def forward(self, x: Tensor, cache: Tensor, rows: Rows) -> list[Tensor]:
+        """Every boundary, each [rows, hidden]. Boundary b is the residual stream after b layers."""
+        boundaries = [x]
+        for layer, kv in zip(self.layers, cache, strict=True):
+            boundaries.append(layer(boundaries[-1], self.rotations, kv, rows))
+        return boundaries
 
-        Boundary b is the residual stream after b layers. All are [rows, hidden].
-        """
-        tapped = {0: x} if 0 in taps else {}
-        for boundary, (layer, kv) in enumerate(zip(self.layers, cache, strict=True), 1):
-            x = layer(x, self.rotations, kv, rows)
-            if boundary in taps:
-                tapped[boundary] = x
-        return x, tapped
+
+def tensor_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
+    """What a checkpoint of this shape holds."""
+    with torch.device("meta"):
+        layers = Llama(shape).state_dict(prefix="model.")
+    table = (shape.vocab, shape.hidden)
+    return {name: tuple(x.shape) for name, x in layers.items()} | {EMBEDDING: table, HEAD: table}

@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import math
+import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 import jinja2
@@ -14,75 +17,92 @@ import torch
 from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from draftloop.errors import RequestError, UserError
-from draftloop.models.blocks import Shape
-from draftloop.models.llama import Llama
-from draftloop.progress import console
+from draftloop.models.architecture import is_native, read_shape
+from draftloop.models.llama import EMBEDDING, HEAD, tensor_sizes
+from draftloop.models.text import BROKEN
 
 _SETTINGS = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
-EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_BYTES = {letter: byte for byte, letter in bytes_to_unicode().items()}
+
+
+class Stored(NamedTuple):
+    file: Path
+    size: tuple[int, ...]
+    dtype: str
 
 
 class Source:
-    """Finds a model by hub name or folder, and refuses one that the decoder cannot run."""
+    """Finds a model by hub name or folder, and refuses one that would be run wrongly."""
 
     def __init__(self, name: str) -> None:
         local = Path(name).expanduser()
         self.name = str(local.resolve()) if local.is_dir() else name
         self.folder = Path(self.name) if local.is_dir() else _download(name, _SETTINGS)
         try:
-            self._config = AutoConfig.from_pretrained(self.folder)
-            self.shape = _shape(self._config)
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder)
+            self._config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            self.architecture: str = self._config.model_type
+            self.native, self.shape = is_native(self._config), read_shape(self._config)
+            self.ties_head = bool(getattr(self._config, "tie_word_embeddings", False))
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(
+                self.folder, trust_remote_code=False
+            )
             self.end_tokens = self._read_end_tokens()
         except Exception as error:  # a damaged file surfaces as many types
             raise UserError(f"{name}: cannot load this model: {error}") from error
         if not local.is_dir():
             _download(name, ["model*.safetensors"], revision=self.folder.name)
-        self._files = self._locate_tensors()
-        self._check_tensors()
+        self._stored = self._locate_tensors()
+        self.dtype = self._read_dtype()
+        if self.native:
+            self._check_sizes()
 
-    def _locate_tensors(self) -> dict[str, Path]:
-        files: dict[str, Path] = {}
+    def _locate_tensors(self) -> dict[str, Stored]:
+        stored = {}
         for path in sorted(self.folder.glob("model*.safetensors")):
             try:
                 with safe_open(path, "pt") as tensors:
-                    files |= dict.fromkeys(tensors.keys(), path)
+                    for name in list(tensors.keys()):
+                        entry = tensors.get_slice(name)
+                        stored[name] = Stored(path, tuple(entry.get_shape()), entry.get_dtype())
             except SafetensorError as error:
                 raise UserError(f"{path}: damaged weights: {error}") from error
-        if EMBEDDING not in files:
-            raise UserError(f"{self.name}: found no Llama weights in model*.safetensors.")
-        return files
+        if not stored:
+            raise UserError(f"{self.name}: found no weights in model*.safetensors.")
+        return stored
 
-    def _check_tensors(self) -> None:
-        with torch.device("meta"):
-            layers = Llama(self.shape).state_dict(prefix="model.")
-        table = (self.shape.vocab, self.shape.hidden)
-        sizes = {name: tuple(x.shape) for name, x in layers.items()} | {
-            EMBEDDING: table,
-            HEAD: table,
-        }
-        for name, size in sizes.items():
-            if (found := tuple(self.tensor(name).shape)) != size:
+    def _read_dtype(self) -> torch.dtype:
+        weights = {name: x for name, x in self._stored.items() if name.endswith("weight")}
+        for name, stored in weights.items():
+            if stored.dtype not in _FLOATS:
+                raise UserError(f"{self.name}: it is quantized: {name} is {stored.dtype}.")
+        largest = max((weights or self._stored).values(), key=lambda x: math.prod(x.size))
+        return _FLOATS.get(largest.dtype, torch.float32)
+
+    def _check_sizes(self) -> None:
+        for name, size in tensor_sizes(self.shape).items():
+            if (found := self._find(name)[1].size) != size:
                 raise UserError(
                     f"{self.name}: weights and config disagree: {name} is {found}, not {size}."
                 )
 
-    def tensor(self, name: str) -> torch.Tensor:
-        if name == HEAD and self._config.tie_word_embeddings:
+    def _find(self, name: str) -> tuple[str, Stored]:
+        if name == HEAD and self.ties_head and self.native:
             name = EMBEDDING
-        if name not in self._files:
+        if name not in self._stored:
             raise UserError(f"{self.name}: the weights lack the tensor {name}.")
-        with safe_open(self._files[name], "pt") as tensors:
+        return name, self._stored[name]
+
+    def tensor(self, name: str) -> torch.Tensor:
+        name, stored = self._find(name)
+        with safe_open(stored.file, "pt") as tensors:
             return tensors.get_tensor(name)
 
-    @property
-    def ties_head(self) -> bool:
-        return bool(self._config.tie_word_embeddings)
-
     def _read_end_tokens(self) -> frozenset[int]:
-        settings = [self._config.eos_token_id]
+        settings = [getattr(self._config.get_text_config(), "eos_token_id", None)]
         if (self.folder / "generation_config.json").exists():
             settings.append(GenerationConfig.from_pretrained(self.folder).eos_token_id)
         lists = [ids if isinstance(ids, list) else [ids] for ids in settings if ids is not None]
@@ -102,7 +122,9 @@ class Source:
         sizes = ["vocab", "hidden", "intermediate", "layers", "heads", "kv_heads", "head_dim"]
         yield json.dumps([shape[key] for key in [*sizes, "norm_eps", "rope_theta"]]).encode()
         yield json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()
-        for name in sorted(self._files.keys() | {HEAD}):
+        if self.shape.rope_frequencies:
+            yield json.dumps(self._config.rope_parameters, sort_keys=True).encode()
+        for name in sorted(self._stored.keys() | ({HEAD} if self.native else set())):
             values = self.tensor(name).flatten()
             yield values[:: max(1, len(values) // 16) | 1].float().numpy().tobytes()
 
@@ -129,6 +151,23 @@ class Source:
             list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
 
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text. That can be part of a character."""
+        lead = self._lead
+        text = self.tokenizer.decode([*lead, token], clean_up_tokenization_spaces=False)
+        text = text.removeprefix(self.tokenizer.decode(lead))
+        if BROKEN in text:
+            piece = self.tokenizer.convert_ids_to_tokens(token)
+            if byte := re.fullmatch(r"<0x(\w\w)>", piece):
+                return bytes.fromhex(byte[1])
+            if all(letter in _BYTES for letter in piece):
+                return bytes(_BYTES[letter] for letter in piece)
+        return text.encode()
+
+    @cached_property
+    def _lead(self) -> list[int]:
+        return self.encode("a", add_special_tokens=False)
+
 
 class _NoBar(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -137,7 +176,7 @@ class _NoBar(tqdm):
 
 def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
     try:
-        bars = None if console.is_terminal and revision else _NoBar
+        bars = None if sys.stderr.isatty() and revision else _NoBar
         return Path(
             huggingface_hub.snapshot_download(
                 name, allow_patterns=patterns, revision=revision, tqdm_class=bars
@@ -148,31 +187,3 @@ def _download(name: str, patterns: list[str], revision: str | None = None) -> Pa
         raise UserError(
             f"{name}: not a folder, and not a model that the hub will serve ({reason})"
         ) from error
-
-
-def _shape(config: Any) -> Shape:
-    if config.model_type != "llama":
-        raise ValueError(
-            f"its architecture is '{config.model_type}', and only 'llama' is supported"
-        )
-    unsupported = {
-        "quantized weights": getattr(config, "quantization_config", None),
-        "scaled rotary positions": config.rope_parameters["rope_type"] != "default",
-        "biases": config.attention_bias or config.mlp_bias,
-        f"the activation '{config.hidden_act}'": config.hidden_act != "silu",
-    }
-    for feature, present in unsupported.items():
-        if present:
-            raise ValueError(f"it uses {feature}, which the decoder does not support")
-    return Shape(
-        vocab=config.vocab_size,
-        hidden=config.hidden_size,
-        intermediate=config.intermediate_size,
-        layers=config.num_hidden_layers,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=config.head_dim,
-        context=config.max_position_embeddings,
-        norm_eps=float(config.rms_norm_eps),
-        rope_theta=float(config.rope_parameters["rope_theta"]),
-    )

@@ -1,16 +1,23 @@
 """The model being served, on a device."""
 
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from draftloop.config import EngineConfig
 from draftloop.errors import UserError
 from draftloop.kernels.choose import choose_kernels
 from draftloop.kernels.reference import Kernels, Matrix
-from draftloop.models.llama import Llama
-from draftloop.models.source import EMBEDDING, HEAD, Source
+from draftloop.kernels.rows import PAGE_SIZE
+from draftloop.models.foreign import ForeignRunner, load_model
+from draftloop.models.graphs import checked_graphs
+from draftloop.models.llama import EMBEDDING, FINAL_NORM, HEAD, Llama
+from draftloop.models.runner import NativeRunner, Runner
+from draftloop.models.source import Source
+
+if TYPE_CHECKING:
+    from draftloop.engine.config import EngineConfig
 
 
 def find_device(name: str) -> torch.device:
@@ -34,7 +41,7 @@ def find_device(name: str) -> torch.device:
 class Target:
     """Each part loads on first use: a trainer borrows the embedding and never pays for layers."""
 
-    def __init__(self, source: Source, config: EngineConfig) -> None:
+    def __init__(self, source: Source, config: "EngineConfig") -> None:
         self.source = source
         self.shape = source.shape
         self.device = find_device(config.device)
@@ -44,22 +51,36 @@ class Target:
 
     @cached_property
     def kernels(self) -> Kernels:
-        sizes = self.shape.hidden, self.shape.intermediate, self.shape.head_dim
-        return choose_kernels(self.device, self.embedding.dtype, sizes, self._tuned)
+        tuned = self._tuned and self.source.native
+        return choose_kernels(self.device, self.source.dtype, self.shape.sizes, tuned)
 
     @cached_property
     def embedding(self) -> Tensor:
-        """[vocab, hidden], in the checkpoint's type."""
+        """[vocab, hidden]."""
+        if not self.source.native:
+            return self.foreign.get_input_embeddings().weight.data
         return self.source.tensor(EMBEDDING).to(self.device)
 
     @cached_property
     def head_weight(self) -> Tensor:
-        """[vocab, hidden], in the checkpoint's type."""
+        """[vocab, hidden]."""
+        if not self.source.native:
+            return self.foreign.get_output_embeddings().weight.data
         return self.embedding if self.source.ties_head else self.source.tensor(HEAD).to(self.device)
 
     @cached_property
     def head(self) -> Matrix:
         return self.kernels.pack(self.head_weight)
+
+    @property
+    def final_gain(self) -> Tensor:
+        """[hidden]: that of the norm before the head, where it is known."""
+        native = self.source.native
+        return self.source.tensor(FINAL_NORM) if native else torch.ones(self.shape.hidden)
+
+    def head_input(self, last_boundary: Tensor) -> Tensor:
+        """Transformers gives its last boundary with the norm already applied."""
+        return self.decoder.norm(last_boundary) if self.source.native else last_boundary
 
     @cached_property
     def decoder(self) -> Llama:
@@ -71,5 +92,23 @@ class Target:
         decoder.pack(self.kernels)
         return decoder
 
-    def embed(self, tokens: list[int]) -> Tensor:
-        return self.embedding[torch.tensor(tokens, device=self.device)].to(self.kernels.dtype)
+    @cached_property
+    def foreign(self) -> Any:
+        return load_model(self.source, self.kernels)
+
+    def load(self) -> None:
+        """Every weight, now, so that what memory is left can be measured."""
+        for part in ("embedding", "decoder", "head") if self.source.native else ("foreign",):
+            getattr(self, part)
+
+    def runner(self, cache: Tensor) -> Runner:
+        """The cache's last page is the runner's own."""
+        if not self.source.native:
+            return ForeignRunner(self.foreign, self.shape, cache)
+        runner = NativeRunner(self.embedding, self.decoder, self.head, cache)
+        if self.kernels.graphable:
+            spare_page = cache.shape[3] // PAGE_SIZE - 1
+            runner.graphs = checked_graphs(
+                runner.layers, self.shape.context, self.shape.vocab, spare_page, self.device
+            )
+        return runner

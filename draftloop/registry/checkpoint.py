@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ def save_drafter(drafter: Drafter, folder: Path) -> None:
     manifest = Manifest(
         draftloop_format=FORMAT,
         kind=drafter.kind,
-        options=drafter.config.model_dump(mode="json"),
+        options=asdict(drafter.config),
         target=source.name,
         target_fingerprint=source.fingerprint,
         sha256=hashlib.sha256(weights).hexdigest(),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import fastapi
@@ -9,7 +10,7 @@ from ray import serve
 
 from draftloop import cluster
 from draftloop.config import Config
-from draftloop.engine.engine import context_length
+from draftloop.engine.capacity import context_length, memory_share
 from draftloop.errors import UserError
 from draftloop.network import check_port, url
 from draftloop.registry.resolve import open_target, resolve_drafter
@@ -61,7 +62,9 @@ def application(config: Config) -> serve.Application:
         logging_config={"enable_access_log": False},
         **scale,
     )
-    return deployment.bind(config)
+    # Replicas that share a device may start at once, and each would find the same memory free.
+    part = memory_share(config.engine, not resources.gpus) * (resources.gpus or 1 / most)
+    return deployment.bind(replace(config, engine=replace(config.engine, memory_share=part)))
 
 
 @contextmanager

@@ -15,10 +15,10 @@ from draftloop.config import Config
 from draftloop.engine.engine import Engine
 from draftloop.engine.request import Request
 from draftloop.errors import RequestError
-from draftloop.models.text import TextStream
 from draftloop.registry.resolve import open_target
 from draftloop.serve.follower import Follower
-from draftloop.serve.protocol import ChatCompletion, Completion, Generation, Reply, error_body
+from draftloop.serve.protocol import ChatCompletion, Completion, Generation, error_body
+from draftloop.serve.reply import Reply
 from draftloop.serve.worker import EngineFailed, Worker
 
 MAX_BODY_BYTES = 4 << 20
@@ -54,27 +54,27 @@ class Endpoint:
         prompt = await asyncio.to_thread(body.encode, self.source)
         drafter = self.follower.drafter if body.speculation else None
         try:
-            request = self.engine.request(prompt, body.sampling(), drafter)
+            requests = self.engine.choices(prompt, body.sampling(), drafter)
         except RequestError as error:
             error.field = body.prompt_field if error.field == "prompt" else error.field
             raise
-        reply = Reply(body, request, self.source.name)
+        reply = Reply(body, requests, self.source)
         if body.stream:
-            events = self._events(request, reply, body.stream_options.include_usage)
+            events = self._events(requests, reply, body.stream_options.include_usage)
             return StreamingResponse(events, media_type="text/event-stream")
-        async with aclosing(self.worker.generate(request)) as updates:
+        async with aclosing(self.worker.generate(requests)) as updates:
             async for _ in updates:
                 pass
-        return JSONResponse(reply.whole(self.source.decode(request.answer)))
+        return JSONResponse(await asyncio.to_thread(reply.whole))
 
-    async def _events(self, request: Request, reply: Reply, usage: bool) -> AsyncIterator[str]:
-        text = TextStream(self.source.decode)
+    async def _events(
+        self, requests: list[Request], reply: Reply, usage: bool
+    ) -> AsyncIterator[str]:
         try:
-            async with aclosing(self.worker.generate(request)) as updates:
-                async for tokens, finish_reason in updates:
-                    piece = text.push(tokens, last=finish_reason is not None)
-                    if piece or finish_reason:
-                        yield _event(reply.chunk(piece, finish_reason))
+            async with aclosing(self.worker.generate(requests)) as updates:
+                async for update in updates:
+                    if chunk := reply.chunk(*update):
+                        yield _event(chunk)
         except EngineFailed as error:
             yield _event(error_body(str(error), 500))
             return

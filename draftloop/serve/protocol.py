@@ -1,31 +1,22 @@
 """OpenAI's request and response shapes."""
 
-import time
-import uuid
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from draftloop.engine.request import Request, Sampling
+from draftloop.engine.options import MOST_LOGPROBS, Sampling
+from draftloop.engine.request import Logprob
 from draftloop.errors import RequestError
 from draftloop.models.source import Source
+from draftloop.serve import logprobs
 
 # Options that would change the answer and that we cannot honour, with the values that ask for
 # nothing. Any other value is refused. Options not known at all are ignored.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
     "best_of": (1,),
-    "stop": ([], ""),
-    "stop_token_ids": ([],),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "min_p": (0,),
-    "min_tokens": (0,),
-    "logit_bias": ({},),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "echo": (False,),
+    "echo": (False,),  # in a chat
+    "top_logprobs": (0,),  # in a text completion
     "suffix": ("",),
     "response_format": ({"type": "text"},),
     "tools": ([],),
@@ -33,6 +24,17 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "modalities": (["text"],),
 }
+
+
+@dataclass(frozen=True)
+class Piece:
+    """An answer, or the next part of a streamed one."""
+
+    text: str
+    offset: int  # characters before it
+    logprobs: list[Logprob]
+    prompt: list[int]  # with the first piece only
+    prompt_logprobs: list[Logprob]
 
 
 class _Body(BaseModel):
@@ -77,8 +79,19 @@ class Generation(_Body):
     temperature: float = Field(default=1.0, ge=0, le=2)
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: int = Field(default=0, ge=-1)  # 0 and -1: no limit
+    # `Sampling` has the limits on these.
+    min_p: float = 0.0
     seed: int | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[str, float] = {}
+    min_tokens: int = 0
     ignore_eos: bool = False
+    stop: str | list[str] = []
+    stop_token_ids: list[int] = []
+    n: int = 1
+
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     speculation: bool = True
@@ -98,99 +111,83 @@ class Generation(_Body):
             field = str(fault["loc"][0]) if fault["loc"] else None
             raise RequestError(f"{path or 'The body'}: {fault['msg']}.", field) from None
         for name, value in (parsed.model_extra or {}).items():
-            zero_logprobs = name == "logprobs" and value is not False  # 0 still asks for one
-            if name in _UNSUPPORTED and (value not in _UNSUPPORTED[name] or zero_logprobs):
+            if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
                 raise RequestError(f"{name}: this server does not support it.", name)
         return parsed
 
     def sampling(self) -> Sampling:
-        shared = self.model_dump(include={"temperature", "top_p", "seed", "ignore_eos"})
-        return Sampling(max_tokens=self.limit(), top_k=max(0, self.top_k), **shared)
+        shared = self.model_dump(include={option.name for option in fields(Sampling)})
+        stop = [self.stop] if isinstance(self.stop, str) and self.stop else list(self.stop)
+        return Sampling.checked(shared | {"top_k": max(0, self.top_k), "stop": stop} | self.own())
 
-    def limit(self) -> int | None:
-        return self.max_tokens
+    def own(self) -> dict[str, Any]:
+        """The sampling options that this kind spells in its own way."""
+        raise NotImplementedError
 
     def encode(self, source: Source) -> list[int]:
         raise NotImplementedError
 
-    def whole(self, text: str) -> dict[str, Any]:
-        """The text's place in a response's choice."""
+    def content(self, piece: Piece, source: Source) -> dict[str, Any]:
+        """The piece's place in a choice."""
         raise NotImplementedError
-
-    def piece(self, text: str, first: bool) -> dict[str, Any]:
-        """The text's place in a chunk's choice."""
-        return self.whole(text)
 
 
 class ChatCompletion(Generation):
     messages: list[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(default=None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=MOST_LOGPROBS)
 
     prompt_field = "messages"
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def limit(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
+    def own(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs: it needs logprobs to be true.", "top_logprobs")
+        return {
+            "max_tokens": self.max_completion_tokens or self.max_tokens,
+            "logprobs": self.top_logprobs if self.logprobs else None,
+        }
 
     def encode(self, source: Source) -> list[int]:
         return source.encode_chat([message.turn() for message in self.messages])
 
-    def whole(self, text: str) -> dict[str, Any]:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
-
-    def piece(self, text: str, first: bool) -> dict[str, Any]:
-        return {"delta": {"role": "assistant", "content": text} if first else {"content": text}}
+    def content(self, piece: Piece, source: Source) -> dict[str, Any]:
+        scores = {"logprobs": logprobs.for_chat(piece.logprobs, source) if self.logprobs else None}
+        message = ({"role": "assistant"} if piece.prompt else {}) | {"content": piece.text}
+        if self.stream:
+            return {"delta": message} | scores
+        return {"message": message | {"refusal": None}} | scores
 
 
 class Completion(Generation):
-    prompt: str
+    prompt: str | list[int]
     max_tokens: int | None = Field(default=16, ge=1)
+    logprobs: int | Literal[False] = False  # 0 still asks for the chosen token's
+    echo: bool = False
 
     prompt_field = "prompt"
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
+    def own(self) -> dict[str, Any]:
+        count = None if self.logprobs is False else self.logprobs
+        return {"logprobs": count, "prompt_logprobs": count if self.echo else None}
+
     def encode(self, source: Source) -> list[int]:
-        return source.encode(self.prompt)
+        return source.encode(self.prompt) if isinstance(self.prompt, str) else self.prompt
 
-    def whole(self, text: str) -> dict[str, Any]:
-        return {"text": text}
-
-
-class Reply:
-    """Builds the response, or the chunks, of one request."""
-
-    def __init__(self, body: Generation, request: Request, model: str) -> None:
-        self._body, self._request = body, request
-        self._head = {
-            "id": f"{body.id_prefix}-{uuid.uuid4().hex}",
-            "object": body.chunk_object if body.stream else body.whole_object,
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._first = True
-
-    def whole(self, text: str) -> dict[str, Any]:
-        return self._with(self._body.whole(text), self._request.finish_reason) | self._totals()
-
-    def chunk(self, text: str, finish_reason: str | None) -> dict[str, Any]:
-        first, self._first = self._first, False
-        return self._with(self._body.piece(text, first), finish_reason)
-
-    def usage_chunk(self) -> dict[str, Any]:
-        return self._head | {"choices": []} | self._totals()
-
-    def _with(self, content: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
-        choice = {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
-        return self._head | {"choices": [choice]}
-
-    def _totals(self) -> dict[str, Any]:
-        request = self._request
-        usage = {
-            "prompt_tokens": request.prompt_length,
-            "completion_tokens": len(request.answer),
-            "total_tokens": len(request.text),
-        }
-        return {"usage": usage, "speculation": request.speculation()}
+    def content(self, piece: Piece, source: Source) -> dict[str, Any]:
+        echoes, scores = self.echo and bool(piece.prompt), None
+        prompt = ""
+        if echoes or self.logprobs is not False:
+            prompt = self.prompt if isinstance(self.prompt, str) else source.decode(self.prompt)
+        if self.logprobs is not False and echoes:
+            scores = logprobs.for_text(
+                piece.prompt_logprobs + piece.logprobs, source, 0, piece.prompt[0]
+            )
+        elif self.logprobs is not False:
+            scores = logprobs.for_text(piece.logprobs, source, len(prompt) + piece.offset)
+        return {"text": prompt + piece.text if echoes else piece.text, "logprobs": scores}
 
 
 def error_body(message: str, status: int, field: str | None = None) -> dict[str, Any]:

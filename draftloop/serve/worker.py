@@ -4,10 +4,10 @@ import asyncio
 import logging
 import queue
 import threading
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from draftloop.engine.engine import Engine
 from draftloop.engine.request import Request
@@ -19,8 +19,8 @@ class EngineFailed(RuntimeError):
     """The engine thread has ended. The replica fails its health check, and is replaced."""
 
 
-@dataclass(frozen=True)
-class Update:
+class Update(NamedTuple):
+    choice: int
     length: int  # of the request's text
     finish_reason: str | None
 
@@ -43,28 +43,30 @@ class Worker:
         self._inbox.put(None)
         self._thread.join()
 
-    async def generate(self, request: Request) -> AsyncGenerator[tuple[list[int], str | None]]:
-        """Yields new tokens and the finish reason. Leaving early cancels the request."""
+    async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[Update]:
+        """Runs one prompt's choices until all have finished. Leaving early cancels them."""
         loop, updates = asyncio.get_running_loop(), asyncio.Queue[Update | EngineFailed]()
 
         def listen(update: Update | EngineFailed) -> None:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(updates.put_nowait, update)
 
-        self._inbox.put(partial(self._add, request, listen))
-        sent, finish_reason = request.prompt_length, None
+        for request in requests:
+            self._inbox.put(partial(self._add, request, listen))
+        running = len(requests)
         try:
-            while finish_reason is None:
-                update = await updates.get()
-                while not updates.empty():  # a slow reader gets fewer, larger pieces
-                    update = updates.get_nowait()
-                if isinstance(update, EngineFailed):
-                    raise update
-                finish_reason = update.finish_reason
-                yield request.text[sent : update.length], finish_reason
-                sent = update.length
+            while running:
+                latest: dict[int, Update] = {}  # a slow reader gets fewer, larger pieces
+                while not (latest and updates.empty()):
+                    if isinstance(update := await updates.get(), EngineFailed):
+                        raise update
+                    latest[update.choice] = update
+                for update in latest.values():
+                    running -= update.finish_reason is not None
+                    yield update
         finally:
-            self._inbox.put(partial(self._cancel, request))
+            for request in requests:
+                self._inbox.put(partial(self._cancel, request))
 
     def _add(self, request: Request, listener: Listener) -> None:
         if self.failure:
@@ -101,4 +103,4 @@ class Worker:
             listener = self._listeners[request]
             if request.finish_reason:
                 del self._listeners[request]
-            listener(Update(len(request.text), request.finish_reason))
+            listener(Update(request.choice, len(request.text), request.finish_reason))

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from draftloop.cli import main
-from draftloop.engine.request import Sampling
+from draftloop.engine.options import Sampling
 from draftloop.network import free_port
 from tests import tiny
 from tests.processes import DRAFTLOOP, call, started

@@ -3,11 +3,11 @@ import os
 import pytest
 import torch
 
-from draftloop.config import EngineConfig
 from draftloop.data.lessons import holds_lessons, split, trim_cache, write_lessons
 from draftloop.data.recorder import reread
 from draftloop.data.traces import Trace, split_key, write_traces
 from draftloop.drafters.eagle3 import Eagle3
+from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 
 

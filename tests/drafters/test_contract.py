@@ -6,7 +6,9 @@ import torch
 
 from draftloop.drafters.base import Verified
 from draftloop.drafters.kinds import KINDS
-from draftloop.drafters.tree import ROOT
+from draftloop.drafters.tree import ROOT, Budget
+from draftloop.engine.config import EngineConfig
+from draftloop.engine.engine import Engine
 from draftloop.engine.replay import replay
 from draftloop.registry.checkpoint import load_drafter
 from tests import tiny
@@ -43,8 +45,25 @@ def test_replay_takes_the_very_steps_that_the_engine_takes(
     drafter, target, lessons, prompts, budget
 ):
     served = tiny.run(target, prompts, tiny.greedy(40), drafter, budget=budget)
-    replayed = [replay(drafter, lesson, budget) for lesson in lessons[:8]]
+    replayed = [replay(drafter, lesson, Budget(budget)) for lesson in lessons[:8]]
     assert [answer.accepted for answer in replayed] == [request.accepted for request in served]
+
+
+def test_one_branch_makes_chains(drafter, target, prompts, monkeypatch):
+    trees, propose = [], drafter.propose
+    monkeypatch.setattr(drafter, "propose", lambda *a: trees.extend(made := propose(*a)) or made)
+    tiny.run(target, prompts, tiny.greedy(40), drafter, budget=4, branches=1)
+    assert all(tree.parents == list(range(ROOT, len(tree) - 1)) for tree in trees)
+    assert max(map(len, trees)) == 4
+
+
+def test_it_drafts_the_same_from_a_reused_prefix(drafter, target):
+    engine = Engine(target, EngineConfig(budget=6))
+    prompt = tiny.encode(target, " ".join(tiny.sentences(5)))
+    cold, warm = (tiny.finish(engine, prompt, tiny.greedy(40), drafter) for _ in range(2))
+    assert cold.reused == 0 < len(prompt) - 16 <= warm.reused
+    assert warm.accepted == cold.accepted
+    assert sum(warm.accepted)
 
 
 @torch.no_grad()
@@ -54,10 +73,10 @@ def test_its_trees_fit_the_budget_and_their_chances_add_up(drafter, lessons):
     # End on a token that occurred before, so that every kind has something to say.
     last = max(at for at, token in enumerate(lesson.text) if token in lesson.text[:at])
     drafter.observe(states, [Verified(lesson.text[: last + 1], lesson.taps[:last])] * len(budgets))
-    trees = drafter.propose(states, budgets)
+    trees = drafter.propose(states, [Budget(nodes) for nodes in budgets])
     assert [len(tree) for tree in trees] == budgets
     tree = trees[-1]
-    tree.check(7, 259)
+    tree.check(Budget(7), 259)
     for node in (ROOT, *range(len(tree))):
         children = np.array(tree.chances)[np.array(tree.parents) == node]
         assert children.sum() <= (1 if node == ROOT else tree.chances[node]) + 1e-6

@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from draftloop.drafters.base import Lesson, Verified
 from draftloop.drafters.eagle3 import Eagle3
-from draftloop.drafters.tree import ROOT
+from draftloop.drafters.tree import ROOT, Budget
 from draftloop.errors import UserError
 from draftloop.registry.checkpoint import load_drafter, save_drafter
 from tests import tiny
@@ -17,7 +19,7 @@ def drafter(checkpoint, target):
 
 @torch.no_grad()
 def test_training_and_drafting_give_the_same_chances(drafter, checkpoint, target, lessons):
-    drafter.config = drafter.config.model_copy(update={"unroll": 4})
+    drafter.config = replace(drafter.config, unroll=4)
     served = load_drafter(checkpoint, target)
     served.pack(target.kernels)
     batch = lessons[:3]
@@ -28,7 +30,7 @@ def test_training_and_drafting_give_the_same_chances(drafter, checkpoint, target
         for row in range(30):
             length, state = lesson.prompt_length + 1 + row, served.new_state()
             served.observe([state], [Verified(lesson.text[:length], lesson.taps[: length - 1])])
-            [tree] = served.propose([state], [12])
+            [tree] = served.propose([state], [Budget(12)])
             node, chance = ROOT, 1.0
             for depth, token in enumerate(lesson.text[length : length + 4]):
                 if (node := tree.child(node, token)) is None:
@@ -75,7 +77,7 @@ def test_it_drafts_tokens_outside_its_vocabulary_from_the_requests_text(drafter,
     text, state = [*rare * 3, *rare[:2]], drafter.new_state()
     with torch.no_grad():
         drafter.observe([state], [Verified(text, torch.zeros(len(text) - 1, 3, 32))])
-        [tree] = drafter.propose([state], [8])
+        [tree] = drafter.propose([state], [Budget(8)])
     assert tree.tokens[:3] == rare[2:]
 
 
@@ -86,7 +88,7 @@ def test_finished_requests_give_their_pages_back(drafter, target):
 
 
 def test_an_answer_shorter_than_the_unrolling_still_trains(drafter, lessons):
-    drafter.config = drafter.config.model_copy(update={"unroll": 4})
+    drafter.config = replace(drafter.config, unroll=4)
     whole = lessons[0]
     end = whole.prompt_length + 2
     short = Lesson(whole.text[:end], whole.prompt_length, whole.taps[: end - 1], whole.hidden[:2])

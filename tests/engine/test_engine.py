@@ -1,124 +1,106 @@
 import logging
+from dataclasses import replace
 
+import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from draftloop.config import EngineConfig
+from draftloop.check.guessers import Knowing, Useless
 from draftloop.drafters.lookup import Lookup
-from draftloop.drafters.tree import Tree
+from draftloop.drafters.tree import Proposal, Tree
+from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
-from draftloop.engine.request import Sampling
+from draftloop.engine.options import Sampling
 from draftloop.errors import RequestError
-from draftloop.models.pages import page_bytes
-from draftloop.models.source import Source
-from draftloop.models.target import Target
-from draftloop.registry.checkpoint import load_drafter
 from tests import tiny
 
+tokens = st.integers(0, 255)
 samplings = st.builds(
     Sampling,
-    max_tokens=st.integers(1, 30),
+    max_tokens=st.integers(5, 30),
+    min_tokens=st.sampled_from([0, 5]),
     temperature=st.sampled_from([0, 0.7, 1.5]),
-    top_k=st.sampled_from([0, 3]),
+    top_k=st.sampled_from([0, 3, 40]),
     top_p=st.sampled_from([1.0, 0.8]),
+    min_p=st.sampled_from([0.0, 0.1]),
     seed=st.integers(-5, 5),
+    frequency_penalty=st.sampled_from([0, -2, 0.5]),
+    presence_penalty=st.sampled_from([0, 1]),
+    repetition_penalty=st.sampled_from([1, 1.3]),
+    logit_bias=st.dictionaries(st.integers(250, 258), st.sampled_from([-100, 6]), max_size=2),
     ignore_eos=st.booleans(),
+    stop=st.sampled_from([(), ("e", "7"), tuple("abcdefgh")]),
+    stop_token_ids=st.sampled_from([(), tuple(range(20))]),
+    n=st.sampled_from([1, 1, 2]),
+    logprobs=st.sampled_from([None, 0, 3]),
+    prompt_logprobs=st.sampled_from([None, None, 2]),
 )
-prompts = st.lists(st.integers(0, 255), min_size=1, max_size=40)
-kinds = st.sampled_from(["none", "perfect", "useless", "lookup", "eagle3"])
+# Openings repeat, so that prompts share pages.
+prompts = st.builds(
+    lambda shared, own: [*range(shared), *own],
+    st.sampled_from([0, 16, 33]),
+    st.lists(tokens, min_size=1, max_size=16),
+)
+kinds = st.sampled_from(["none", "knowing", "useless", "lookup", "eagle3"])
+engines = st.builds(
+    EngineConfig,
+    budget=st.sampled_from([None, 1, 4, 9]),
+    branches=st.sampled_from([None, 1]),
+    rule=st.sampled_from(["match", "rejection"]),
+    max_requests=st.sampled_from([2, 32]),
+    prefill_rows=st.sampled_from([1, 7, 256]),
+    prefix_gib=st.sampled_from([None, 0]),
+)
 
 
-@pytest.fixture(autouse=True)
-def no_hidden_drafter_failure(request, caplog):
-    """The engine falls back to plain decoding, so a crash in a drafter would not show in a text."""
-    yield
-    if "broken_drafter" not in request.node.name:
-        assert [record.getMessage() for record in caplog.get_records("call")] == []
+def outcome(request):
+    scores = request.logprobs, request.prompt_logprobs
+    return request.text, request.answer_text(), request.finish_reason, scores
 
 
-def gib(target, pages):
-    return (pages + 0.5) * page_bytes(target.shape, target.kernels.dtype) / 2**30
-
-
-@pytest.fixture(scope="module")
-def eagle3(checkpoint, target):
-    drafter = load_drafter(checkpoint, target)
-    drafter.pack(target.kernels)
-    return drafter
-
-
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=100)
 @given(
     jobs=st.lists(st.tuples(prompts, samplings, kinds), min_size=1, max_size=6),
-    budget=st.sampled_from([None, 1, 4, 9]),
-    prefill_rows=st.sampled_from([1, 7, 256]),
+    config=engines,
     pages=st.sampled_from([5, 8, 100]),
 )
-def test_any_mix_gives_each_request_its_plain_text(
-    target, eagle3, jobs, budget, prefill_rows, pages
+def test_any_mix_gives_each_request_what_plain_decoding_gives_it_alone(
+    target, eagle3, jobs, config, pages
 ):
-    expected = [tiny.run(target, [prompt], sampling)[0] for prompt, sampling, _ in jobs]
-    config = EngineConfig(budget=budget, prefill_rows=prefill_rows, kv_gib=gib(target, pages))
-    engine, requests = Engine(target, config), []
-    for (prompt, sampling, kind), plain in zip(jobs, expected, strict=True):
-        drafters = {"perfect": tiny.Perfect(target, [plain.text]), "useless": tiny.Useless(target)}
+    plain = Engine(target, EngineConfig(max_requests=1, prefix_gib=0))
+    engine = Engine(target, replace(config, kv_gib=tiny.gib(target, pages)))
+    expected, requests = [], []
+    for prompt, sampling, kind in jobs:
+        alone = list(plain.run(plain.choices(prompt, sampling, None)))
+        drafters = {"knowing": Knowing(target, [r.text for r in alone]), "useless": Useless(target)}
         drafters |= {"none": None, "lookup": Lookup(target), "eagle3": eagle3}
-        requests.append(engine.request(prompt, sampling, drafters[kind]))
-    list(engine.run(requests))
-    assert [(r.text, r.finish_reason) for r in requests] == [
-        (r.text, r.finish_reason) for r in expected
-    ]
+        expected += alone
+        requests += engine.choices(prompt, sampling, drafters[kind])
+    list(engine.run(requests, concurrency=len(requests)))
+    assert list(map(outcome, requests)) == list(map(outcome, expected))
+    assert not any(request.drafter_failed for request in requests)
     assert engine.scheduler.pool.free == engine.scheduler.pool.size
 
 
 @pytest.mark.parametrize("tuned", [True, False])
 def test_a_perfect_drafter_saves_passes_and_a_useless_one_costs_none(target_folder, tuned):
-    target = Target(Source(str(target_folder)), EngineConfig(device="cpu", tuned=tuned))
+    target = tiny.load(target_folder, tuned=tuned)
     prompt, sampling = [tiny.encode(target, "the owl")], tiny.greedy(41)
     [plain] = tiny.run(target, prompt, sampling)
-    [fast] = tiny.run(target, prompt, sampling, tiny.Perfect(target, [plain.text]), budget=6)
-    [slow] = tiny.run(target, prompt, sampling, tiny.Useless(target), budget=6)
+    [fast] = tiny.run(target, prompt, sampling, Knowing(target, [plain.text]), budget=6)
+    [slow] = tiny.run(target, prompt, sampling, Useless(target), budget=6)
     assert plain.text == fast.text == slow.text
     assert (plain.steps, plain.drafted) == (40, 0)
     assert fast.accepted == [3] * 10
     assert slow.drafted == 6 * slow.steps
 
 
-def test_running_out_of_pages_evicts_a_request_and_changes_no_text(target, eagle3):
-    prompts = [tiny.encode(target, text) for text in tiny.sentences(4)]
-    engine = Engine(target, EngineConfig(budget=4, kv_gib=gib(target, 10)))
-    requests = [engine.request(prompt, tiny.greedy(80), eagle3) for prompt in prompts]
-    for request in requests:
-        engine.add(request)
-    evicted = set()
-    while engine.busy:
-        engine.step()
-        evicted |= {request for request in engine.scheduler.waiting if request.answer}
-    assert evicted
-    assert all(request.drafted for request in requests)
-    assert [r.text for r in requests] == [
-        r.text for r in tiny.run(target, prompts, tiny.greedy(80))
-    ]
-
-
-@pytest.mark.parametrize("offset", range(1, 7))
-def test_an_end_token_inside_an_accepted_run_ends_the_answer(target, monkeypatch, offset):
-    prompt = [tiny.encode(target, "a dog")]
-    [endless] = tiny.run(target, prompt, tiny.greedy(20))
-    end = endless.answer[offset]
-    monkeypatch.setattr(target.source, "end_tokens", frozenset([end]))
-    drafter = tiny.Perfect(target, [endless.text])
-    [request] = tiny.run(target, prompt, Sampling(max_tokens=20), drafter, budget=8)
-    assert request.answer == endless.answer[: endless.answer.index(end) + 1]
-    assert request.finish_reason == "stop"
-
-
 @pytest.mark.parametrize("room", [1, 2, 5])
 def test_an_answer_may_fill_the_context_while_drafting(target, eagle3, room):
     prompt = [[7] * (tiny.CONTEXT - room)]
     [plain] = tiny.run(target, prompt, Sampling(ignore_eos=True))
-    for drafter in (eagle3, tiny.Useless(target)):
+    for drafter in (eagle3, Useless(target)):
         [request] = tiny.run(target, prompt, Sampling(ignore_eos=True), drafter, budget=9)
         assert (request.text, request.finish_reason) == (plain.text, "length")
     assert len(plain.text) == tiny.CONTEXT
@@ -144,6 +126,9 @@ def test_a_request_past_a_limit_is_refused_by_name(target, prompt, max_tokens, c
         ("propose", lambda *_: [Tree([1.5], [-1], [1.0])]),
         ("propose", lambda *_: [Tree([1], [0], [1.0])]),
         ("propose", lambda *_: [Tree([1] * 99, [-1] * 99, [1.0] * 99)]),
+        ("propose", lambda *_: [Tree([1], [-1], [float("nan")])]),
+        ("propose", lambda *_: [Tree([1, 2], [-1, 0], [0.1, 0.9])]),
+        ("propose", lambda *_: [None]),
     ],
 )
 def test_a_broken_drafter_costs_only_speed(target, caplog, method, fault):
@@ -155,19 +140,52 @@ def test_a_broken_drafter_costs_only_speed(target, caplog, method, fault):
     assert caplog.text.count("drafter failed") == 1
 
 
-def test_cancelling_frees_the_pages_of_running_and_waiting_requests(target):
-    engine = Engine(target, EngineConfig(max_requests=1))
-    requests = [engine.request([1, 2, 3], tiny.greedy(50), None) for _ in range(2)]
-    for request in requests:
-        engine.add(request)
-    engine.step()
-    for request in requests:
-        engine.cancel(request)
-    assert not engine.busy
-    assert engine.scheduler.pool.free == engine.scheduler.pool.size
+def test_a_broken_drafter_leaves_other_drafters_requests_their_drafts(target, eagle3):
+    broken, prompt = Lookup(target), tiny.encode(target, "one two")
+    broken.observe = lambda *_: 1 / 0
+    engine = Engine(target, EngineConfig())
+    requests = [engine.request(prompt, tiny.greedy(30), drafter) for drafter in (broken, eagle3)]
+    list(engine.run(requests))
+    assert requests[0].text == requests[1].text
+    assert [(r.drafter_failed, r.drafted > 0) for r in requests] == [(True, False), (False, True)]
 
 
-def test_drafting_gives_way_to_a_full_batch(target):
-    crowd = [[1, 2, 3]] * target.kernels.cheap_rows
-    assert not any(r.drafted for r in tiny.run(target, crowd, tiny.greedy(8), tiny.Useless(target)))
-    assert tiny.run(target, crowd[:1], tiny.greedy(8), tiny.Useless(target))[0].drafted
+@pytest.mark.parametrize(
+    ("tokens", "chances"),
+    [([1, 2], [0.5, 0.6]), ([1, 2], [1.0, 0.0]), ([1, 999], [0.5, 0.5]), ([2, 3], [0.5, 0.5])],
+)
+def test_a_broken_drafters_proposal_is_not_judged(target, tokens, chances):
+    drafter, proposal = Lookup(target), Proposal(np.array(tokens), np.array(chances))
+    drafter.propose = lambda *_: [Tree([1], [-1], [0.5], {-1: proposal})]
+    sampling = tiny.greedy(5, temperature=1)
+    [request] = tiny.run(target, [[1, 2]], sampling, drafter, budget=2, rule="rejection")
+    assert (request.drafter_failed, request.drafted, len(request.answer)) == (True, 0, 5)
+
+
+@pytest.mark.parametrize(
+    ("options", "limit"),
+    [
+        ({"temperature": -1}, "0"),
+        ({"temperature": float("nan")}, "finite"),
+        ({"top_p": 1.5}, "1"),
+        ({"min_p": 2}, "1"),
+        ({"frequency_penalty": 3}, "2"),
+        ({"presence_penalty": -3}, "-2"),
+        ({"repetition_penalty": 0}, "0.01"),
+        ({"logit_bias": {259: 1}}, "258"),
+        ({"logit_bias": {1: 101}}, "100"),
+        ({"stop_token_ids": [-1]}, "258"),
+        ({"stop": [""]}, "1000"),
+        ({"stop": ["a"] * 65}, "64"),
+        ({"min_tokens": 9, "max_tokens": 8}, "8"),
+        ({"min_tokens": 1, "stop_token_ids": [*range(259)]}, "every token"),
+        ({"n": 129}, "128"),
+        ({"logprobs": 21}, "20"),
+        ({"temprature": 1}, "no such"),
+    ],
+)
+def test_an_option_out_of_range_is_refused_with_its_name_and_limit(target, options, limit):
+    name = next(iter(options))
+    with pytest.raises(RequestError, match=f"^{name}: .*{limit}") as refusal:
+        Engine(target, EngineConfig()).request([1], Sampling.checked(options), None)
+    assert refusal.value.field == name

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from draftloop.kernels.choose import choose_kernels
 from draftloop.kernels.cpu import CpuKernels
-from draftloop.kernels.reference import Kernels
+from draftloop.kernels.reference import Kernels, Sizes
 from draftloop.kernels.rows import Rows, Segment
 
-CPU = torch.device("cpu")
+CPU, SIZES = torch.device("cpu"), Sizes(32, 64, 4, 2, 16)
 TUNED, REFERENCE = CpuKernels(), Kernels(CPU, torch.float32)
 
 
@@ -66,23 +66,24 @@ def test_a_tree_node_gets_the_bits_that_plain_text_would():
 
 
 def test_a_wrong_kernel_is_switched_off_with_a_warning(monkeypatch, caplog):
-    assert choose_kernels(CPU, torch.bfloat16, (32, 64, 16)).name == "cpu"
+    assert choose_kernels(CPU, torch.bfloat16, SIZES).name == "cpu"
     monkeypatch.setattr(CpuKernels, "swiglu", lambda self, x: REFERENCE.swiglu(x) * 1.1)
     with caplog.at_level(logging.WARNING):
-        assert choose_kernels(CPU, torch.bfloat16, (32, 64, 16)).name == "reference"
+        assert choose_kernels(CPU, torch.bfloat16, SIZES).name == "reference"
     assert "tuned CPU path is off" in caplog.text
 
 
 @pytest.mark.parametrize(("dtype", "head_dim"), [(torch.float32, 16), (torch.bfloat16, 24)])
 def test_weights_that_the_kernels_would_round_or_misread_get_the_reference(dtype, head_dim):
-    assert choose_kernels(CPU, dtype, (32, 64, head_dim)).name == "reference"
+    assert choose_kernels(CPU, dtype, SIZES._replace(head_dim=head_dim)).name == "reference"
 
 
 def test_the_kernels_are_right_on_a_processor_with_narrow_vectors(tmp_path):
     program = (
         "import torch; from draftloop.kernels.choose import choose_kernels;"
         "from draftloop.kernels.cpu.simd import LANES;"
-        "print(LANES, choose_kernels(torch.device('cpu'), torch.bfloat16, (32, 64, 16)).name)"
+        "from draftloop.kernels.reference import Sizes;"
+        f"print(LANES, choose_kernels(torch.device('cpu'), torch.bfloat16, {SIZES}).name)"
     )
     generic = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     printed = subprocess.check_output([sys.executable, "-c", program], env=generic, text=True)

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from draftloop.data.traces import read_traces, split_key
-from draftloop.engine.request import Sampling
+from draftloop.engine.options import Sampling
 from draftloop.registry.resolve import resolve_drafter
 from tests import tiny
 from tests.processes import DRAFTLOOP, started
@@ -62,7 +62,9 @@ def test_a_stopped_run_resumes_and_reports_what_the_engine_then_gets(
 
     held_out = [prompt for prompt in asked if split_key(prompt) <= config.distill.held_out]
     drafter = resolve_drafter("champion", target, route)
-    served = tiny.run(target, held_out, Sampling(max_tokens=32), drafter, max_requests=1)
+    served = tiny.run(
+        target, held_out, Sampling(max_tokens=32), drafter, budget=target.kernels.cheap_rows - 1
+    )
     runs = [run for request in served for run in request.accepted]
     assert result["tokens_per_step"] == sum(len(r.answer) - 1 for r in served) / len(runs) > 1.5
     assert result["acceptance_by_position"][1] == sum(run >= 2 for run in runs) / len(runs)

@@ -3,58 +3,11 @@ import shutil
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from transformers import AutoModelForCausalLM
+from safetensors.torch import load_file, save_file
 
-from draftloop.config import EngineConfig
 from draftloop.errors import UserError
-from draftloop.kernels.reference import Kernels
-from draftloop.kernels.rows import Rows, Segment
-from draftloop.models.pages import new_cache
+from draftloop.models.memory import free_host_bytes
 from draftloop.models.source import Source
-from draftloop.models.target import Target
-from draftloop.models.text import TextStream
-from tests import tiny
-
-
-def read(target, tokens, taps=(), branches=()):
-    cache = new_cache(target.shape, target.shape.layers, 4, target.kernels)
-    text = range(len(tokens) - len(branches))
-    rows = Rows.of([Segment([3, 0, 2, 1], text, branches)], target.device)
-    hidden, tapped = target.decoder(target.embed(tokens), cache, rows, taps)
-    return target.head(target.decoder.norm(hidden)), tapped
-
-
-@pytest.mark.parametrize(
-    ("tuned", "changes", "kernels"),
-    [
-        (True, {}, "cpu"),
-        (False, {}, "reference"),
-        (True, {"tie_word_embeddings": True, "num_key_value_heads": 4}, "cpu"),
-        (True, {"dtype": torch.float32}, "reference"),
-    ],
-)
-def test_logits_and_taps_equal_those_of_transformers(tmp_path, tuned, changes, kernels):
-    folder = tiny.write_target(tmp_path, **changes)
-    target = Target(Source(str(folder)), EngineConfig(device="cpu", tuned=tuned))
-    tokens = list(range(10, 60))
-    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    expected = theirs(torch.tensor([tokens]), output_hidden_states=True)
-    logits, tapped = read(target, tokens, taps=(0, 2))
-    assert target.kernels.name == kernels
-    torch.testing.assert_close(logits, expected.logits[0], atol=2e-4, rtol=2e-4)
-    for boundary in (0, 2):
-        torch.testing.assert_close(tapped[boundary], expected.hidden_states[boundary][0])
-
-
-def test_a_pass_stays_on_its_device_and_reads_nothing_back(target_folder):
-    """The meta device refuses both a tensor from another device and a read of a value."""
-    target = Target(Source(str(target_folder)), EngineConfig(device="cpu"))
-    target.device = torch.device("meta")
-    target.kernels = Kernels(target.device, torch.bfloat16)
-    logits, _ = read(target, list(range(7)), branches=[[5], [5, 6]])
-    assert (logits.device.type, logits.dtype, logits.shape) == ("meta", torch.bfloat16, (7, 259))
 
 
 def test_the_fingerprint_follows_the_weights_not_the_folder(target, other_target, tmp_path):
@@ -66,10 +19,14 @@ def test_the_fingerprint_follows_the_weights_not_the_folder(target, other_target
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "mistral"}, "'mistral'"),
-        ({"attention_bias": True}, "biases"),
-        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantized"),
-        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}, "rotary"),
+        ({"model_type": "t5"}, "'t5'.*not a causal"),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "'bert'.*BertForMaskedLM"),
+        ({"model_type": "mamba", "architectures": None}, "'mamba'"),
+        ({"model_type": "bloom", "architectures": None}, "'bloom'.*positions"),
+        ({"model_type": "unheard_of"}, "unheard_of"),
+        ({"attention_bias": True}, "lack.*bias"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantized.*gptq"),
+        ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "spiral"),
         ({"intermediate_size": 48}, "disagree"),
         ({"num_hidden_layers": 8}, "lack"),
     ],
@@ -97,12 +54,26 @@ def test_truncated_weights_are_refused(target_folder, tmp_path):
         Source(str(path.parent))
 
 
-@given(text=st.text(max_size=12), noise=st.lists(st.integers(0, 256), max_size=8), data=st.data())
-def test_streamed_pieces_add_up_to_the_whole_text(target, text, noise, data):
-    tokens = target.source.encode(text) + noise + target.source.encode(text)
-    stream, pieces, rest = TextStream(target.source.decode), [], tokens
-    while rest:
-        size = data.draw(st.integers(1, 3))
-        pieces.append(stream.push(rest[:size], last=size >= len(rest)))
-        rest = rest[size:]
-    assert "".join(pieces) == target.source.decode(tokens)
+def test_quantized_weights_are_refused_though_the_config_hides_it(target_folder, tmp_path):
+    path = shutil.copytree(target_folder, tmp_path / "model") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(tensors | {"lm_head.weight": tensors["lm_head.weight"].to(torch.int8)}, path)
+    with pytest.raises(UserError, match=r"quantized: lm_head\.weight is I8"):
+        Source(str(path.parent))
+
+
+@pytest.mark.parametrize(
+    ("files", "free"),
+    [
+        ({}, 8192),
+        ({"memory.max": "max\n"}, 8192),
+        ({"memory.max": "5000\n", "memory.stat": "anon 1000\nfile 3900\n"}, 4000),
+        ({"memory/memory.limit_in_bytes": "5000", "memory/memory.stat": "total_rss 6000"}, 0),
+    ],
+)
+def test_free_memory_respects_a_containers_limit(tmp_path, files, free):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/meminfo": "MemFree: 1 kB\nMemAvailable: 8 kB\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert free_host_bytes(tmp_path) == free

@@ -1,52 +1,30 @@
 """The HTTP routes, through the official client, on a real server but without Ray."""
 
 import gc
-import threading
 import time
 import weakref
-from contextlib import contextmanager
+from dataclasses import replace
 
 import openai
 import pytest
-import uvicorn
 
 from draftloop.config import load_config
-from draftloop.engine.request import Sampling
-from draftloop.network import free_port
-from draftloop.serve.endpoint import MAX_BODY_BYTES, Endpoint, build_api
+from draftloop.engine.options import Sampling
+from draftloop.serve.endpoint import MAX_BODY_BYTES
 from tests import tiny
-from tests.processes import call, client, wait_until
+from tests.processes import call, wait_until
+from tests.serve.running import running
 from tests.stores import DAMAGE, damaged, register
 
 HELLO = [{"role": "user", "content": "red cat"}]
 
 
-@contextmanager
-def running(config):
-    endpoint, port = Endpoint(config), free_port()
-
-    async def drafters():
-        return [endpoint.follower.status()]
-
-    server = uvicorn.Server(
-        uvicorn.Config(build_api(endpoint, drafters), port=port, log_level="error")
-    )
-    thread = threading.Thread(target=server.run)
-    thread.start()
-    try:
-        wait_until(lambda: server.started)
-        endpoint.port, endpoint.client, endpoint.name = port, client(port), endpoint.source.name
-        yield endpoint
-    finally:
-        server.should_exit = True
-        thread.join()
-        endpoint.close()
-
-
 @pytest.fixture(scope="module")
 def server(target_folder, tmp_path_factory):
     settings = {"home": tmp_path_factory.mktemp("home"), "target": str(target_folder)}
-    with running(load_config([], settings | {"engine.device": "cpu"})) as endpoint:
+    with running(
+        load_config([], settings | {"engine.device": "cpu", "engine.budget": 5})
+    ) as endpoint:
         yield endpoint
 
 
@@ -96,6 +74,38 @@ def test_what_clients_send_by_default_is_accepted(server):
     assert response.choices == chat(server).choices
 
 
+def test_n_gives_distinct_choices_that_stream_as_they_come_whole(server):
+    options = {"n": 3, "temperature": 1, "seed": 5, "logprobs": True, "top_logprobs": 2}
+    whole, chunks = chat(server, **options), list(chat(server, stream=True, **options))
+    assert len({choice.message.content for choice in whole.choices}) == 3
+    assert whole.choices[0] == chat(server, **options | {"n": 1}).choices[0]
+    assert whole.usage.completion_tokens == sum(len(c.logprobs.content) for c in whole.choices)
+    for index, choice in enumerate(whole.choices):
+        parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == index]
+        assert "".join(part.delta.content for part in parts) == choice.message.content
+        assert [e for part in parts for e in part.logprobs.content] == choice.logprobs.content
+        assert (parts[0].delta.role, parts[-1].finish_reason) == ("assistant", choice.finish_reason)
+
+
+def test_a_chat_answers_token_bytes_spell_its_text(server):
+    choice = chat(server, logprobs=True, top_logprobs=1, logit_bias={"256": -100}).choices[0]
+    entries = choice.logprobs.content
+    spelled = bytes(byte for entry in entries for byte in entry.bytes)
+    assert spelled.decode(errors="replace") == choice.message.content
+    assert all(len(entry.top_logprobs) == 1 for entry in entries)
+
+
+def test_an_echoed_prompt_is_scored_from_its_second_token(server):
+    options = {"prompt": "né", "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
+    choice = server.client.completions.create(model=server.name, **options).choices[0]
+    scores = choice.logprobs
+    assert choice.text.startswith("né")
+    assert scores.tokens[:3] == ["n", r"bytes:\xc3", r"bytes:\xa9"]
+    assert scores.text_offset == [0, 1, 2, 2]
+    assert (scores.token_logprobs[0], scores.top_logprobs[0]) == (None, None)
+    assert scores.token_logprobs[-1] == max(scores.top_logprobs[-1].values())
+
+
 def test_models_and_health(server):
     assert [model.id for model in server.client.models.list()] == [server.name]
     assert call(server.port, "/health") == (200, {"status": "ok"})
@@ -113,8 +123,13 @@ def test_models_and_health(server):
         ({"top_p": 0}, "top_p"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": 250}, "max_tokens"),
-        ({"n": 2}, "n"),
-        ({"stop": ["."]}, "stop"),
+        ({"n": 0}, "n"),
+        ({"stop": [""]}, "stop"),
+        ({"logit_bias": {"x": 1}}, "logit_bias"),
+        ({"logit_bias": {"259": 1}}, "logit_bias"),
+        ({"frequency_penalty": 2.5}, "frequency_penalty"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"echo": True}, "echo"),
         ({"logprobs": 0}, "logprobs"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         (b"{", None),
@@ -208,5 +223,5 @@ def test_a_version_that_could_not_be_fetched_is_tried_again(config, route, check
 def test_a_pinned_drafter_ignores_the_alias(config, route, checkpoint):
     register(route, checkpoint)
     route.promote(register(route, checkpoint))
-    with running(config.model_copy(update={"drafter": "1"})) as server:
+    with running(replace(config, drafter="1")) as server:
         assert chat(server).speculation["version"] == 1

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from draftloop.config import TrainingConfig
+from draftloop.drafters.tree import Budget
 from draftloop.engine.replay import replay, tokens_per_step
 from draftloop.errors import UserError
 from draftloop.registry.checkpoint import load_drafter
@@ -15,7 +16,9 @@ def test_training_raises_acceptance_on_unseen_answers(target, lessons, checkpoin
     untrained = Trainer(target, lessons[8:], TrainingConfig()).drafter
     for drafter in (untrained, load_drafter(checkpoint, target)):
         drafter.pack(target.kernels)
-        scores.append(tokens_per_step([replay(drafter, lesson, 5) for lesson in lessons[:8]]))
+        scores.append(
+            tokens_per_step([replay(drafter, lesson, Budget(5)) for lesson in lessons[:8]])
+        )
     assert scores[1] > 1.3 * scores[0]
 
 

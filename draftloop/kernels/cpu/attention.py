@@ -21,10 +21,12 @@ def _rotate(x: np.ndarray, rotation: np.ndarray, out: np.ndarray) -> None:
 
 
 @numba.njit(nogil=True, cache=True)
-def _visible_slots(pages: np.ndarray, prefix: int, branch: np.ndarray) -> np.ndarray:
-    slots = np.empty(prefix + (branch >= 0).sum(), np.int64)
+def _visible_slots(pages: np.ndarray, prefix: int, branch: np.ndarray, window: int) -> np.ndarray:
+    length = prefix + (branch >= 0).sum()
+    slots = np.empty(min(length, window) if window else length, np.int64)
     for i in range(len(slots)):
-        offset = i if i < prefix else branch[i - prefix]
+        position = length - len(slots) + i
+        offset = position if position < prefix else branch[position - prefix]
         slots[i] = pages[offset // PAGE_SIZE] * PAGE_SIZE + offset % PAGE_SIZE
     return slots
 
@@ -39,7 +41,6 @@ def _soften(scores: np.ndarray, highest: np.float32, scale: np.float32) -> None:
 def attention_kernel(dim: int) -> Callable[..., np.ndarray]:
     """Compile for one head size, a power of two, so that a head is one vector."""
 
-    @numba.njit(nogil=True, cache=True, parallel=True, error_model="numpy")
     def attend(
         qkv: np.ndarray,  # [rows, heads + 2 kv_heads, dim]
         rotations: np.ndarray,
@@ -50,6 +51,7 @@ def attention_kernel(dim: int) -> Callable[..., np.ndarray]:
         branch: np.ndarray,
         owner: np.ndarray,
         pages: np.ndarray,
+        window: int,
     ) -> np.ndarray:
         rows, kv_heads = len(qkv), kv.shape[1]
         heads = qkv.shape[1] - 2 * kv_heads
@@ -67,7 +69,7 @@ def attention_kernel(dim: int) -> Callable[..., np.ndarray]:
         for task in numba.prange(kv_heads * rows):
             kv_head, row = np.int64(task) // rows, np.int64(task) % rows  # type: ignore[assignment]
             keys, values = kv[0, kv_head], kv[1, kv_head]
-            slots = _visible_slots(pages[owner[row]], prefix[row], branch[row])
+            slots = _visible_slots(pages[owner[row]], prefix[row], branch[row], window)
             weights = np.empty(len(slots), np.float32)
             rotated = np.empty(dim, np.float32)
             for head in range(kv_head * group, (kv_head + 1) * group):
@@ -91,4 +93,6 @@ def attention_kernel(dim: int) -> Callable[..., np.ndarray]:
                 simd.store(out, (row * heads + head) * dim, mixed)
         return out
 
-    return attend
+    # Cached code is linked by name, so two head sizes under one name could get each other's.
+    attend.__qualname__ = f"attend_{dim}"
+    return numba.njit(attend, nogil=True, cache=True, parallel=True, error_model="numpy")

@@ -23,7 +23,8 @@ from draftloop.kernels.cpu import simd
 from draftloop.kernels.cpu.simd import F32, I32, I64, LANES, REGISTERS, intrinsic
 
 PANEL = 2 * LANES
-TILE = min(12, (REGISTERS - 4) // 2)  # rows whose two sums each stay in registers
+# Rows whose two sums each stay in registers. Past 8, LLVM spills, which costs a third more.
+TILE = min(8, (REGISTERS - 4) // 2)
 _WORD_BYTES = 4
 _COUNTER_GAP = 16  # keeps the threads' counters in different cache lines
 _HUGE_PAGE = 2 << 20

@@ -1,0 +1,207 @@
+"""The checks. Each returns what it found, or raises `Failed`, or `Skipped`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from draftloop.check.distribution import Experiment
+from draftloop.check.guessers import Knowing, Opinionated, Useless
+from draftloop.drafters.base import Drafter
+from draftloop.drafters.eagle3 import Eagle3
+from draftloop.drafters.lookup import Lookup
+from draftloop.engine.config import EngineConfig
+from draftloop.engine.engine import Engine
+from draftloop.engine.options import Sampling
+from draftloop.engine.request import Request
+from draftloop.kernels.choose import Unsuited, compare
+from draftloop.models.memory import free_bytes
+from draftloop.models.pages import page_bytes, pages_for
+from draftloop.models.runner import NativeRunner
+from draftloop.models.target import Target
+
+_TEXTS = [
+    "One, two, three. One, two, three. One, two,",
+    "def add(a, b):\n    return a + b\n\ndef subtract(a, b):\n",
+    "The lighthouse keeper counted the ships, and then",
+    "Q: What is 12 times 12?\nA:",
+]
+_TOKENS = 32
+_OPTIONS: list[dict[str, Any]] = [
+    {},
+    {"repetition_penalty": 1.2, "frequency_penalty": 0.3},
+    {"temperature": 0.8, "top_p": 0.9, "seed": 1},
+    {"temperature": 1.2, "top_k": 20, "min_p": 0.02, "presence_penalty": 0.5, "seed": 2},
+]
+_LEAST_P_VALUE = 1e-4
+_DRAWS = 300
+
+
+class Failed(Exception):
+    pass
+
+
+class Skipped(Exception):
+    pass
+
+
+class Proofs:
+    def __init__(self, target: Target, config: EngineConfig, drafter: Drafter | None) -> None:
+        self._target, self._config, self._drafter = target, config, drafter
+        self._prompts = [target.source.encode(text) for text in _TEXTS]
+        # How far rounding can move a logprob. In 16 bits, the logits themselves are that coarse.
+        self._tie = max(1e-3, 40 * torch.finfo(target.kernels.dtype).eps)
+
+    def all(self) -> dict[str, Callable[[], str]]:
+        return {
+            "fast kernels": self.kernels,
+            "CUDA graphs": self.graphs,
+            "agreement with transformers": self.transformers,
+            "drafts change no answer": self.drafts,
+            "chunks, pre-emption and prefixes change no answer": self.scheduling,
+            "distribution under match": lambda: self.distribution("match"),
+            "distribution under rejection": lambda: self.distribution("rejection"),
+        }
+
+    def kernels(self) -> str:
+        kernels = self._target.kernels
+        if kernels.name == "reference":
+            if kernels.fallback and not isinstance(kernels.fallback, Unsuited):
+                raise Failed(f"they were switched off at start-up: {kernels.fallback}")
+            raise Skipped(kernels.fallback or "this model and these settings use plain PyTorch")
+        compare(kernels, self._target.shape.sizes)
+        return f"the {kernels.name} path agrees with the reference"
+
+    def graphs(self) -> str:
+        if not self._target.kernels.graphable:
+            raise Skipped("they need the CUDA path")
+        runner = self._engine.runner
+        if not (isinstance(runner, NativeRunner) and runner.graphs):
+            raise Failed("they were switched off at start-up")
+        runner.graphs.compare(self._target.shape.vocab)
+        return "each agrees with a plain pass, and the checks below swap drafters under them"
+
+    def transformers(self) -> str:
+        target, plain = self._target, self._plain
+        weights = sum(path.stat().st_size for path in target.source.folder.glob("*.safetensors"))
+        needed = weights * target.kernels.dtype.itemsize / target.source.dtype.itemsize
+        if 1.2 * needed > free_bytes(target.device):
+            raise Skipped("a second copy of the model does not fit")
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            target.source.folder, dtype=target.kernels.dtype
+        )
+        theirs, worst = loaded.to(target.device).requires_grad_(False), 0.0
+        for request in plain:
+            logits = theirs(torch.tensor([request.text[:-1]], device=target.device)).logits[0]
+            scores = logits[request.prompt_length - 1 :].float().log_softmax(1).cpu()
+            pairs = zip(scores, request.logprobs, strict=True)
+            worst = max(worst, *(abs(float(row[e.token]) - e.logprob) for row, e in pairs))
+        if not worst <= self._tie:
+            raise Failed(f"a logprob differs by {worst:.3g}")
+        return f"logprobs differ by {worst:.1e} at most"
+
+    def drafts(self) -> str:
+        target = self._target
+        untrained = Eagle3(target, Eagle3.Config(vocab_size=1024))
+        untrained.pack(target.kernels)
+        drafters = [self._knowing, Useless(target), Lookup(target), untrained]
+        drafters += [] if self._drafter is None else [self._drafter]
+        answers = [self._answer(self._engine, drafter) for drafter in drafters]
+        if not sum(sum(request.accepted) for request in answers[0]):
+            raise Failed("no draft was accepted, so nothing was tested")
+        kinds = ", ".join(dict.fromkeys(drafter.kind for drafter in drafters))
+        return f"{self._compare(answers)}, under the drafters {kinds}"
+
+    def scheduling(self) -> str:
+        longest = pages_for(max(map(len, self._prompts)) + _TOKENS)
+        engine = self._new_engine(2 * longest, prefill_rows=7)
+        answers = [self._answer(engine, self._knowing, [*range(len(_TEXTS))] * 2)]
+        text = self._plain[0].text
+        again = [
+            engine.request(text[:-8], replace(self._plain[0].sampling, max_tokens=8), None)
+            for _ in range(2)
+        ]
+        list(engine.run(again, concurrency=1))
+        if not again[1].reused:
+            raise Failed("no prefix was reused, so nothing was tested")
+        self._same(again[1], again[0])
+        return self._compare(answers)
+
+    def distribution(self, rule: Any) -> str:
+        likeliest = list(self._plain[0].logprobs[1].top)[:3]
+        experiment = Experiment(self._target, self._prompts[0][-3:], likeliest, 3, temperature=3.0)
+        engine = self._new_engine(64, rule=rule, budget=2)
+        requests = experiment.sample(engine, Opinionated(self._target, likeliest), _DRAWS)
+        self._check_drafters(requests)
+        if (p_value := experiment.p_value(requests)) < _LEAST_P_VALUE:
+            raise Failed(f"chi-square gives p = {p_value:.2g}")
+        return f"chi-square on {_DRAWS} answers gives p = {p_value:.2f}"
+
+    def _new_engine(self, pages: int, **changes: Any) -> Engine:
+        kv_gib = (pages + 0.5) * page_bytes(self._target.shape, self._target.kernels.dtype) / 2**30
+        settings: dict[str, Any] = {"kv_gib": kv_gib, "prefix_gib": None, "budget": 6} | changes
+        return Engine(self._target, replace(self._config, **settings))
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return self._new_engine(64)
+
+    @cached_property
+    def _plain(self) -> list[Request]:
+        """Each alone, with no drafts."""
+        return [self._answer(self._engine, None, [job])[0] for job in range(len(_TEXTS))]
+
+    @cached_property
+    def _knowing(self) -> Drafter:
+        return Knowing(self._target, [request.text for request in self._plain])
+
+    def _answer(
+        self, engine: Engine, drafter: Drafter | None, jobs: Sequence[int] = range(len(_TEXTS))
+    ) -> list[Request]:
+        always: dict[str, Any] = {"max_tokens": _TOKENS, "ignore_eos": True, "logprobs": 5}
+        requests = [
+            engine.request(self._prompts[job], Sampling(**always | _OPTIONS[job]), drafter)
+            for job in jobs
+        ]
+        list(engine.run(requests))
+        self._check_drafters(requests)
+        return requests
+
+    @staticmethod
+    def _check_drafters(requests: Sequence[Request]) -> None:
+        for request in requests:
+            if request.drafter_failed:
+                raise Failed(f"the {request.speculation()['drafter']} drafter failed")
+
+    def _compare(self, batches: list[list[Request]]) -> str:
+        same = [
+            self._same(request, self._plain[job % len(_TEXTS)])
+            for batch in batches
+            for job, request in enumerate(batch)
+        ]
+        if self._target.kernels.exact:
+            return f"{len(same)} answers are the same, bit for bit"
+        return (
+            f"{sum(same)} answers are the same, and {len(same) - sum(same)} part at a rounding tie"
+        )
+
+    def _same(self, request: Request, plain: Request) -> bool:
+        """Up to and at the first token that differs, both must have seen the same distribution."""
+        allowed = 0.0 if self._target.kernels.exact else self._tie
+        for at, (ours, theirs) in enumerate(zip(request.logprobs, plain.logprobs, strict=True)):
+            ranked = zip(ours.top.values(), theirs.top.values(), strict=True)
+            gap = max(abs(a - b) for a, b in ranked)
+            if ours.token == theirs.token:
+                gap = max(gap, abs(ours.logprob - theirs.logprob))
+            elif not allowed:
+                raise Failed(f"an answer differs from plain decoding at token {at}")
+            elif request.sampling.greedy and request.sampling.repetition_penalty == 1:
+                gap = max(gap, abs(ours.logprob - theirs.logprob) / 2)
+            if not gap <= allowed:
+                raise Failed(f"a logprob differs from plain decoding by {gap:.3g} at token {at}")
+            if ours.token != theirs.token:
+                return False
+        return True

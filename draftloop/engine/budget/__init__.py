@@ -1,0 +1,1 @@
+"""Which drafts to ask for, and which of them to verify."""

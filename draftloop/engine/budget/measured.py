@@ -1,0 +1,187 @@
+"""The budget that follows the machine, the load and the drafter.
+
+As in SmartSpec (Liu et al., 2024) it aims at tokens per second, and may choose no drafts at all.
+As in TETRIS (Wu et al., 2025) all requests' nodes compete for the same rows. As in Sequoia (Chen et
+al., 2024) a row's price is measured, and as in SpecDec++ (Huang et al., 2024) a drafter stops where
+its confidence falls below that price.
+"""
+
+import math
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from draftloop.drafters.base import Drafter
+from draftloop.drafters.tree import Budget, Tree
+from draftloop.engine.budget.base import Group, Mode, Timing, Work
+from draftloop.engine.budget.calibration import Calibration
+from draftloop.engine.budget.choice import THRESHOLDS, Forecast, allot, foresee, row_prices
+from draftloop.engine.budget.costs import Costs, Curve
+from draftloop.engine.request import Request
+from draftloop.engine.verify import Walk
+from draftloop.models.blocks import Shape
+
+_LARGEST_TREE = 64
+_PLAN_STEPS = 12  # planning takes a millisecond, so a plan is kept while the batch stays alike
+_PROBE = Budget(nodes=3)  # how a resting drafter is tried, on at most `_PROBED` requests
+_PROBED = 4
+_PROBE_SHARE = 0.01  # of all time
+_FIRST_TREES = 4  # that a new drafter may show, whatever they cost
+
+
+@dataclass(eq=False)
+class Record:
+    """How one drafter has done, for one way of sampling."""
+
+    calibration: Calibration = field(default_factory=Calibration)
+    costs: Costs = field(default_factory=lambda: Costs(cheap_size=2))  # of requests + nodes
+    claims: deque[list[float]] = field(default_factory=lambda: deque(maxlen=48))  # per tree
+    budget: Budget | None = None  # None while it rests
+    credit: float = 0.0  # seconds that probes may take
+
+
+@dataclass
+class Plan:
+    records: set[Record]
+    load: float  # of the decoding requests, with no drafts
+    cost: Curve
+    prices: list[float]
+    lifetime: int
+    age: int = 0
+
+    def suits(self, records: set[Record], load: float) -> bool:
+        return (
+            self.age < self.lifetime and records == self.records and 0.85 < load / self.load < 1.15
+        )
+
+
+@dataclass
+class Step:
+    groups: Mapping[Group, list[Request]]
+    weights: dict[Request, float]
+    load: float  # with no drafts
+    prefills: bool
+
+
+class MeasuredBudget:
+    def __init__(self, shape: Shape, cheap_rows: int) -> None:
+        self._passes = Costs(cheap_rows)
+        self._records: WeakKeyDictionary[Drafter, dict[Mode, Record]] = WeakKeyDictionary()
+        self._noise = np.random.default_rng(0)
+        self._plan: Plan | None = None
+        self._step: Step | None = None
+        queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        products = shape.hidden * (2 * queries + 2 * keys + 3 * shape.intermediate)
+        self._key_weight = 2 * queries / products  # attending to one key, in rows
+
+    def ask(self, work: Work, groups: Mapping[Group, list[Request]]) -> dict[Request, Budget]:
+        # A short context weighs exactly 1, so that loads fall on the bends of the cost curve.
+        weights = {r: max(1.0, 0.9 + self._key_weight * text.stop) for r, text in work.items()}
+        load = sum(weights[request] * len(text) for request, text in work.items())
+        decoding = [weights[request] for request in work if request.decoding]
+        step = self._step = Step(groups, weights, load, prefills=len(decoding) < len(work))
+        if not groups or not self._passes.timings:
+            return {}
+        if not (self._plan and self._plan.suits(set(map(self._record, groups)), sum(decoding))):
+            self._plan = self._new_plan(step, decoding)
+
+        budgets: dict[Request, Budget] = {}
+        for group, requests in groups.items():
+            record = self._record(group)
+            if record.budget:
+                budgets |= dict.fromkeys(requests, record.budget)
+            elif record.credit >= 0:
+                nearest = sorted(requests, key=lambda request: request.cached - request.observed)
+                budgets |= dict.fromkeys(nearest[:_PROBED], _PROBE)
+        return budgets
+
+    def choose(self, trees: dict[Request, Tree]) -> dict[Request, Tree]:
+        """A probe's nodes are all verified. The others compete."""
+        step, plan, chances = self._step, self._plan, {}
+        if not (trees and step and plan):
+            return trees
+        for group, requests in step.groups.items():
+            record = self._record(group)
+            for request in filter(trees.__contains__, requests):
+                record.claims.append(trees[request].chances)
+                if record.budget:
+                    chances[request] = list(map(record.calibration, trees[request].chances))
+        weights = [step.weights[request] for request in chances]
+        counts = allot(list(chances.values()), weights, step.load, plan.prices)
+        return trees | {r: trees[r].pruned(count) for r, count in zip(chances, counts, strict=True)}
+
+    def learn(self, walks: Mapping[Request, Walk], timing: Timing) -> None:
+        step, self._step = self._step, None  # or an idle engine would keep a drafter alive
+        if step is None:
+            return
+        load = step.load + sum(step.weights[r] * len(walk.tree) for r, walk in walks.items())
+        if not step.prefills:  # a prompt's rows skip the head, and would look too cheap
+            self._passes.record(load, timing.target)
+        if (plan := self._plan) is None:
+            return
+        plan.age += 1
+        for group, requests in step.groups.items():
+            record = self._record(group)
+            record.credit = min(0.0, record.credit + _PROBE_SHARE * timing.target)
+            if group not in timing.drafting:
+                continue
+            theirs = [walks[request] for request in requests]
+            _calibrate(record.calibration, theirs)
+            nodes = sum(len(walk.tree) for walk in theirs)
+            asked = len(requests) if record.budget else min(_PROBED, len(requests))
+            record.costs.record(asked + nodes, timing.drafting[group])
+            if len(record.claims) <= _FIRST_TREES:
+                plan.lifetime = 0
+            elif not record.budget:
+                rows = float(plan.cost(step.load + nodes) - plan.cost(step.load))
+                record.credit -= timing.catching_up[group] + timing.drafting[group] + rows
+
+    def forget(self, drafter: Drafter) -> None:
+        self._records.pop(drafter, None)
+
+    def _record(self, group: Group) -> Record:
+        records = self._records.setdefault(group.drafter, {})
+        if group.mode not in records:
+            records[group.mode] = Record()
+        return records[group.mode]
+
+    def _new_plan(self, step: Step, decoding: list[float]) -> Plan:
+        """Also sets each record's budget."""
+        weights = {
+            self._record(group): [step.weights[request] for request in requests]
+            for group, requests in step.groups.items()
+        }
+        for record in weights:
+            record.calibration.refit(self._plan.age if self._plan else 0)
+            record.budget = None
+        tried = [record for record in weights if record.costs.timings]
+        forecasts = [self._forecast(record, weights[record]) for record in tried]
+        cost = self._passes.sample(self._noise)
+        outlook = foresee(forecasts, len(decoding), sum(decoding), cost)
+
+        # Trees show nothing below their floor, so the price of a row has to be able to lower it.
+        near = outlook.load * np.array([1 / 1.2, 1.2])
+        price = outlook.rate * np.diff(cost(near))[0] / np.diff(near)[0]
+        floor = min(THRESHOLDS[outlook.level], price)
+        for index in outlook.paying:
+            record = tried[index]
+            usual = forecasts[index].nodes[outlook.level] / len(weights[record])
+            least = record.calibration.claim_for(floor * min(weights[record]))
+            record.budget = Budget(min(_LARGEST_TREE, math.ceil(1.15 * usual + 0.6)), least)
+        lifetime = min(_PLAN_STEPS, self._passes.timings // 4)
+        return Plan(set(weights), sum(decoding), cost, row_prices(cost, outlook), lifetime)
+
+    def _forecast(self, record: Record, weights: list[float]) -> Forecast:
+        chances = np.array([record.calibration(claim) for tree in record.claims for claim in tree])
+        scale, cost = len(weights) / max(1, len(record.claims)), record.costs.sample(self._noise)
+        return Forecast.of(chances, scale, len(weights), sum(weights) / len(weights), cost)
+
+
+def _calibrate(calibration: Calibration, walks: list[Walk]) -> None:
+    for walk in walks:
+        if walk.request.finish_reason is None:  # or the walk says nothing of the nodes below
+            for node, claim in enumerate(walk.tree.chances):
+                calibration.record(claim, node in walk.path)

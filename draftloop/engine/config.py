@@ -1,0 +1,19 @@
+"""The `engine` group of settings. Importing this is cheap."""
+
+from typing import Literal
+
+from draftloop.settings import Settings, limited
+
+
+class EngineConfig(Settings):
+    device: str = "auto"
+    tuned: bool = True
+    threads: int | None = limited(default=None, gt=0)
+    budget: int | None = limited(default=None, ge=0, le=256)
+    branches: int | None = limited(default=None, gt=0)
+    rule: Literal["match", "rejection"] = "match"
+    max_requests: int = limited(default=32, gt=0)
+    prefill_rows: int = limited(default=256, gt=0)
+    kv_gib: float | None = limited(default=None, gt=0)
+    memory_share: float | None = limited(default=None, gt=0, le=1)
+    prefix_gib: float | None = limited(default=None, ge=0)

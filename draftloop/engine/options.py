@@ -1,0 +1,62 @@
+"""What a request may ask for, and the limits on it."""
+
+from dataclasses import field
+
+from draftloop.errors import RequestError
+from draftloop.settings import Settings, limited
+
+MOST_LOGPROBS = 20
+_LONGEST_STOP = 1000
+_STRONGEST_BIAS = 100
+
+
+class Sampling(Settings):
+    max_tokens: int | None = limited(default=None, ge=1)  # None: until the context is full
+    min_tokens: int = limited(default=0, ge=0)
+    temperature: float = limited(default=0.0, ge=0)  # 0: greedy
+    top_k: int = limited(default=0, ge=0)  # 0: no limit
+    top_p: float = limited(default=1.0, gt=0, le=1)
+    min_p: float = limited(default=0.0, ge=0, le=1)
+    seed: int | None = None
+    frequency_penalty: float = limited(default=0.0, ge=-2, le=2)
+    presence_penalty: float = limited(default=0.0, ge=-2, le=2)
+    repetition_penalty: float = limited(default=1.0, ge=0.01, le=100)
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    ignore_eos: bool = False
+    stop: tuple[str, ...] = limited(default=(), max_length=64)
+    stop_token_ids: tuple[int, ...] = limited(default=(), max_length=1024)
+    n: int = limited(default=1, ge=1, le=128)
+    logprobs: int | None = limited(default=None, ge=0, le=MOST_LOGPROBS)  # alternatives to list
+    prompt_logprobs: int | None = limited(default=None, ge=0, le=MOST_LOGPROBS)
+
+    _refusal = staticmethod(RequestError)
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < 1e-5  # dividing by a smaller one could overflow
+
+    def end_tokens(self, of_the_model: frozenset[int]) -> frozenset[int]:
+        return frozenset(self.stop_token_ids) | (frozenset() if self.ignore_eos else of_the_model)
+
+    def check_against(self, vocab: int, end_tokens: frozenset[int], longest: int) -> None:
+        """The limits that depend on the model, the prompt or each other."""
+        for name, tokens in (
+            ("logit_bias", self.logit_bias),
+            ("stop_token_ids", self.stop_token_ids),
+        ):
+            if not all(0 <= token < vocab for token in tokens):
+                raise _refused(name, f"token ids must be from 0 to {vocab - 1}")
+        if not all(abs(bias) <= _STRONGEST_BIAS for bias in self.logit_bias.values()):
+            raise _refused(
+                "logit_bias", f"values must be from -{_STRONGEST_BIAS} to {_STRONGEST_BIAS}"
+            )
+        if not all(0 < len(stop) <= _LONGEST_STOP for stop in self.stop):
+            raise _refused("stop", f"each must have from 1 to {_LONGEST_STOP} characters")
+        if self.min_tokens > longest:
+            raise _refused("min_tokens", f"this answer can have {longest} tokens at most")
+        if self.min_tokens and len(end_tokens) >= vocab:
+            raise _refused("min_tokens", "every token would end the answer")
+
+
+def _refused(option: str, reason: str) -> RequestError:
+    return RequestError(f"{option}: {reason}.", option)

@@ -1,0 +1,116 @@
+"""The engine as a library, with no Ray and no server."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from operator import index
+from pathlib import Path
+from typing import Any
+
+from draftloop.config import load_arguments
+from draftloop.engine.engine import Engine
+from draftloop.engine.options import Sampling
+from draftloop.engine.request import Logprob, Request
+from draftloop.errors import RequestError
+from draftloop.registry.resolve import open_target, resolve_drafter
+
+Prompt = str | Sequence[int]
+Conversation = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    tokens: list[int]
+    prompt_tokens: list[int]
+    finish_reason: str
+    logprobs: list[Logprob]
+    prompt_logprobs: list[Logprob]  # from the prompt's second token on
+    speculation: dict[str, Any]
+
+
+class LLM:
+    """A target and a drafter, loaded once. Calls from several threads take turns.
+
+    `drafter` is `champion` (the default), a version number, a folder, `lookup` or `none`.
+    `config` names YAML files, and `settings` maps dotted keys to values, as `--set` does.
+    """
+
+    def __init__(
+        self,
+        target: str | Path | None = None,
+        drafter: str | int | Path | None = None,
+        *,
+        route: str | None = None,
+        home: str | Path | None = None,
+        config: str | Path | Sequence[str | Path] = (),
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        named = {"target": target, "drafter": drafter, "route": route, "home": home}
+        flags = {key: str(value) for key, value in named.items() if value is not None}
+        resolved = load_arguments(flags, config, settings)
+        model, versions = open_target(resolved)
+        self._drafter = resolve_drafter(resolved.drafter, model, versions)
+        self._engine, self._source = Engine(model, resolved.engine), model.source
+        self._turn = threading.Lock()
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Completion]:
+        """Continue a text or a list of token ids, or each of a list of them, as one batch.
+
+        Returns `n` completions per prompt, in order. Greedy and up to 256 tokens by default.
+        """
+        single = isinstance(prompts, str) or any(hasattr(x, "__index__") for x in prompts[:1])
+        batch: Any = [prompts] if single else prompts
+        return self._answer([self._encode(prompt) for prompt in batch], options)
+
+    def chat(
+        self, messages: Conversation | Sequence[Conversation], **options: Any
+    ) -> list[Completion]:
+        """Answer a conversation, or each of a list of them, through the model's chat template."""
+        batch: Any = [messages] if any(isinstance(x, Mapping) for x in messages[:1]) else messages
+        for conversation in batch:
+            turns = isinstance(conversation, Sequence) and conversation
+            if not turns or not all(isinstance(t, Mapping) and "role" in t for t in turns):
+                raise RequestError(
+                    "messages: give a list of turns, with role and content.", "messages"
+                )
+        return self._answer([self._source.encode_chat(turns) for turns in batch], options)
+
+    def _encode(self, prompt: Prompt) -> list[int]:
+        try:
+            return self._source.encode(prompt) if isinstance(prompt, str) else [*map(index, prompt)]
+        except TypeError:
+            raise RequestError("A prompt is a text or a list of token ids.", "prompt") from None
+
+    def _answer(self, prompts: list[list[int]], options: dict[str, Any]) -> list[Completion]:
+        if isinstance(options.get("stop"), str):
+            options["stop"] = [options["stop"]]
+        batch = []
+        for number, prompt in enumerate(prompts):
+            longest = max(1, min(256, self._engine.context - len(prompt)))
+            sampling = Sampling.checked({"max_tokens": longest} | options)
+            try:
+                batch.append(self._engine.choices(prompt, sampling, self._drafter))
+            except RequestError as error:
+                where = f"Prompt {number}: " if len(prompts) > 1 else ""
+                raise RequestError(f"{where}{error}", error.field) from None
+        requests = [request for choices in batch for request in choices]
+        with self._turn:
+            try:
+                list(self._engine.run(requests))
+            finally:  # an interrupted call leaves no work for the next
+                for request in requests:
+                    self._engine.cancel(request)
+        return [_completion(request, choices[0]) for choices in batch for request in choices]
+
+
+def _completion(request: Request, first_choice: Request) -> Completion:
+    return Completion(
+        text=request.answer_text(),
+        tokens=request.answer,
+        prompt_tokens=request.text[: request.prompt_length],
+        finish_reason=str(request.finish_reason),
+        logprobs=request.logprobs,
+        prompt_logprobs=first_choice.prompt_logprobs,
+        speculation=request.speculation(),
+    )

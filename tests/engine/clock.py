@@ -1,0 +1,47 @@
+"""A clock that only passes and drafting move, so that the budget is tested with no real timing."""
+
+import random
+
+from draftloop.engine.engine import Engine
+
+
+class Simulation:
+    """A pass is flat up to `cheap_rows` and then linear. Every time is off by up to 10%."""
+
+    def __init__(self, target, config, cheap_rows=8):
+        self.now, self.cheap_rows, self._noise = 0.0, cheap_rows, random.Random(0)
+        self.engine = Engine(target, config, clock=lambda: self.now)
+        read = self.engine.runner.read
+
+        def timed_read(tokens, *arguments):
+            self.spend(max(1 + len(tokens) / 100, 0.25 + 0.75 * len(tokens) / self.cheap_rows))
+            return read(tokens, *arguments)
+
+        self.engine.runner.read = timed_read
+
+    def spend(self, seconds):
+        self.now += seconds * self._noise.uniform(0.9, 1.1)
+
+    def timed(self, drafter):
+        """Each request and node costs it a fiftieth of a pass. Returns the drafter."""
+        propose = drafter.propose
+
+        def timed_propose(states, budgets):
+            trees = propose(states, budgets)
+            self.spend(sum(1 + len(tree) for tree in trees) / 50)
+            return trees
+
+        drafter.propose = timed_propose
+        return drafter
+
+    def speed(self, prompts, sampling, drafter):
+        """Tokens per second once all the prompts are read, and the requests."""
+        requests = [self.engine.request(prompt, sampling, drafter) for prompt in prompts]
+        for request in requests:
+            self.engine.add(request)
+        while not all(request.answer for request in requests):
+            self.engine.step()
+        start, before = self.now, sum(len(request.answer) for request in requests)
+        while self.engine.busy:
+            self.engine.step()
+        return (sum(len(r.answer) for r in requests) - before) / (self.now - start), requests

@@ -1,0 +1,120 @@
+"""Each family, on a tiny random checkpoint, beside transformers."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from draftloop.check.guessers import Knowing
+from draftloop.config import TrainingConfig
+from draftloop.data.recorder import answer
+from draftloop.engine.config import EngineConfig
+from draftloop.engine.engine import Engine
+from draftloop.errors import UserError
+from draftloop.kernels.rows import Segment
+from draftloop.models.foreign import ForeignRunner
+from draftloop.models.pages import new_cache
+from draftloop.registry.checkpoint import load_drafter, save_drafter
+from draftloop.train.trainer import Trainer
+from tests import tiny
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, **parameters}}
+
+
+SHORT = {"original_max_position_embeddings": 64}
+UNGROUPED = {"num_key_value_heads": ..., "head_dim": ...}
+NATIVE = {
+    "llama": {},
+    "llama 2": {"num_key_value_heads": 4, "dtype": torch.float16},
+    "llama, float32 and tied": {"tie_word_embeddings": True, "dtype": torch.float32},
+    "llama, biases": {"attention_bias": True, "mlp_bias": True},
+    "llama, linear": rope("linear", factor=4.0),
+    "llama, dynamic": rope("dynamic", factor=4.0),
+    "llama 3": rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **SHORT),
+    "mistral": {"kind": "mistral", "sliding_window": 6},
+    "qwen2": {"kind": "qwen2", "head_dim": ...},
+    "qwen2, yarn": {"kind": "qwen2"} | rope("yarn", factor=4.0, **SHORT),
+    "qwen2, some windows": {
+        "kind": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 2,
+        "max_window_layers": 1,
+    },
+    "qwen3": {"kind": "qwen3"},
+}
+FOREIGN = {
+    "gpt2": {"kind": "gpt2", "intermediate_size": ..., **UNGROUPED},
+    "gpt_neox": {"kind": "gpt_neox", **UNGROUPED},
+    "gemma2": {"kind": "gemma2", "sliding_window": 6, "final_logit_softcapping": 5.0},
+    "phi3": {"kind": "phi3", "sliding_window": 6, "pad_token_id": 0, "head_dim": ...},
+    "mixtral": {"kind": "mixtral", "num_local_experts": 3},
+    "llama with gelu": {"hidden_act": "gelu"},
+}
+MODELS = NATIVE | FOREIGN
+
+
+def write(folder, name):
+    return tiny.write_target(folder, num_hidden_layers=2, **MODELS[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "tuned"), [(name, True) for name in MODELS] + [(name, False) for name in NATIVE]
+)
+@torch.no_grad()
+def test_it_says_what_transformers_says_with_trees_in_a_chunked_batch(tmp_path, name, tuned):
+    target = tiny.load(write(tmp_path, name), tuned=tuned)
+    fast = tuned and name in NATIVE and "dtype" not in MODELS[name]
+    assert (target.source.native, target.kernels.name == "cpu") == (name in NATIVE, fast)
+
+    prompts = [[*range(10, 90)], [*range(10, 50), 7], [3]]
+    sampling = tiny.greedy(12, logprobs=0, prompt_logprobs=0, repetition_penalty=2)
+    knowing = Knowing(target, [request.text for request in tiny.run(target, prompts, sampling)])
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    for request in tiny.run(target, prompts, sampling, knowing, budget=8, prefill_rows=25):
+        expected = theirs(torch.tensor([request.text])).logits[0].log_softmax(1)
+        expected = expected[range(len(request.text) - 1), request.text[1:]]
+        found = torch.tensor(
+            [entry.logprob for entry in request.prompt_logprobs + request.logprobs]
+        )
+        torch.testing.assert_close(found, expected, atol=3e-4, rtol=1e-4)
+        assert request.accepted == [4, 4, 1]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@torch.no_grad()
+def test_boundaries_are_the_hidden_states_of_transformers(tmp_path, name):
+    target, tokens = tiny.load(write(tmp_path, name)), list(range(10, 40))
+    runner = target.runner(new_cache(target.shape, 2, 3, target.kernels))
+    *early, last = runner.read(tokens, [Segment([1, 0], range(30))], [0]).boundaries
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    expected = theirs(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+    found = torch.stack([*early, target.head_input(last)])
+    torch.testing.assert_close(found, torch.cat(expected), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt2"])
+def test_a_drafter_can_be_trained_for_it(tmp_path, name):
+    target = tiny.load(write(tmp_path / "model", name))
+    prompts = [tiny.encode(target, text) for text in tiny.sentences(24)]
+    lessons = dict(answer(Engine(target, EngineConfig()), prompts, tiny.greedy(24), (0, 1)))
+    config = TrainingConfig(epochs=6, learning_rate=2e-2, options={"taps": [0, 1]})
+    trainer = Trainer(target, list(lessons.values()), config)
+    list(trainer.run())
+    save_drafter(trainer.drafter, tmp_path / "drafter")
+    drafter = load_drafter(tmp_path / "drafter", target)
+    drafter.pack(target.kernels)
+    [request] = tiny.run(target, prompts[:1], tiny.greedy(24), drafter, budget=5)
+    assert request.text == lessons[0].text
+    assert request.steps < 18
+
+
+def test_a_model_that_ignores_the_trees_mask_is_refused_at_load(tmp_path, monkeypatch):
+    monkeypatch.setattr(ForeignRunner, "_masks", lambda *_: None)
+    with pytest.raises(UserError, match="cannot run this 'gpt2' model: its results change"):
+        tiny.load(write(tmp_path, "gpt2")).load()
+
+
+def test_a_rotary_scaling_makes_it_another_target(tmp_path):
+    names = "llama", "llama, linear"
+    assert len({tiny.load(write(tmp_path / n, n)).source.fingerprint for n in names}) == 2

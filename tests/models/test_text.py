@@ -1,0 +1,58 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from draftloop.models.text import TextStream
+
+
+def streamed(stream, tokens, data):
+    pieces = []
+    while tokens:
+        size = data.draw(st.integers(1, 3))
+        pieces.append(stream.push(tokens[:size], last=size >= len(tokens)))
+        tokens = tokens[size:]
+    return "".join(pieces)
+
+
+@given(text=st.text(max_size=12), noise=st.lists(st.integers(0, 256), max_size=8), data=st.data())
+def test_streamed_pieces_add_up_to_the_whole_text(target, text, noise, data):
+    source = target.source
+    tokens = source.encode(text) + noise + source.encode(text)
+    stream = TextStream(source.decode, source.encode("é"))
+    assert streamed(stream, tokens, data) == source.decode(tokens)
+
+
+words = st.text("abé", min_size=1, max_size=3)
+
+
+@given(
+    st.lists(words, min_size=1, max_size=9),
+    st.lists(words, min_size=1, max_size=3),
+    st.integers(0, 3),
+    st.data(),
+)
+def test_text_ends_before_the_first_stop_that_a_late_enough_token_completes(
+    tokens, stops, min_tokens, data
+):
+    expected = "".join(tokens)
+    for count in range(min_tokens + 1, len(tokens) + 1):
+        text, before = "".join(tokens[:count]), len("".join(tokens[: count - 1]))
+        found = [
+            at
+            for stop in stops
+            for at in range(len(text))
+            if text.startswith(stop, at) and at + len(stop) > before
+        ]
+        if found:
+            expected = text[: min(found)]
+            break
+    assert streamed(TextStream("".join, (), stops, min_tokens), tokens, data) == expected
+
+
+def test_a_stop_is_found_in_a_token_that_ends_with_half_a_character():
+    stream = TextStream(lambda tokens: b"".join(tokens).decode(errors="replace"), stops=["."])
+    assert (stream.push([b"a", b"b.\xc3"]), stream.stopped) == ("ab", True)
+
+
+def test_an_answer_keeps_the_leading_space_that_its_tokenizer_drops_at_a_start():
+    stream = TextStream(lambda tokens: "".join(tokens).removeprefix(" "), [" Hello"])
+    assert stream.push([" world"]) == " world"
