@@ -74,7 +74,9 @@ class LLM:
                 raise RequestError(
                     "messages: give a list of turns, with role and content.", "messages"
                 )
-        return self._answer([self._source.encode_chat(turns) for turns in batch], options)
+        return self._answer(
+            [self._source.encode_chat(turns) for turns in batch], options, chat=True
+        )
 
     def _encode(self, prompt: Prompt) -> list[int]:
         try:
@@ -82,7 +84,9 @@ class LLM:
         except TypeError:
             raise RequestError("A prompt is a text or a list of token ids.", "prompt") from None
 
-    def _answer(self, prompts: list[list[int]], options: dict[str, Any]) -> list[Completion]:
+    def _answer(
+        self, prompts: list[list[int]], options: dict[str, Any], chat: bool = False
+    ) -> list[Completion]:
         if isinstance(options.get("stop"), str):
             options["stop"] = [options["stop"]]
         batch = []
@@ -90,7 +94,7 @@ class LLM:
             longest = max(1, min(256, self._engine.context - len(prompt)))
             sampling = Sampling.checked({"max_tokens": longest} | options)
             try:
-                batch.append(self._engine.choices(prompt, sampling, self._drafter))
+                batch.append(self._engine.choices(prompt, sampling, self._drafter, chat=chat))
             except RequestError as error:
                 where = f"Prompt {number}: " if len(prompts) > 1 else ""
                 raise RequestError(f"{where}{error}", error.field) from None

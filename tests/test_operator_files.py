@@ -110,6 +110,16 @@ def test_the_demo_has_enough_different_prompts_to_measure_on_unseen_ones():
     assert len(set(texts)) == len(texts) >= recipe.distill.limit + recipe.bench.limit
 
 
+def test_the_load_benchmark_sets_budgets_beside_plain_decoding(config, route, checkpoint, tmp_path):
+    route.promote(register(route, checkpoint))
+    flags = "--target", config.target, "--home", config.home, "--streams", 2, "--tokens", 1
+    prompts = "--prompts", tiny.write_prompts(tmp_path / "prompts.jsonl", 2)
+    with started(sys.executable, "benchmarks/load.py", *flags, *prompts, "--lengths", 3) as run:
+        rows = {row["name"]: row for row in map(json.loads, run.finish().splitlines())}
+    assert rows["good, 3"]["tokens_per_step"] > 1.5 > rows["useless, 3"]["tokens_per_step"]
+    assert rows["plain"]["nodes_per_step"] == 0 < rows["good, measured"]["nodes_per_step"]
+
+
 @pytest.mark.parametrize("script", ["one_stream", "parity"])
 def test_the_benchmarks_run(config, tmp_path, script):
     prompts = tiny.write_prompts(tmp_path / "prompts.jsonl", 2)

@@ -1,6 +1,7 @@
 """The checks. Each returns what it found, or raises `Failed`, or `Skipped`."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,10 +18,12 @@ from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.engine.request import Request
+from draftloop.engine.sampling import adjust, weights
 from draftloop.kernels.choose import Unsuited, compare
+from draftloop.kernels.rows import Segment
 from draftloop.models.memory import free_bytes
-from draftloop.models.pages import page_bytes, pages_for
-from draftloop.models.runner import NativeRunner
+from draftloop.models.pages import new_cache, page_bytes, pages_for
+from draftloop.models.runner import NativeRunner, Runner
 from draftloop.models.target import Target
 
 _TEXTS = [
@@ -52,6 +55,7 @@ class Proofs:
     def __init__(self, target: Target, config: EngineConfig, drafter: Drafter | None) -> None:
         self._target, self._config, self._drafter = target, config, drafter
         self._prompts = [target.source.encode(text) for text in _TEXTS]
+        self._plain_runner: Runner | None = None
         # How far rounding can move a logprob. In 16 bits, the logits themselves are that coarse.
         self._tie = max(1e-3, 40 * torch.finfo(target.kernels.dtype).eps)
 
@@ -93,13 +97,13 @@ class Proofs:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             target.source.folder, dtype=target.kernels.dtype
         )
-        theirs, worst = loaded.to(target.device).requires_grad_(False), 0.0
+        theirs, gaps = loaded.to(target.device).requires_grad_(False), []
         for request in plain:
             logits = theirs(torch.tensor([request.text[:-1]], device=target.device)).logits[0]
             scores = logits[request.prompt_length - 1 :].float().log_softmax(1).cpu()
             pairs = zip(scores, request.logprobs, strict=True)
-            worst = max(worst, *(abs(float(row[e.token]) - e.logprob) for row, e in pairs))
-        if not worst <= self._tie:
+            gaps += [abs(float(row[entry.token]) - entry.logprob) for row, entry in pairs]
+        if not (worst := float(torch.tensor(gaps).max())) <= self._tie:
             raise Failed(f"a logprob differs by {worst:.3g}")
         return f"logprobs differ by {worst:.1e} at most"
 
@@ -196,12 +200,29 @@ class Proofs:
             gap = max(abs(a - b) for a, b in ranked)
             if ours.token == theirs.token:
                 gap = max(gap, abs(ours.logprob - theirs.logprob))
-            elif not allowed:
+            elif not (allowed and self._is_a_tie(request, at)):
                 raise Failed(f"an answer differs from plain decoding at token {at}")
-            elif request.sampling.greedy and request.sampling.repetition_penalty == 1:
-                gap = max(gap, abs(ours.logprob - theirs.logprob) / 2)
             if not gap <= allowed:
                 raise Failed(f"a logprob differs from plain decoding by {gap:.3g} at token {at}")
             if ours.token != theirs.token:
                 return False
         return True
+
+    @torch.no_grad()
+    def _is_a_tie(self, request: Request, at: int) -> bool:
+        """Whether a plain pass, with the request's options and noise, all but gives its token."""
+        target, size = self._target, request.prompt_length + at
+        before, token = copy(request), request.text[size]
+        before.text, pages = request.text[:size], pages_for(size)
+        if self._plain_runner is None:
+            cache = new_cache(target.shape, target.shape.layers, 64, target.kernels)
+            self._plain_runner = target.runner(cache)
+        segment = Segment(range(pages), range(size))
+        logits = self._plain_runner.read(before.text, [segment], [size - 1]).logits.float()
+        adjust(logits[0], before)
+        if request.sampling.greedy:
+            return bool(logits.max() - logits[0, token] <= 2 * self._tie)
+        chances = weights(logits, [request.sampling])[0]
+        chances /= chances.sum()
+        middle, level = chances[:token].sum() + chances[token] / 2, 1 - before.position_noise()
+        return bool(abs(middle - level) <= (chances[token] + self._tie) / 2)

@@ -76,7 +76,7 @@ def generate(
     guesser = resolve_drafter(config.drafter, model, versions)
     engine, source = Engine(model, config.engine), model.source
     tokens = source.encode_chat([{"role": "user", "content": prompt}])
-    request = engine.request(tokens, sampling, guesser)
+    request = engine.request(tokens, sampling, guesser, chat=True)
     stream = AnswerText(request)
     engine.add(request)
     while engine.busy:

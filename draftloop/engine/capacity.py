@@ -3,14 +3,15 @@
 from typing import NamedTuple
 
 from draftloop.engine.config import EngineConfig
+from draftloop.engine.taps import USUAL_TAPS
 from draftloop.errors import UserError
 from draftloop.kernels.rows import PAGE_SIZE
+from draftloop.models.graphs import ROW_COUNTS
 from draftloop.models.memory import free_bytes
 from draftloop.models.pages import page_bytes, pages_for
 from draftloop.models.target import Target
 
 MOST_NODES = 1024  # per pass, over all requests: this bounds the memory that logits take
-_USUAL_TAPS = 4
 _GIB = 2**30
 
 
@@ -55,15 +56,26 @@ def _pages_free(target: Target, config: EngineConfig) -> int:
     allowed = int(free * memory_share(config, target.device.type == "cpu"))
     # A page's share of the taps, and of a drafter's own KV, which has one layer and may double.
     size = page_bytes(shape, dtype) * (shape.layers + 2) // shape.layers
-    size += _USUAL_TAPS * PAGE_SIZE * shape.hidden * dtype.itemsize
+    size += USUAL_TAPS * PAGE_SIZE * shape.hidden * dtype.itemsize
     # The largest pass is rare, so where memory is short it does not get more than half.
-    pages = max(allowed // 2, allowed - _pass_bytes(target, config)) // size
+    room = max(allowed // 2, allowed - _pass_bytes(target, config) - _resident_bytes(target))
+    if not target.source.native:  # each pass copies a sequence's KV, and the copy then grows
+        room = max(room // 3, room - 2 * size * pages_for(shape.context))
+    pages = room // size
     if pages < 1:
         raise UserError(
             f"Only {free / _GIB:.2f} GiB are free on the {target.device.type} after loading "
             "the model, which leaves no room for KV."
         )
     return pages
+
+
+def _resident_bytes(target: Target) -> int:
+    """What is loaded after the pool: the graphs' outputs, and three drafters of eagle3's size."""
+    shape = target.shape
+    outputs = sum(ROW_COUNTS) * (shape.layers + 1) if target.kernels.graphable else 0
+    drafter = 10 * shape.hidden + min(shape.vocab, 32000)
+    return 2 * shape.hidden * (outputs + 3 * drafter)
 
 
 def _pass_bytes(target: Target, config: EngineConfig) -> int:

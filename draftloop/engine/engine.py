@@ -1,9 +1,11 @@
 """The one loop: schedule, propose, choose, one target pass, walk the trees, emit."""
 
+import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 import torch
 
@@ -27,6 +29,8 @@ from draftloop.models.pages import move_slots, new_cache
 from draftloop.models.runner import Reading
 from draftloop.models.target import Target
 
+log = logging.getLogger(__name__)
+
 _RECENT = 16  # positions: a drafter that is further behind is catching up, not keeping up
 
 
@@ -41,12 +45,19 @@ class Engine:
         target.load()
         pages, idle_pages = capacity(target, config)
         self.context = min(shape.context, pages * PAGE_SIZE)
+        if self.context < shape.context and config.kv_gib is None:
+            log.warning(
+                "Free memory limits the context to %d of the model's %d tokens. See "
+                "engine.memory_share and engine.kv_gib.",
+                self.context,
+                shape.context,
+            )
         try:
             self._cache = new_cache(shape, shape.layers, pages + 1, kernels)
+            self._taps = TapStore(pages * PAGE_SIZE, shape.hidden, kernels)
         except (OSError, torch.OutOfMemoryError) as error:
             raise UserError("engine.kv_gib: the device has no room for that much KV.") from error
         self.runner = target.runner(self._cache)
-        self._taps = TapStore(pages * PAGE_SIZE, shape.hidden, kernels)
         self.scheduler = Scheduler(
             SharedPages(pages, idle_pages), self.context, config.max_requests, config.prefill_rows
         )
@@ -69,6 +80,7 @@ class Engine:
         choice: int = 0,
         route: str = "default",
         record: tuple[int, ...] = (),
+        chat: bool = False,
     ) -> Request:
         """Check a prompt and its options against the limits. Any thread may call this."""
         source, vocab = self.target.source, self.target.shape.vocab
@@ -87,7 +99,7 @@ class Engine:
         sampling.check_against(vocab, ends, longest)
         limit = len(prompt) + longest
         return Request(
-            list(prompt), sampling, drafter, limit, ends, source.decode, choice, route, record
+            list(prompt), sampling, drafter, limit, ends, source.decode, choice, route, record, chat
         )
 
     def choices(
@@ -95,14 +107,12 @@ class Engine:
         prompt: Sequence[int],
         sampling: Sampling,
         drafter: Drafter | None,
-        route: str = "default",
+        **options: Any,
     ) -> list[Request]:
         """A request for each of the `n` answers. Only the first scores the prompt."""
         others = replace(sampling, prompt_logprobs=None)
         return [
-            self.request(
-                prompt, others if choice else sampling, drafter, choice=choice, route=route
-            )
+            self.request(prompt, others if choice else sampling, drafter, choice=choice, **options)
             for choice in range(sampling.n)
         ]
 

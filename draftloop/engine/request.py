@@ -33,6 +33,7 @@ class Request:
     choice: int = 0  # which of the prompt's `n` answers it is
     route: str = "default"  # prefixes are shared within one route only
     record: tuple[int, ...] = ()  # boundaries to hand over, in `recorded`, once it has finished
+    chat: bool = False  # its answer is a text of its own, with no leading space from the prompt's
 
     finish_reason: Literal["stop", "length", "cancelled"] | None = None
     logprobs: list[Logprob] = field(default_factory=list)
@@ -124,7 +125,7 @@ class AnswerText:
     def __init__(self, request: Request) -> None:
         sampling, self._read = request.sampling, request.prompt_length
         self._text, self._end_tokens = request.text, request.end_tokens
-        prompt = request.text[: request.prompt_length]
+        prompt = [] if request.chat else request.text[: request.prompt_length]
         self._stream = TextStream(request.decode, prompt, sampling.stop, sampling.min_tokens)
 
     @property

@@ -14,11 +14,15 @@ from draftloop.engine.request import Request
 from draftloop.kernels.reference import Kernels
 from draftloop.kernels.rows import slot
 
+USUAL_TAPS = 4
+
 
 class TapStore:
     def __init__(self, slots: int, hidden: int, kernels: Kernels) -> None:
         self._size, self._kernels = (slots, hidden), kernels
-        self._planes: list[Tensor] = []  # plane k holds, for each slot, its request's k-th tap
+        # Plane k holds, for each slot, its request's k-th tap. The usual ones are taken now, so
+        # that a first trained drafter does not find the memory gone.
+        self._planes = [kernels.zeros(slots, hidden) for _ in range(USUAL_TAPS)]
 
     def write(self, rows: Mapping[Request, list[int]], boundaries: Sequence[Tensor]) -> None:
         """`rows` are those of the pass that continue each request's text from `cached` on."""

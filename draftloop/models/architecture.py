@@ -101,4 +101,9 @@ def _native_shape(config: Any) -> Shape:
     if scaling not in ROPE_INIT_FUNCTIONS:
         raise ValueError(f"its rotary scaling, '{scaling}', is not supported")
     frequencies, gain = ROPE_INIT_FUNCTIONS[scaling](config)
-    return replace(shape, rope_frequencies=tuple(frequencies.tolist()), rope_gain=float(gain))
+    context = shape.context
+    if scaling in ("linear", "yarn"):  # many such configs state the length before scaling
+        unscaled = rope.get("original_max_position_embeddings") or context
+        context = max(context, int(unscaled * (rope.get("factor") or 1)))
+    scaled = tuple(frequencies.tolist())
+    return replace(shape, context=context, rope_frequencies=scaled, rope_gain=float(gain))

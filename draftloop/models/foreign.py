@@ -54,6 +54,7 @@ def _compare(model: Any, shape: Shape, kernels: Kernels) -> None:
     runner.read(text[:3], [Segment([1], range(3))], [0])
     beside = [Segment([0], range(2)), Segment([1], range(3, 4), [[4], [5], [4, 6], [5, 7]])]
     found = runner.read([1, 2, text[3], 3, text[4], 4, text[5]], beside, [6]).logits
+    found, expected = (x.float() - x.float().mean() for x in (found, expected))
     if not relative_error(found, expected) <= 4 * rounding(kernels.dtype):
         raise ValueError("its results change when it is given a tree and a cache")
 

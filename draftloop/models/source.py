@@ -56,6 +56,7 @@ class Source:
         if not local.is_dir():
             _download(name, ["model*.safetensors"], revision=self.folder.name)
         self._stored = self._locate_tensors()
+        self._spellings: dict[int, bytes] = {}
         self.dtype = self._read_dtype()
         if self.native:
             self._check_sizes()
@@ -123,7 +124,8 @@ class Source:
         yield json.dumps([shape[key] for key in [*sizes, "norm_eps", "rope_theta"]]).encode()
         yield json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()
         if self.shape.rope_frequencies:
-            yield json.dumps(self._config.rope_parameters, sort_keys=True).encode()
+            rope = self._config.rope_parameters
+            yield json.dumps([rope["rope_type"], float(rope.get("factor") or 1)]).encode()
         for name in sorted(self._stored.keys() | ({HEAD} if self.native else set())):
             values = self.tensor(name).flatten()
             yield values[:: max(1, len(values) // 16) | 1].float().numpy().tobytes()
@@ -153,6 +155,11 @@ class Source:
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text. That can be part of a character."""
+        if token not in self._spellings:
+            self._spellings[token] = self._spell(token)
+        return self._spellings[token]
+
+    def _spell(self, token: int) -> bytes:
         lead = self._lead
         text = self.tokenizer.decode([*lead, token], clean_up_tokenization_spaces=False)
         text = text.removeprefix(self.tokenizer.decode(lead))

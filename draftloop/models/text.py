@@ -30,19 +30,27 @@ class TextStream:
         self._searched = 0  # characters from the start of `_unsent` in which no stop string ends
 
     def push(self, tokens: Sequence[int], last: bool = False) -> str:
-        if not self._stops:
-            return self._settle(tokens, last)[0]
         pieces = [self._search([token], False) for token in tokens]
         return "".join(pieces) + (self._search([], True) if last else "")
 
     def _settle(self, tokens: Sequence[int], last: bool) -> tuple[str, str]:
         """The new text that is final, and the whole characters of that which is still held."""
-        self._held += tokens
-        text = self._decode(self._shown + self._held)[len(self._decode(self._shown)) :]
-        if not last and (not text or text.endswith(BROKEN)):
-            return "", text.rstrip(BROKEN)
-        self._shown, self._held = self._held, []
-        return text, ""
+        held = self._held = [*self._held, *tokens]
+        text = self._after(self._shown, held)
+        if last or (text and not text.endswith(BROKEN)):
+            self._shown, self._held = held, []
+            return text, ""
+        if len(held) > 2 * _LONGEST_LEAD:  # no character has that many parts, so let the first go
+            for cut in range(_LONGEST_LEAD, len(held)):
+                early = self._after(self._shown, held[:cut])
+                lead = held[:cut] if early else self._shown
+                if early + (late := self._after(lead, held[cut:])) == text:
+                    self._shown, self._held = lead, held[cut:]
+                    return early, late.rstrip(BROKEN)
+        return "", text.rstrip(BROKEN)
+
+    def _after(self, lead: list[int], tokens: list[int]) -> str:
+        return self._decode(lead + tokens)[len(self._decode(lead)) :]
 
     def _search(self, tokens: Sequence[int], last: bool) -> str:
         if self.stopped:
@@ -51,7 +59,7 @@ class TextStream:
         text = self._unsent + settled
         known = text + pending
         self._too_early -= len(tokens)
-        if tokens and self._too_early < 0:
+        if self._stops and tokens and self._too_early < 0:
             found = [known.find(s, max(0, self._searched - len(s) + 1)) for s in self._stops]
             if max(found) >= 0:
                 self.stopped = True

@@ -54,7 +54,9 @@ class Endpoint:
         prompt = await asyncio.to_thread(body.encode, self.source)
         drafter = self.follower.drafter if body.speculation else None
         try:
-            requests = self.engine.choices(prompt, body.sampling(), drafter)
+            requests = self.engine.choices(
+                prompt, body.sampling(), drafter, chat=kind is ChatCompletion
+            )
         except RequestError as error:
             error.field = body.prompt_field if error.field == "prompt" else error.field
             raise
@@ -73,7 +75,11 @@ class Endpoint:
         try:
             async with aclosing(self.worker.generate(requests)) as updates:
                 async for update in updates:
-                    if chunk := reply.chunk(*update):
+                    if requests[0].sampling.prompt_logprobs is None:
+                        chunk = reply.chunk(*update)
+                    else:  # a long prompt's logprobs would hold up every other stream
+                        chunk = await asyncio.to_thread(reply.chunk, *update)
+                    if chunk:
                         yield _event(chunk)
         except EngineFailed as error:
             yield _event(error_body(str(error), 500))

@@ -17,6 +17,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "echo": (False,),  # in a chat
     "top_logprobs": (0,),  # in a text completion
+    "prompt_logprobs": (),  # `echo` gives them
     "suffix": ("",),
     "response_format": ({"type": "text"},),
     "tools": ([],),
@@ -116,7 +117,9 @@ class Generation(_Body):
         return parsed
 
     def sampling(self) -> Sampling:
-        shared = self.model_dump(include={option.name for option in fields(Sampling)})
+        shared = self.model_dump(
+            include={x.name for x in fields(Sampling)} & set(type(self).model_fields)
+        )
         stop = [self.stop] if isinstance(self.stop, str) and self.stop else list(self.stop)
         return Sampling.checked(shared | {"top_k": max(0, self.top_k), "stop": stop} | self.own())
 

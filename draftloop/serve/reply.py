@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from draftloop.engine.request import AnswerText, Request
+from draftloop.errors import RequestError
 from draftloop.models.source import Source
 from draftloop.serve.protocol import Generation, Piece
+
+_MOST_ECHOED = 1_000_000  # logprobs in one reply
 
 
 class Choice:
@@ -39,6 +42,13 @@ class Choice:
 
 class Reply:
     def __init__(self, body: Generation, requests: Sequence[Request], source: Source) -> None:
+        first = requests[0]
+        listed = first.sampling.prompt_logprobs
+        if listed is not None and len(requests) * first.prompt_length * (1 + listed) > _MOST_ECHOED:
+            raise RequestError(
+                f"echo: n times the prompt's tokens times (logprobs + 1) exceeds {_MOST_ECHOED}.",
+                "echo",
+            )
         self._requests = requests
         self._choices = [Choice(body, request, requests[0], source) for request in requests]
         self._head = {

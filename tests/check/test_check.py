@@ -7,7 +7,7 @@ import torch
 
 from draftloop.check.proofs import Failed, Proofs
 from draftloop.check.report import check_and_print
-from draftloop.engine import engine
+from draftloop.engine import engine, verify
 from draftloop.engine.config import EngineConfig
 from draftloop.kernels.reference import Kernels
 from tests import tiny
@@ -51,3 +51,21 @@ def test_in_bfloat16_it_allows_rounding_and_nothing_more(target_folder, monkeypa
     monkeypatch.setattr(engine, "move_slots", lambda *_: None)
     with pytest.raises(Failed):
         proofs.drafts()
+
+
+@pytest.mark.parametrize("fault", ["penalties", "seeds"])
+def test_an_option_that_drafting_disturbs_is_no_rounding_tie(target_folder, monkeypatch, fault):
+    adjust, draw, level = verify.adjust, verify.draw, []
+
+    def adjusting(logits, request):
+        level[:] = [request.drafter is not None]
+        if not (level[0] and fault == "penalties"):
+            adjust(logits, request)
+
+    def drawing(weights, noise):
+        return draw(weights, [1 - x for x in noise] if level[0] and fault == "seeds" else noise)
+
+    monkeypatch.setattr(verify, "adjust", adjusting)
+    monkeypatch.setattr(verify, "draw", drawing)
+    with pytest.raises(Failed, match="an answer differs"):
+        Proofs(tiny.load(target_folder, tuned=False), EngineConfig(), None).drafts()

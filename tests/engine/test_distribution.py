@@ -8,9 +8,10 @@ from scipy.stats import chisquare
 from draftloop.check.distribution import Experiment
 from draftloop.check.guessers import Opinionated
 from draftloop.drafters.tree import Proposal, Tree
-from draftloop.engine import rejection
+from draftloop.engine import rejection, verify
 from draftloop.engine.budget.measured import MeasuredBudget
 from draftloop.engine.config import EngineConfig
+from draftloop.engine.engine import Engine
 from draftloop.engine.request import Request
 from tests import tiny
 from tests.engine.clock import Simulation
@@ -95,11 +96,14 @@ def test_judging_leaves_the_weight_of_tokens_that_were_never_proposed(siblings):
     assert chisquare(seen[target > 0], count * target[target > 0] / 10).pvalue > LEVEL
 
 
-def test_eagle3_draws_its_drafts_for_unseeded_requests_only(target, eagle3, monkeypatch):
-    judged = []
-    monkeypatch.setattr("draftloop.engine.verify.judge", lambda *arguments: judged.append(1))
-    for seed in (1, None):
-        assert not judged
-        sampling = tiny.greedy(9, temperature=1, seed=seed)
-        tiny.run(target, [[1, 2]], sampling, eagle3, budget=4, rule="rejection")
-    assert judged
+def test_eagle3s_drawn_drafts_keep_the_distribution(target, eagle3, lessons, monkeypatch):
+    judged, lesson = [], lessons[0]
+    monkeypatch.setattr(verify, "judge", lambda *a: judged.append(1) or rejection.judge(*a))
+    likely = list(dict.fromkeys(lesson.text[lesson.prompt_length :]))[:3]
+    experiment = Experiment(target, lesson.text[: lesson.prompt_length], likely, 3, 2.0)
+    engine = Engine(target, EngineConfig(budget=4, rule="rejection"))
+    tiny.finish(engine, [1, 2], tiny.greedy(9, temperature=1, seed=1), eagle3)
+    assert not judged
+    requests = experiment.sample(engine, eagle3, 1500)
+    assert len(judged) > 1500 and sum(sum(request.accepted) for request in requests) > 300
+    assert experiment.p_value(requests) > LEVEL

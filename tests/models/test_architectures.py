@@ -115,6 +115,8 @@ def test_a_model_that_ignores_the_trees_mask_is_refused_at_load(tmp_path, monkey
         tiny.load(write(tmp_path, "gpt2")).load()
 
 
-def test_a_rotary_scaling_makes_it_another_target(tmp_path):
+def test_a_linear_scaling_makes_it_another_target_with_a_longer_context(tmp_path):
     names = "llama", "llama, linear"
-    assert len({tiny.load(write(tmp_path / n, n)).source.fingerprint for n in names}) == 2
+    plain, scaled = (tiny.load(write(tmp_path / name, name)).source for name in names)
+    assert plain.fingerprint != scaled.fingerprint
+    assert scaled.shape.context == 4 * plain.shape.context

@@ -1,6 +1,9 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from draftloop.engine.options import Sampling
+from draftloop.engine.request import Request
 from draftloop.models.text import TextStream
 
 
@@ -53,6 +56,24 @@ def test_a_stop_is_found_in_a_token_that_ends_with_half_a_character():
     assert (stream.push([b"a", b"b.\xc3"]), stream.stopped) == ("ab", True)
 
 
-def test_an_answer_keeps_the_leading_space_that_its_tokenizer_drops_at_a_start():
-    stream = TextStream(lambda tokens: "".join(tokens).removeprefix(" "), [" Hello"])
-    assert stream.push([" world"]) == " world"
+@pytest.mark.parametrize("filler", [b"", b"\xff", b"\xe2"])
+def test_a_long_run_that_spells_nothing_is_not_decoded_again_and_again(filler):
+    sizes, tokens = [], [b"a", *[filler] * 200, b"\xc3", b"\xa9"]
+
+    def decode(part):
+        sizes.append(len(part))
+        return b"".join(part).decode(errors="replace")
+
+    text = TextStream(decode).push(tokens, last=True)
+    assert max(sizes) < 40
+    assert text == decode(tokens)
+
+
+@pytest.mark.parametrize(("chat", "text"), [(False, " world"), (True, "world")])
+def test_only_a_continuation_keeps_the_space_that_a_tokenizer_drops_at_a_start(chat, text):
+    def decode(tokens):
+        return "".join(tokens).removeprefix(" ")
+
+    request = Request([" Hello"], Sampling(), None, 9, frozenset(), decode, chat=chat)
+    request.emit(" world")
+    assert request.answer_text() == text
