@@ -41,16 +41,18 @@ class Outlook:
     load: float
 
 
-def foresee(forecasts: Sequence[Forecast], requests: int, load: float, cost: Curve) -> Outlook:
+def foresee(
+    forecasts: Sequence[Forecast], requests: int, load: float, cost: Curve, least_gain: float
+) -> Outlook:
     """Before drafting: which groups to draft for, if any."""
-    best = Outlook([], 0, requests / float(cost(load)), load)
+    best = plain = Outlook([], 0, requests / float(cost(load)), load)
     for index in sorted(range(len(forecasts)), key=lambda at: -forecasts[at].tokens[-1]):
         chosen = [forecasts[at] for at in (*best.paying, index)]
         tokens, loads, seconds = np.sum([[f.tokens, f.load, f.seconds] for f in chosen], 0)
         rates = (requests + tokens) / (cost(load + loads) + seconds)
         if rates[level := int(rates.argmax())] > best.rate:
             best = Outlook([*best.paying, index], level, float(rates[level]), load + loads[level])
-    return best
+    return best if best.rate > (1 + least_gain) * plain.rate else plain
 
 
 def row_prices(cost: Curve, outlook: Outlook) -> list[float]:

@@ -26,6 +26,7 @@ from draftloop.models.blocks import Shape
 
 _LARGEST_TREE = 64
 _PLAN_STEPS = 12  # planning takes a millisecond, so a plan is kept while the batch stays alike
+_WAKING = 0.04  # the gain that ends a rest: the drafter has to catch up, and forecasts are noisy
 _PROBE = Budget(nodes=3)  # how a resting drafter is tried, on at most `_PROBED` requests
 _PROBED = 4
 _PROBE_SHARE = 0.01  # of all time
@@ -154,13 +155,16 @@ class MeasuredBudget:
             self._record(group): [step.weights[request] for request in requests]
             for group, requests in step.groups.items()
         }
+        resting = not any(record.budget for record in weights)
         for record in weights:
             record.calibration.refit(self._plan.age if self._plan else 0)
             record.budget = None
         tried = [record for record in weights if record.costs.timings]
         forecasts = [self._forecast(record, weights[record]) for record in tried]
         cost = self._passes.sample(self._noise)
-        outlook = foresee(forecasts, len(decoding), sum(decoding), cost)
+        outlook = foresee(
+            forecasts, len(decoding), sum(decoding), cost, _WAKING if resting else 0.0
+        )
 
         # Trees show nothing below their floor, so the price of a row has to be able to lower it.
         near = outlook.load * np.array([1 / 1.2, 1.2])
