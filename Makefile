@@ -11,7 +11,7 @@ demo: $(INSTALLED)
 	$(BIN)/draftloop demo
 
 test: $(TRITON)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

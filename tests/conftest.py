@@ -26,6 +26,14 @@ for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "DRAFTLOOP_HOME"):
 os.environ.update(NO_TELEMETRY)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes every test that starts Ray, so that there is one cluster at a time."""
+    for item in items:
+        if item.get_closest_marker("ray"):
+            item.add_marker(pytest.mark.xdist_group("ray"))
+
+
 @pytest.fixture(autouse=True)
 def no_hidden_drafter_failure(request, caplog):
     """The engine falls back to plain decoding, so a crash in a drafter would not show in a text."""
