@@ -10,8 +10,9 @@ install: $(INSTALLED)
 demo: $(INSTALLED)
 	$(BIN)/draftloop demo
 
+# The tests' models are tiny: a second thread would only get in the other worker's way.
 test: $(TRITON)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

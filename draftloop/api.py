@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from draftloop.loop.distill import Distilled
+    from draftloop.loop.retrain import Retrained
 
 
 def distill(
@@ -38,3 +39,19 @@ def distill(
         "home": home,
     }
     return pipeline.distill(load_arguments(flags, config, settings))
+
+
+def retrain(
+    target: str | Path | None = None,
+    *,
+    route: str | None = None,
+    home: str | Path | None = None,
+    config: str | Path | Sequence[str | Path] = (),
+    settings: Mapping[str, Any] | None = None,
+) -> "Retrained":
+    """One cycle on captured traffic. A version that passes the gate becomes the challenger."""
+    from draftloop.config import load_arguments
+    from draftloop.loop import learner
+
+    flags = {"target": target and str(target), "route": route, "home": home}
+    return learner.retrain(load_arguments(flags, config, settings))

@@ -15,6 +15,7 @@ from draftloop.errors import UserError
 from draftloop.settings import Settings, limited
 
 Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+ROUTE_PATTERN = r"^[a-z0-9][a-z0-9_-]{0,63}$"
 
 
 class RegistryConfig(Settings):
@@ -48,6 +49,40 @@ class BenchConfig(Settings):
     concurrency: int = limited(default=1, gt=0)
 
 
+class CaptureConfig(Settings):
+    rate: float = limited(default=1.0, gt=0, le=1)
+    retention_days: float = limited(default=7.0, gt=0)
+    traces_gib: float = limited(default=1.0, gt=0)
+    lessons_gib: float = limited(default=8.0, ge=0)
+    flush_seconds: float = limited(default=10.0, gt=0)
+
+
+class LearnConfig(Settings):
+    new_tokens: int = limited(default=20000, gt=0)
+    period_seconds: float = limited(default=3600.0, gt=0)
+    fall: float = limited(default=0.15, gt=0, le=1)
+    every_seconds: float | None = limited(default=None, gt=0)
+    poll_seconds: float = limited(default=5.0, gt=0)
+    most_traces: int = limited(default=2000, gt=0)
+    replay: float = limited(default=1.0, ge=0)
+    epochs: int = limited(default=1, gt=0)
+    focus: float = limited(default=0.0, ge=0, le=1)
+    held_out: float = limited(default=0.12, gt=0, lt=1)
+    least_answers: int = limited(default=12, ge=4)
+    least_gain: float = limited(default=0.02, ge=0)
+    most_forgetting: float = limited(default=0.03, ge=0, le=1)
+    canary_share: float = limited(default=0.3, gt=0, le=0.5)
+    canary_requests: int = limited(default=32, ge=4)
+    watch_share: float = limited(default=0.1, gt=0, le=0.4)
+    approval: bool = False
+    keep_versions: int = limited(default=20, gt=0)
+
+
+class ApiKey(Settings):
+    key: Text = field(repr=False)
+    route: Text | None = limited(default=None, pattern=ROUTE_PATTERN)
+
+
 def _count_or_range(value: str) -> str:
     found = re.fullmatch(r"([1-9]\d*)(?::(\d+))?", value)
     if not found or int(found[1]) > int(found[2] or found[1]):
@@ -60,6 +95,9 @@ class ServeConfig(Settings):
     port: int = limited(default=8000, ge=1, le=65535)
     replicas: Annotated[Text, AfterValidator(_count_or_range)] = "1"
     poll_seconds: float = limited(default=2.0, gt=0)
+    capture: bool = False
+    learn: bool = False
+    keys: list[ApiKey] = field(default_factory=list)
 
     @property
     def replica_range(self) -> tuple[int, int]:
@@ -76,15 +114,17 @@ class Config(Settings):
         default_factory=lambda: _absolute(Path(os.environ.get("DRAFTLOOP_HOME") or "~/.draftloop"))
     )
     target: Text | None = None
-    route: Text = limited(default="default", pattern=r"^[a-z0-9][a-z0-9_-]{0,63}$")
+    route: Text = limited(default="default", pattern=ROUTE_PATTERN)
     drafter: Text = "champion"
-    steps: list[Literal["distill", "bench", "serve"]] = field(default_factory=list)
+    steps: list[Literal["distill", "bench", "retrain", "serve"]] = field(default_factory=list)
     engine: EngineConfig = EngineConfig()
     registry: RegistryConfig = field(default_factory=RegistryConfig)
     distill: DistillConfig = DistillConfig()
     training: TrainingConfig = TrainingConfig()
     bench: BenchConfig = BenchConfig()
     serve: ServeConfig = ServeConfig()
+    capture: CaptureConfig = CaptureConfig()
+    learn: LearnConfig = LearnConfig()
 
     def need_target(self) -> str:
         if self.target is None:

@@ -22,7 +22,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def remove_partial_files(folder: Path) -> None:
     """Clear up after writers that were killed. No other may be at work in `folder`."""
-    for path in folder.glob(".*.partial"):
+    for path in (*folder.glob(".*.partial"), *folder.glob(".tmp*")):  # ours, and safetensors'
         path.unlink()
 
 

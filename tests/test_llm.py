@@ -14,7 +14,7 @@ HELLO = [{"role": "user", "content": "red cat"}]
 
 @pytest.fixture(scope="module")
 def llm(target_folder, checkpoint, tmp_path_factory):
-    home, settings = tmp_path_factory.mktemp("home"), {"engine.device": "cpu"}
+    home, settings = tmp_path_factory.mktemp("home"), {"engine.device": "cpu", "engine.budget": 5}
     return draftloop.LLM(target_folder, checkpoint, home=home, settings=settings)
 
 

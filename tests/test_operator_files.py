@@ -1,6 +1,7 @@
 """Runs every file in jobs/, pipelines/, training/, serving/ and configs/, and the demo."""
 
 import json
+import signal
 import sys
 import tempfile
 from contextlib import contextmanager
@@ -17,16 +18,16 @@ from draftloop.demo.story import PROMPTS, RECIPE
 from draftloop.network import free_port
 from draftloop.train.trainer import drafter_kind
 from tests import tiny
-from tests.processes import ROOT, call, client, draftloop, started, wait_until
+from tests.processes import DRAFTLOOP, ROOT, call, client, draftloop, started, wait_until
 from tests.stores import register
 
 BIN = Path(sys.executable).parent
 
 
-def test_this_module_runs_every_file():
+def test_every_file_is_run():
     folders = "jobs", "pipelines", "training", "serving", "configs"
     files = [path for folder in folders for path in (ROOT / folder).iterdir() if path.is_file()]
-    source = Path(__file__).read_text()
+    source = Path(__file__).read_text() + (ROOT / "tests/loop/test_always_on.py").read_text()
     assert files
     assert [path for path in files if f'"{path.relative_to(ROOT)}"' not in source] == []
 
@@ -55,6 +56,15 @@ def test_the_bootstrap_pipeline_leaves_a_better_champion_in_place(
     assert route.versions()[1].decision.startswith("rejected")
     rows = [(row["name"], row["identical"]) for row in measured["result"]]
     assert rows == [("plain", True), ("lookup", True), ("champion", True)]
+
+
+def test_the_scheduled_pipeline_goes_on_until_it_is_stopped(config):
+    flags = "--target", config.target, "--home", config.home, "--set", "learn.every_seconds=0.2"
+    with started(*DRAFTLOOP, "run", "pipelines/scheduled.yaml", *flags) as run:
+        lines = [run.process.stdout.readline() for _ in range(2)]
+        run.process.terminate()
+        run.finish(128 + signal.SIGTERM)
+    assert all(line.startswith("Nothing was trained (waiting") for line in lines)
 
 
 @contextmanager
@@ -95,12 +105,20 @@ def test_a_submitted_job_distills_what_a_deployed_endpoint_serves(config, tmp_pa
 
 @pytest.mark.ray
 def test_the_demo_tells_its_story_in_a_home_of_its_own(config, route, tmp_path):
-    prompts = tiny.write_prompts(tmp_path / "prompts.jsonl", 60)
+    prompts = tiny.write_prompts(tmp_path / "prompts.jsonl", 200)
     sets = f"target={config.target}", f"distill.prompts={prompts}", "bench.limit=3"
+    sets += (
+        "distill.limit=12",
+        "distill.max_tokens=32",
+        "bench.max_tokens=32",
+        "learn.canary_requests=8",
+        "engine.budget=5",  # drafting for so small a target does not pay
+    )
     report = draftloop("demo", "--home", config.home, *(f"--set={each}" for each in sets))
     assert report["identical"]
     assert report["requests_during_swap"] > 2
     assert report["after"]["tokens_per_step"] > 1
+    assert report["learning"].startswith("ended with version 2")
     assert (route.versions(), Path(report["home"]).parent) == ([], config.home)
 
 

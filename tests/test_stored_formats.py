@@ -7,11 +7,15 @@ import pyarrow.parquet as pq
 import pytest
 
 from draftloop.data.traces import Trace, read_traces, split_key
+from draftloop.data.traffic import user_key
 from draftloop.errors import UserError
 from draftloop.registry.checkpoint import load_drafter
+from draftloop.registry.lineage import read_sources
 from draftloop.registry.resolve import resolve_drafter
+from draftloop.registry.standing import Trial
 from draftloop.registry.versions import Version, find_routes
 from tests import tiny
+from tests.stores import register
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -23,10 +27,33 @@ def test_traces_of_format_1():
     ]
 
 
+def test_traces_of_format_2():
+    captured = {"id": "a" * 32, "user": user_key("ann"), "arm": "challenger", "passes": 2.25}
+    assert read_traces(FIXTURES / "traces-2.parquet") == [
+        Trace(
+            [1, 2, 3, 4, 5], 1, '{"temperature": 0.7}', "sql", 3, [2, 0], 1798185600.5, **captured
+        )
+    ]
+
+
+def test_a_rollout_and_a_lineage_of_format_1(route, checkpoint):
+    stored, mlflow = json.loads((FIXTURES / "rollout-1.json").read_text()), route.store.client
+    version = register(route, checkpoint, data_until=1)
+    for key, value in stored["tags"].items():
+        mlflow.set_registered_model_tag(route.name, key, value)
+    run_id = mlflow.get_model_version(route.name, version).run_id
+    mlflow.log_dict(run_id, stored["sources.json"], "sources.json")
+    assert (route.standing().canary, route.standing().watch) == (
+        Trial(3, 2, 20.0),
+        Trial(2, None, 10.5),
+    )
+    assert read_sources(route, version) == {"a" * 32}
+
+
 def test_traces_from_a_later_release_are_refused(tmp_path):
     table = pq.read_table(FIXTURES / "traces-1.parquet")
-    pq.write_table(table.replace_schema_metadata({"draftloop.traces": "2"}), tmp_path / "t")
-    with pytest.raises(UserError, match="format 2"):
+    pq.write_table(table.replace_schema_metadata({"draftloop.traces": "3"}), tmp_path / "t")
+    with pytest.raises(UserError, match="format 3"):
         read_traces(tmp_path / "t")
 
 

@@ -8,7 +8,7 @@ from types import FrameType
 
 import typer
 
-from draftloop.cli import models, pipelines, versions
+from draftloop.cli import learning, models, pipelines, versions
 from draftloop.errors import UserError
 from draftloop.signals import STOP_SIGNALS
 
@@ -22,6 +22,8 @@ for command in (
     pipelines.demo,
     pipelines.distill,
     models.serve,
+    learning.retrain,
+    learning.forget,
     models.generate,
     models.bench,
     models.check,

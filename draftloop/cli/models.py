@@ -22,6 +22,9 @@ def serve(
     port: Annotated[int | None, Option(help="8000 by default.")] = None,
     host: Annotated[str | None, Option(help="Loopback by default.")] = None,
     replicas: Annotated[str | None, Option(help="N, or MIN:MAX to autoscale.")] = None,
+    capture: Annotated[bool, Option("--capture", help="Store requests, to retrain on.")] = False,
+    learn: Annotated[bool, Option("--learn", help="Capture, retrain and roll out.")] = False,
+    api_key: Annotated[list[str] | None, Option(help="Serve only those who send it.")] = None,
     route: o.Route = None,
     home: o.Home = None,
     files: o.Files = None,
@@ -30,7 +33,9 @@ def serve(
     """Serve an OpenAI-compatible API, and swap in each new champion."""
     flags = {"target": target, "drafter": drafter, "route": route}
     listening = {"serve.port": port, "serve.host": host, "serve.replicas": replicas}
-    serve_until_stopped(o.configure(home, files, sets, flags | listening))
+    keys = {"serve.keys": [{"key": key} for key in api_key] if api_key else None}
+    learning = {"serve.capture": capture or None, "serve.learn": learn or None}
+    serve_until_stopped(o.configure(home, files, sets, flags | listening | keys | learning))
 
 
 def serve_until_stopped(config: Config) -> None:

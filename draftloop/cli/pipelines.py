@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from draftloop.cli import options as o
+from draftloop.cli.learning import print_retrained, retrain_until_stopped
 from draftloop.cli.models import print_bench, serve_until_stopped
 from draftloop.cli.output import print_json, print_table
 from draftloop.errors import UserError
@@ -62,11 +63,13 @@ def run(
     config = o.configure(home, [pipeline, *(files or [])], sets, {"target": target})
     if not config.steps:
         raise UserError(f"{pipeline}: it lists no steps. Add, for example, steps: [distill].")
-    if "serve" in config.steps[:-1]:
-        raise UserError(f"{pipeline}: serve never ends, so it must be the last step.")
+    endless = {"serve", "retrain"} if config.learn.every_seconds else {"serve"}
+    for step in endless.intersection(config.steps[:-1]):
+        raise UserError(f"{pipeline}: {step} never ends, so it must be the last step.")
     from draftloop.data.prompts import read_prompts
     from draftloop.loop.bench import bench
     from draftloop.loop.distill import distill
+    from draftloop.loop.learner import retrain
 
     # A later step's bad input should not come to light after an hour of training.
     if "serve" in config.steps:
@@ -75,12 +78,15 @@ def run(
         list(read_prompts(config.bench.prompts, config.bench.limit, "bench.prompts"))
 
     steps: dict[str, Any] = {"distill": (distill, _print_distilled), "bench": (bench, print_bench)}
+    steps["retrain"] = retrain, print_retrained
     results = []
-    for step in (step for step in config.steps if step != "serve"):
+    for step in (step for step in config.steps if step not in endless):
         perform, show = steps[step]
         results.append({"step": step, "result": perform(config)})
         if not as_json:
             show(results[-1]["result"])
+    if config.steps[-1] == "retrain" and "retrain" in endless:
+        retrain_until_stopped(config, as_json)
     if as_json:
         print_json(results)
     if "serve" in config.steps:
@@ -90,25 +96,31 @@ def run(
 def demo(
     as_json: o.Json = False, home: o.Home = None, files: o.Files = None, sets: o.Sets = None
 ) -> None:
-    """Distill a drafter for a small model, serve it, and swap it in under traffic."""
+    """Distill a drafter for a small model, serve it, swap it in, and let it learn."""
     from draftloop.demo.story import RECIPE, tell
 
     report = tell(o.configure(home, [RECIPE, *(files or [])], sets, {}))
     if as_json:
         print_json(report)
     else:
+        stages = {
+            "Before: lookup": report.before,
+            "Distilled": report.after,
+            "Retrained": report.learned,
+        }
         print_table(
             ("", "Tokens/s", "Plain beside it", "Speed-up", "Tokens/step", "Same text"),
             [
                 (name, x.tokens_per_second, x.plain_tokens_per_second, x.speedup,
                  x.tokens_per_step, x.identical)
-                for name, x in (("Before: lookup", report.before), ("After: eagle3", report.after))
+                for name, x in stages.items() if x
             ],
         )  # fmt: skip
         same = "the same as" if report.identical else "NOT the same as"
         print(
             f"\nThe drafter was swapped in under {report.requests_during_swap} streamed requests. "
             f"Every text was {same} plain decoding's.\n"
+            f"Its learning from traffic {report.learning}.\n"
             f"See its training: draftloop ui --home {report.home}"
         )
     raise Exit(0 if report.identical else 1)

@@ -16,6 +16,7 @@ from draftloop.config import Config
 from draftloop.errors import UserError
 from draftloop.network import check_port, url
 from draftloop.progress import console
+from draftloop.registry.standing import PINNED
 from draftloop.registry.store import NO_TELEMETRY, Store
 from draftloop.registry.versions import Route, find_routes
 
@@ -45,6 +46,7 @@ def status(
 
 def promote(
     version: Annotated[int, Argument(help="A number from draftloop status.")],
+    pin: Annotated[bool, Option("--pin", help="Stop the loop until the next promote.")] = False,
     target: o.Target = None,
     route: o.Route = None,
     as_json: o.Json = False,
@@ -56,7 +58,9 @@ def promote(
     config = o.configure(home, files, sets, {"target": target, "route": route})
     found = _only_route(config)
     _check(version, found, config)
-    found.promote(version)
+    with found.store.writing():
+        found.promote(version)
+        found.set_alias(PINNED, version if pin else None)
     _report(found, version, as_json)
 
 
@@ -76,7 +80,11 @@ def rollback(
         _check(previous, found, config)
     except UserError as error:
         raise UserError(f"{error} To go further back, promote an earlier version.") from error
-    _report(found, found.rollback(), as_json)
+    with found.store.writing():
+        version = found.rollback()
+        if found.standing().pinned:
+            found.set_alias(PINNED, version)
+    _report(found, version, as_json)
 
 
 def _only_route(config: Config) -> Route:

@@ -8,6 +8,7 @@ from draftloop.drafters.base import Lesson
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.engine.request import Request
+from draftloop.models.target import Target
 
 
 def answer(
@@ -23,24 +24,33 @@ def answer(
             yield request
 
     for request in engine.run(requests()):
-        yield indices.pop(request), _lesson(engine, request, request.text, request.prompt_length)
+        yield indices.pop(request), lesson_of(engine.target, request)
 
 
 def reread(engine: Engine, text: list[int], prompt_length: int, taps: Sequence[int]) -> Lesson:
     """The lesson of a text that is already written."""
     [request] = engine.run([_recording(engine, text[:-1], Sampling(max_tokens=1), taps)])
-    return _lesson(engine, request, text, prompt_length)
+    return _lesson(engine.target, request, text, prompt_length)
+
+
+def recorded_boundaries(target: Target, taps: Sequence[int]) -> tuple[int, ...]:
+    """What a request must record, to become a lesson with these taps."""
+    return (*taps, target.shape.layers)
+
+
+def lesson_of(target: Target, request: Request) -> Lesson:
+    return _lesson(target, request, request.text, request.prompt_length)
 
 
 def _recording(
     engine: Engine, prompt: list[int], sampling: Sampling, taps: Sequence[int]
 ) -> Request:
-    return engine.request(prompt, sampling, None, record=(*taps, engine.target.shape.layers))
+    return engine.request(prompt, sampling, None, record=recorded_boundaries(engine.target, taps))
 
 
-def _lesson(engine: Engine, request: Request, text: list[int], prompt_length: int) -> Lesson:
+def _lesson(target: Target, request: Request, text: list[int], prompt_length: int) -> Lesson:
     states = request.recorded
     assert states is not None
-    hidden = engine.target.head_input(states[prompt_length - 1 :, -1])
+    hidden = target.head_input(states[prompt_length - 1 :, -1])
     taps = states[:, :-1].to("cpu", torch.bfloat16).contiguous()
     return Lesson(text, prompt_length, taps, hidden.to("cpu", torch.bfloat16))

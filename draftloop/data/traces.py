@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 from draftloop.errors import UserError
 from draftloop.files import replacing
 
-FORMAT = 1
+FORMAT = 2
+_READABLE = ("1", "2")  # format 1 lacks the last four columns
 _FORMAT_KEY = b"draftloop.traces"
 _SCHEMA = pa.schema(
     {
@@ -24,6 +25,10 @@ _SCHEMA = pa.schema(
         "drafter_version": pa.int32(),
         "accepted": pa.list_(pa.int16()),
         "created": pa.float64(),
+        "id": pa.string(),
+        "user": pa.string(),
+        "arm": pa.string(),
+        "passes": pa.float64(),
     },
     metadata={_FORMAT_KEY: str(FORMAT)},
 )
@@ -38,6 +43,14 @@ class Trace:
     drafter_version: int | None = None
     accepted: list[int] = field(default_factory=list)  # drafts kept per step, if any were made
     created: float = field(default_factory=time.time)
+    id: str | None = None
+    user: str | None = None  # a hash
+    arm: str | None = None  # champion, challenger or previous
+    passes: float | None = None  # the decoding time, drafting included, in plain passes
+
+
+class DamagedTraces(UserError):
+    pass
 
 
 def split_key(prompt: Sequence[int]) -> float:
@@ -47,7 +60,7 @@ def split_key(prompt: Sequence[int]) -> float:
 
 
 def write_traces(path: Path, traces: Sequence[Trace]) -> None:
-    table = pa.Table.from_pylist([asdict(trace) for trace in traces], _SCHEMA)
+    table = pa.Table.from_pylist([vars(trace) for trace in traces], _SCHEMA)
     with replacing(path) as scratch:
         pq.write_table(table, scratch, compression="zstd")
 
@@ -55,9 +68,11 @@ def write_traces(path: Path, traces: Sequence[Trace]) -> None:
 def read_traces(path: Path) -> list[Trace]:
     try:
         table = pq.ParquetFile(path).read()
-    except pa.ArrowException as error:
-        raise UserError(f"{path}: damaged traces ({error}). Delete the file.") from error
+    except (pa.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):  # the system's fault, not the content's
+            raise
+        raise DamagedTraces(f"{path}: damaged traces ({error}). Delete the file.") from error
     found = (table.schema.metadata or {}).get(_FORMAT_KEY, b"none").decode()
-    if found != str(FORMAT):
-        raise UserError(f"{path}: trace format {found}, but this release reads format {FORMAT}.")
+    if found not in _READABLE:
+        raise UserError(f"{path}: trace format {found}, but this release reads up to {FORMAT}.")
     return [Trace(**row) for row in table.to_pylist()]

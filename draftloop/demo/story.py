@@ -1,12 +1,14 @@
-"""The whole story: distill, serve, measure, swap under traffic, measure again."""
+"""The whole story: distill, serve, measure, swap under traffic, learn from traffic."""
 
 import shutil
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from itertools import cycle
+from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,10 @@ from draftloop.data.prompts import Prompt, read_prompts
 from draftloop.errors import UserError
 from draftloop.files import make_home
 from draftloop.loop.distill import distill
+from draftloop.loop.learner import Student
 from draftloop.network import free_port
 from draftloop.progress import console, progress
+from draftloop.registry.resolve import open_target
 from draftloop.registry.store import Store
 from draftloop.registry.versions import Route
 from draftloop.serve.app import serving
@@ -53,6 +57,8 @@ class Report:
     requests_during_swap: int
     identical: bool
     home: str
+    learned: Comparison | None  # if the retrained version became champion
+    learning: str
 
 
 class Traffic:
@@ -68,7 +74,7 @@ class Traffic:
         self.stopped = threading.Event()
         self._plain: dict[str, str] = {}  # plain decoding's text, by prompt
 
-    def ask(self, prompt: Prompt, speculation: bool = True) -> Answer:
+    def ask(self, prompt: Prompt, speculation: bool = True, store: bool = False) -> Answer:
         messages: Any = prompt.messages
         stream = self._client.chat.completions.create(
             model=self._model,
@@ -77,6 +83,7 @@ class Traffic:
             max_completion_tokens=self._max_tokens,
             stream=True,
             stream_options={"include_usage": True},
+            store=store,
             extra_body={"speculation": speculation},
         )
         chunks, times = zip(*((chunk, time.perf_counter()) for chunk in stream), strict=True)
@@ -97,6 +104,11 @@ class Traffic:
         same = [x.text for x in plain] == [x.text for x in fast]
         return Comparison(_speed(fast), _speed(plain), _speed(fast) / _speed(plain), per_step, same)
 
+    def crowd(self, prompts: list[Prompt], streams: int) -> Iterator[Answer]:
+        """Live traffic, which the endpoint may keep."""
+        with ThreadPoolExecutor(streams) as clients:
+            yield from clients.map(partial(self.ask, store=True), prompts)
+
     def until(self, version: int) -> list[bool]:
         """Keep asking until `version` answers. Returns whether each text was plain decoding's."""
         same, deadline = [], time.monotonic() + _SWAP_SECONDS
@@ -115,7 +127,7 @@ def _speed(answers: list[Answer]) -> float:
 
 
 def tell(config: Config) -> Report:
-    config, unseen = _own_stage(config)
+    config, live, unseen = _own_stage(config)
     try:
         console.print(f"1. Distilling a drafter for {config.target}.")
         version = distill(config, promote=False).version
@@ -130,8 +142,33 @@ def tell(config: Config) -> Report:
         console.print(f"3. Promoting version {version} while two clients stream.")
         during = _swap(traffic, Route(Store(config), config.need_target(), config.route), version)
         after = traffic.compare("Measuring after")
-    identical = before.identical and after.identical and all(during)
-    return Report(before, after, len(during), identical, str(config.home))
+        console.print(f"4. Learning from {len(live)} more requests.")
+        learning, crowned = _learn(config, traffic, live)
+        learned = traffic.compare("Measuring again") if crowned else None
+    identical = all(x.identical for x in (before, after, learned) if x) and all(during)
+    return Report(before, after, len(during), identical, str(config.home), learned, learning)
+
+
+def _learn(config: Config, traffic: Traffic, live: list[Prompt]) -> tuple[str, bool]:
+    """What `serve --learn` does by itself, a step at a time. Returns how it went."""
+    student, settle = Student(config, *open_target(config)), 2 * config.serve.poll_seconds
+    with progress("Answering", len(live)) as update:
+        for done, _ in enumerate(traffic.crowd(live, config.engine.max_requests), 1):
+            update(done)
+    time.sleep(2 * config.capture.flush_seconds)
+    console.print("Retraining.")
+    result = student.retrain("demo")
+    if not result.challenger:
+        return f"ended at the gate ({result.decision})", False
+    console.print(f"Version {result.version} has passed the gate, and serves a share of requests.")
+    again = cycle(live)
+    while student.route.standing().challenger:
+        list(traffic.crowd(list(islice(again, 32)), streams=16))
+        student.roll_out()
+    crowned = student.route.champion() == result.version
+    time.sleep(settle)
+    story = student.route.facts(result.version or 0)["rollout"]
+    return f"ended with version {result.version} {story}", crowned
 
 
 def _swap(traffic: Traffic, route: Route, version: int) -> list[bool]:
@@ -145,7 +182,7 @@ def _swap(traffic: Traffic, route: Route, version: int) -> list[bool]:
             traffic.stopped.set()
 
 
-def _own_stage(config: Config) -> tuple[Config, list[Prompt]]:
+def _own_stage(config: Config) -> tuple[Config, list[Prompt], list[Prompt]]:
     """A new home and a free port, so that the demo touches nothing of the user's."""
     source = config.distill.prompts or str(PROMPTS)
     prompts = list(read_prompts(source))
@@ -156,5 +193,6 @@ def _own_stage(config: Config) -> tuple[Config, list[Prompt]]:
     values["home"] = tempfile.mkdtemp(prefix="demo-", dir=make_home(config.home))
     values["registry"]["uri"] = None
     values["distill"] |= {"prompts": source, "limit": trained}
-    values["serve"]["port"] = free_port()
-    return Config.checked(values), prompts[-config.bench.limit :]
+    values["serve"] |= {"port": free_port(), "capture": True}
+    unseen = len(prompts) - config.bench.limit
+    return Config.checked(values), prompts[trained:unseen], prompts[unseen:]

@@ -12,6 +12,7 @@ from draftloop.models.target import Target
 from draftloop.settings import Settings
 
 Metrics = dict[str, float]
+_USUAL_PASSES = 3  # of a drafter, per step
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,23 @@ class Drafter(Block):
         """A starting point for training on `lessons`, which may be read more than once."""
         return cls(target, config)
 
-    def forward(self, lessons: Sequence[Lesson]) -> tuple[Tensor, Metrics]:
-        """The loss on a batch. Trainable kinds only."""
+    def continued(self, config: Any, lessons: Iterable[Lesson]) -> "Drafter":
+        """A copy to go on training on `lessons`, within the limits of the recipe's `config`."""
+        copy = type(self)(self.target, self.config)
+        copy.load_tensors(self.tensors())
+        return copy
+
+    def step_cost(self) -> float:
+        """One step's drafting, in passes of the target, guessed from the weights that it reads."""
+        own = sum(weight.numel() for weight in self.parameters())
+        return _USUAL_PASSES * own / self.target.shape.weights_read
+
+    def forward(self, lessons: Sequence[Lesson], focus: float = 0.0) -> tuple[Tensor, Metrics]:
+        """The loss on a batch. Trainable kinds only.
+
+        `focus` is the share of weight taken from positions that the drafter already gets right.
+        At 1 it learns from rejections alone, as in Online Speculative Decoding (Liu et al., 2023).
+        """
         raise NotImplementedError
 
     def tensors(self) -> dict[str, Tensor]:

@@ -22,7 +22,7 @@ from draftloop.drafters.base import Drafter, Lesson, Metrics, Verified
 from draftloop.drafters.growth import Growth
 from draftloop.drafters.tree import ROOT, Budget, Tree
 from draftloop.drafters.unrolled import UnrolledAttention
-from draftloop.drafters.vocabulary import Candidates, frequent_tokens
+from draftloop.drafters.vocabulary import Candidates, answer_counts, frequent_tokens
 from draftloop.errors import UserError
 from draftloop.kernels.reference import Kernels
 from draftloop.kernels.rows import Rows, Segment
@@ -238,10 +238,7 @@ class Eagle3(Drafter):
 
     @classmethod
     def untrained(cls, target: Target, config: Config, lessons: Iterable[Lesson]) -> Self:
-        counts = torch.zeros(target.shape.vocab, dtype=torch.int64)
-        for lesson in lessons:
-            answer = torch.tensor(lesson.text[lesson.prompt_length :])
-            counts += answer.bincount(minlength=len(counts))
+        counts = answer_counts(lessons, target.shape.vocab)
         tokens = frequent_tokens(counts, config.vocab_coverage, config.vocab_size)
         drafter = cls(
             target, replace(config, vocab_size=len(tokens), taps=cls.taps_for(target.shape, config))
@@ -258,7 +255,22 @@ class Eagle3(Drafter):
             drafter.copy_head.bias.copy_(torch.linspace(1, 5, config.longest_match + 1))
         return drafter
 
-    def forward(self, lessons: Sequence[Lesson]) -> tuple[Tensor, Metrics]:
+    @torch.no_grad()
+    def continued(self, config: Config, lessons: Iterable[Lesson]) -> Self:
+        """It keeps its vocabulary, and adds to it. The head is frozen, so nothing else changes."""
+        counts = answer_counts(lessons, self.target.shape.vocab)
+        wanted = frequent_tokens(counts, config.vocab_coverage, config.vocab_size)
+        wanted = wanted[~self.t2d.cpu()[wanted] & (counts[wanted] > 0)]
+        room = max(0, config.vocab_size - len(self._vocabulary))
+        added = wanted[counts[wanted].argsort(descending=True, stable=True)[:room]]
+        tokens = torch.cat([torch.from_numpy(self._vocabulary), added]).sort().values
+        copy = type(self)(self.target, replace(self.config, vocab_size=len(tokens)))
+        copy._set_vocabulary(tokens)
+        rows = {name: copy.state_dict()[name] for name in ("lm_head.weight", "d2t", "t2d")}
+        copy.load_state_dict(self.state_dict() | rows)
+        return copy
+
+    def forward(self, lessons: Sequence[Lesson], focus: float = 0.0) -> tuple[Tensor, Metrics]:
         """Cross-entropy to the target's distribution, over every unrolled step."""
         candidates = [self.answer_candidates(lesson) for lesson in lessons]
         with torch.no_grad():
@@ -266,11 +278,11 @@ class Eagle3(Drafter):
         losses, metrics = [], {}
         for step, scores in enumerate(self.unroll(lessons, candidates)):
             pairs = [(logits, p[step:]) for logits, p in zip(scores, teachers, strict=True)]
-            rows = max(1, sum(len(p) for _, p in pairs))
-            parts = [F.cross_entropy(logits, p, reduction="sum") for logits, p in pairs]
-            losses.append(torch.stack(parts).sum() / rows)
-            right = sum((logits.max(1).indices == p.max(1).indices).sum() for logits, p in pairs)
-            metrics[f"accuracy_{step + 1}"] = float(right) / rows
+            each = torch.cat([F.cross_entropy(logits, p, reduction="none") for logits, p in pairs])
+            right = torch.cat([logits.max(1).indices == p.max(1).indices for logits, p in pairs])
+            shares = 1 - focus * right
+            losses.append(each @ shares / shares.sum().clamp(min=1))
+            metrics[f"accuracy_{step + 1}"] = float(right.sum()) / max(1, len(right))
         weights = self.config.unroll_decay ** torch.arange(len(losses), device=self.d2t.device)
         return torch.stack(losses) @ weights / weights.sum(), metrics
 

@@ -1,15 +1,23 @@
 """The tokens that a drafter can propose: a fixed frequent set, and the request's own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from draftloop.drafters.base import Lesson
 from draftloop.drafters.lookup import match_lengths
 
 IMPOSSIBLE = -1e4  # a logit; finite, so that a weight of zero cancels it
+
+
+def answer_counts(lessons: Iterable[Lesson], vocab: int) -> Tensor:
+    counts = torch.zeros(vocab, dtype=torch.int64)
+    for lesson in lessons:
+        counts += torch.tensor(lesson.text[lesson.prompt_length :]).bincount(minlength=vocab)
+    return counts
 
 
 def frequent_tokens(counts: Tensor, coverage: float, limit: int) -> Tensor:

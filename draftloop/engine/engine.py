@@ -12,7 +12,7 @@ import torch
 from draftloop.drafters.base import Drafter
 from draftloop.drafters.tree import Budget, Draw, Tree
 from draftloop.engine import drafting
-from draftloop.engine.budget.base import FixedBudget, Group, Timing, Work, groups
+from draftloop.engine.budget.base import FixedBudget, Group, Timing, Work, charge, groups
 from draftloop.engine.budget.measured import MeasuredBudget
 from draftloop.engine.capacity import MOST_NODES, capacity
 from draftloop.engine.config import EngineConfig
@@ -109,12 +109,15 @@ class Engine:
         drafter: Drafter | None,
         **options: Any,
     ) -> list[Request]:
-        """A request for each of the `n` answers. Only the first scores the prompt."""
+        """A request for each of the `n` answers. Only the first scores the prompt, and records."""
         others = replace(sampling, prompt_logprobs=None)
-        return [
-            self.request(prompt, others if choice else sampling, drafter, choice=choice, **options)
-            for choice in range(sampling.n)
+        first = self.request(prompt, sampling, drafter, **options)
+        rest = [
+            self.request(prompt, others, drafter, choice=n, **options) for n in range(1, sampling.n)
         ]
+        for request in rest:
+            request.record = ()  # it keeps the taps that make it share the first one's pages
+        return [first, *rest]
 
     def warm_up(self, drafter: Drafter | None) -> None:
         """Compile and touch what a request needs, so that the first one does not pay for it."""
@@ -165,7 +168,7 @@ class Engine:
         self.target.kernels.wait()
         timing.target = self._clock() - start
 
-        self._budget.learn(layout.walks, timing)
+        charge(layout.walks, timing, stretch=self._budget.learn(layout.walks, timing))
         for request in layout.walks:
             if request.finish_reason:
                 if request.record:
@@ -199,6 +202,7 @@ class Engine:
         trees = drafting.propose(group.drafter, budgets)
         timing.catching_up[group] = caught_up - start
         timing.drafting[group] = self._clock() - caught_up
+        timing.asked[group] = list(budgets)
         return trees
 
     def _fit(self, request: Request, budget: Budget, group: Group, sharing: int) -> Budget:

@@ -49,6 +49,7 @@ class Request:
     observed: int = 0  # positions whose taps `draft_state` has seen
     drafter_failed: bool = False
     drafted: int = 0
+    drafting_passes: float = 0.0  # what its drafts cost, in plain passes of the target
     accepted: list[int] = field(default_factory=list)  # drafts kept, per pass after the prefill
 
     def __post_init__(self) -> None:

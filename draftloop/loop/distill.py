@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from draftloop import cluster
 from draftloop.config import Config
 from draftloop.data.lessons import Lessons, split, trim_cache
-from draftloop.drafters.base import Drafter, Metrics
+from draftloop.drafters.base import Metrics
 from draftloop.engine.replay import Acceptance, acceptance_by_position, tokens_per_step
 from draftloop.errors import UserError
 from draftloop.files import make_home, remove_partial_files
@@ -23,11 +23,11 @@ from draftloop.loop.gate import Decision, gate
 from draftloop.loop.generate import generate
 from draftloop.loop.score import Scorer
 from draftloop.models.target import Target
-from draftloop.progress import console, progress
+from draftloop.progress import progress
 from draftloop.registry.checkpoint import load_drafter
-from draftloop.registry.resolve import load_version, open_target
+from draftloop.registry.resolve import open_target, usable_version
 from draftloop.registry.runs import Run, open_run
-from draftloop.registry.versions import Route, Unreachable
+from draftloop.registry.versions import Route
 from draftloop.resources import Resources, share, within
 from draftloop.train.ray_train import train
 from draftloop.train.trainer import drafter_kind, total_steps
@@ -138,9 +138,9 @@ def _train(config: Config, lessons: Lessons, folder: Path, resources: Resources,
 def _judge(candidate: Path, scorer: Scorer, route: Route) -> Verdict:
     answers = scorer.score(load_drafter(candidate, scorer.target), "Scoring")
     rival = route.champion()
-    champion = None if rival is None else _usable(rival, scorer.target, route)
+    champion = None if rival is None else usable_version(rival, scorer.target, route)
     theirs = None if champion is None else scorer.score(champion, "Scoring the champion")
-    return Verdict(answers, scorer.budget, rival, gate(answers, theirs))
+    return Verdict(answers, scorer.budget.nodes, rival, gate(answers, theirs))
 
 
 def _register(
@@ -181,13 +181,3 @@ def _register(
         acceptance_by_position=by_position,
         run_id=run.id,
     )
-
-
-def _usable(version: int, target: Target, route: Route) -> Drafter | None:
-    try:
-        return load_version(version, target, route)
-    except Unreachable:
-        raise
-    except UserError as error:
-        console.print(f"The champion is not compared. {error}")
-        return None

@@ -16,22 +16,25 @@ from draftloop.progress import progress
 _MOST_ANSWERS = 256  # more would add time, not knowledge
 
 
-class Scorer:
-    """Scores at a fixed budget, so that versions compare, of about what one stream gets."""
+def scoring_budget(target: Target, config: EngineConfig) -> Budget:
+    """Fixed, so that versions compare, and about what one stream gets."""
+    return Budget(config.budget or target.kernels.cheap_rows - 1, branches=config.branches)
 
+
+class Scorer:
     def __init__(
         self, target: Target, config: EngineConfig, held_out: Lessons, taps: tuple[int, ...]
     ) -> None:
         self.target = target
-        self.budget = config.budget or target.kernels.cheap_rows - 1
+        self.budget = scoring_budget(target, config)
         self._config, self._held_out, self._taps = config, held_out, taps
 
     def score(self, drafter: Drafter, title: str) -> list[Acceptance]:
         drafter.pack(self.target.kernels)
-        answers, budget = [], Budget(self.budget, branches=self._config.branches)
+        answers = []
         with progress(title, min(len(self._held_out), _MOST_ANSWERS)) as update:
             for lesson in self._lessons(drafter.taps):
-                answers.append(replay(drafter, lesson, budget))
+                answers.append(replay(drafter, lesson, self.budget))
                 update(len(answers))
         return answers
 

@@ -36,6 +36,12 @@ class Shape:
     def sizes(self) -> Sizes:
         return Sizes(self.hidden, self.intermediate, self.heads, self.kv_heads, self.head_dim)
 
+    @property
+    def weights_read(self) -> int:
+        """By one pass: the layers and the head."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        return self.hidden * (self.layers * (attention + 3 * self.intermediate) + self.vocab)
+
     def plain(self) -> "Shape":
         """With Llama's attention, which is what drafters' checkpoints have."""
         return replace(self, qkv_bias=False, out_bias=False, head_norms=False)

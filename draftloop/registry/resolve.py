@@ -1,5 +1,6 @@
 """From what a user calls a drafter to one that is ready to draft."""
 
+import logging
 from pathlib import Path
 
 from draftloop.config import Config
@@ -10,7 +11,9 @@ from draftloop.models.source import Source
 from draftloop.models.target import Target
 from draftloop.registry.checkpoint import load_drafter
 from draftloop.registry.store import Store
-from draftloop.registry.versions import CHAMPION, Route
+from draftloop.registry.versions import CHAMPION, Route, Unreachable
+
+log = logging.getLogger(__name__)
 
 FALLBACK = "lookup"  # what `champion` means while there is none
 
@@ -26,6 +29,7 @@ def resolve_drafter(name: str, target: Target, route: Route) -> Drafter | None:
     if name == "none":
         return None
     if name == CHAMPION:
+        route = route if route.champion() else route.sibling("default")
         name = str(route.champion() or FALLBACK)
     if name.isdecimal():
         drafter = load_version(int(name), target, route)
@@ -41,6 +45,17 @@ def resolve_drafter(name: str, target: Target, route: Route) -> Drafter | None:
         )
     drafter.pack(target.kernels)
     return drafter
+
+
+def usable_version(version: int, target: Target, route: Route) -> Drafter | None:
+    """None, with a warning, for one that replicas would refuse."""
+    try:
+        return load_version(version, target, route)
+    except Unreachable:
+        raise
+    except UserError as error:
+        log.warning("The champion is not compared. %s", error)
+        return None
 
 
 def load_version(version: int, target: Target, route: Route) -> Drafter:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,10 @@ class Run:
         self.id = run_id
         self._store = store
 
-    def log(self, metrics: Mapping[str, float], step: int = 0) -> None:
+    def log(self, metrics: Mapping[str, float], step: int = 0, when: float | None = None) -> None:
         from mlflow.entities import Metric  # the store has set MLflow up by now
 
-        now = int(time.time() * 1000)
+        now = int((when or time.time()) * 1000)
         points = [Metric(name, value, now, step) for name, value in metrics.items()]
         with self._store.writing():
             self._store.client.log_batch(self.id, points)
@@ -40,6 +40,15 @@ def open_run(route: Route, name: str, parameters: Mapping[str, Any], marker: Pat
     finally:
         with store.writing():
             store.client.set_terminated(run_id, status)
+
+
+def close_abandoned_run(store: Store, marker: Path) -> None:
+    """That of a process which was killed, and which nobody will resume."""
+    if marker.exists():
+        with store.writing(), suppress(Exception):  # it may have been deleted since
+            if store.client.get_run(marker.read_text()).info.status == "RUNNING":
+                store.client.set_terminated(marker.read_text(), "KILLED")
+        marker.unlink()
 
 
 def _experiment(store: Store, name: str) -> str:

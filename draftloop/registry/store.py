@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
@@ -42,6 +41,7 @@ def model_name(target: str, route: str) -> str:
 class Store:
     def __init__(self, config: Config) -> None:
         self.home = config.home
+        self._client: MlflowClient | None = None
         self._database = None if config.registry.uri else self.home / "mlflow.db"
         self.uri = config.registry.uri or f"sqlite:///{quote(str(self._database))}"
 
@@ -63,8 +63,14 @@ class Store:
         with FileLock(make_home(self.home) / "registry.lock", is_singleton=True), uninterrupted():
             yield
 
-    @cached_property
+    @property
     def client(self) -> "MlflowClient":
+        # Not a cached_property: in Python 3.11 that holds a lock, which could cross with `writing`.
+        if self._client is None:
+            self._client = self._connect()
+        return self._client
+
+    def _connect(self) -> "MlflowClient":
         for name, value in (NO_TELEMETRY | _NO_BARS).items():
             os.environ.setdefault(name, value)
         from mlflow import MlflowClient

@@ -4,17 +4,16 @@ import json
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from draftloop.errors import UserError
+from draftloop.registry.standing import CHAMPION, TAG, Standing, Trial
 from draftloop.registry.store import Store, model_name, target_name
 
 FORMAT = 1
-CHAMPION = "champion"
-_TAG = "draftloop."
-_HISTORY = _TAG + "champions"  # oldest first, as JSON
+_HISTORY = TAG + "champions"  # oldest first, as JSON
 _HISTORY_LENGTH = 100
 _ARTIFACT = "drafter"
 
@@ -46,15 +45,34 @@ class Route:
         model = self._model()
         return int(model.aliases[CHAMPION]) if model and CHAMPION in model.aliases else None
 
+    def sibling(self, route: str) -> "Route":
+        return Route(self.store, self.target, route)
+
+    def standing(self) -> Standing:
+        return Standing.of(model) if (model := self._model()) else Standing()
+
+    def all_facts(self) -> dict[int, dict[str, str]]:
+        """Each version's tags, without their prefix."""
+        if self._model() is None:
+            return {}
+        found = _all_pages(self.store.client.search_model_versions, f"name='{self.name}'")
+        return {int(x.version): {k.removeprefix(TAG): v for k, v in x.tags.items()} for x in found}
+
+    def facts(self, version: int) -> dict[str, str]:
+        """Empty for a version that has been deleted."""
+        return self.all_facts().get(version, {})
+
     def versions(self) -> list[Version]:
         model = self._model()
         if model is None:
             return []
         versions = []
         for entry in _all_pages(self.store.client.search_model_versions, f"name='{self.name}'"):
-            number, score = int(entry.version), entry.tags.get(_TAG + "tokens_per_step")
+            number, score = int(entry.version), entry.tags.get(TAG + "tokens_per_step")
             aliases = sorted(alias for alias, held in model.aliases.items() if int(held) == number)
-            kind, decision = entry.tags.get(_TAG + "kind"), entry.tags.get(_TAG + "decision")
+            kind, decision = entry.tags.get(TAG + "kind"), entry.tags.get(TAG + "decision")
+            if rollout := entry.tags.get(TAG + "rollout"):
+                decision = f"{decision}; {rollout}"
             score = None if score is None else float(score)
             versions.append(
                 Version(self.target, self.route, number, kind, aliases, score, decision)
@@ -95,6 +113,49 @@ class Route:
         with self.store.writing():
             self._crown([*self._earlier_champions(version), version])
 
+    def depose(self, successor: int | None) -> None:
+        """Replace the champion, so that no rollback returns to it."""
+        with self.store.writing():
+            deposed = self.champion()
+            earlier = [v for v in self._earlier_champions(deposed) if v != successor]
+            if successor in self.all_facts():
+                self._crown([*earlier, int(successor or 0)])
+            else:
+                self.set_alias(CHAMPION, None)
+                self.store.client.set_registered_model_tag(self.name, _HISTORY, json.dumps(earlier))
+
+    def champions(self) -> list[int]:
+        """Oldest first."""
+        return self._earlier_champions(None)
+
+    def set_alias(self, alias: str, version: int | None) -> None:
+        with self.store.writing():
+            if version is not None:
+                self.store.client.set_registered_model_alias(self.name, alias, str(version))
+            elif alias in self._model().aliases:
+                self.store.client.delete_registered_model_alias(self.name, alias)
+
+    def set_trial(self, name: str, trial: Trial | None) -> None:
+        with self.store.writing():
+            text = "" if trial is None else json.dumps(asdict(trial))
+            self.store.client.set_registered_model_tag(self.name, TAG + name, text)
+
+    def note(self, version: int, facts: Mapping[str, Any]) -> None:
+        with self.store.writing():
+            for key, value in _tags(facts).items() if version in self.all_facts() else ():
+                self.store.client.set_model_version_tag(self.name, str(version), key, value)
+
+    def delete(self, version: int) -> None:
+        """The version and its weights. Its run stays, with its curves and numbers."""
+        client = self.store.client
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+        with self.store.writing():
+            run_id = client.get_model_version(self.name, str(version)).run_id
+            client.delete_model_version(self.name, str(version))
+            files = str(client.get_run(str(run_id)).info.artifact_uri)
+            get_artifact_repository(files, self.store.uri).delete_artifacts(_ARTIFACT)
+
     def previous_champion(self) -> int:
         earlier = self._earlier_champions(self.champion())
         if not earlier:
@@ -130,9 +191,13 @@ class Route:
             if getattr(error, "error_code", None) == "RESOURCE_DOES_NOT_EXIST":
                 return None
             raise
-        if (found := model.tags.get(_TAG + "format")) != str(FORMAT):
-            raise UserError(f"{self.name}: registry format {found}; this release reads {FORMAT}.")
-        return model
+        return _readable(model)
+
+
+def _readable(model: Any) -> Any:
+    if (found := model.tags.get(TAG + "format")) != str(FORMAT):
+        raise UserError(f"{model.name}: registry format {found}; this release reads {FORMAT}.")
+    return model
 
 
 class Unreachable(UserError):
@@ -143,9 +208,9 @@ def find_routes(store: Store, target: str | None = None, route: str | None = Non
     if not store.exists:
         return []
     routes = [
-        Route(store, model.tags[_TAG + "target"], model.tags[_TAG + "route"])
+        Route(store, model.tags[TAG + "target"], model.tags[TAG + "route"])
         for model in _all_pages(store.client.search_registered_models, None)
-        if _TAG + "target" in model.tags
+        if TAG + "target" in model.tags
     ]
     target = target and target_name(target)
     return [
@@ -153,8 +218,20 @@ def find_routes(store: Store, target: str | None = None, route: str | None = Non
     ]
 
 
+def standings(store: Store, target: str) -> dict[str, Standing]:
+    """Those of all a target's routes, in one call to the registry."""
+    if not store.exists:
+        return {}
+    query = f"name LIKE '{model_name(target, '')}%'"
+    return {
+        model.tags[TAG + "route"]: Standing.of(_readable(model))
+        for model in _all_pages(store.client.search_registered_models, query)
+        if model.name == model_name(target, model.tags.get(TAG + "route", ""))
+    }
+
+
 def _tags(facts: Mapping[str, Any]) -> dict[str, str]:
-    return {_TAG + key: str(value) for key, value in facts.items() if value is not None}
+    return {TAG + key: str(value) for key, value in facts.items() if value is not None}
 
 
 def _all_pages(search: Any, query: str | None) -> Iterator[Any]:

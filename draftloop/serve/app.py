@@ -12,12 +12,15 @@ from draftloop import cluster
 from draftloop.config import Config
 from draftloop.engine.capacity import context_length, memory_share
 from draftloop.errors import UserError
+from draftloop.loop.learner import Learner
 from draftloop.network import check_port, url
+from draftloop.notices import log_to_file
 from draftloop.registry.resolve import open_target, resolve_drafter
 from draftloop.registry.versions import CHAMPION
 from draftloop.resources import share
 from draftloop.serve.endpoint import Endpoint, build_api
 from draftloop.serve.loopback import confine_replica_port
+from draftloop.train.trainer import drafter_kind
 
 _APP = "draftloop"
 _QUEUE_FACTOR = 8  # requests that a replica holds, per request that its engine runs at once
@@ -25,10 +28,18 @@ _QUEUE_FACTOR = 8  # requests that a replica holds, per request that its engine 
 
 @serve.ingress()
 class Replica:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, learner: Any = None) -> None:
+        """`learner` is only there to make that deployment part of the application."""
         confine_replica_port()
+        if config.serve.capture or config.serve.learn:
+            log_to_file(config.home)
         self._endpoint = Endpoint(config)
         self._context = serve.get_replica_context()
+
+    def __del__(self) -> None:
+        """Serve calls this when it stops a replica, which then writes what it has captured."""
+        if endpoint := getattr(self, "_endpoint", None):
+            endpoint.close()
 
     def __serve_build_asgi_app__(self) -> fastapi.FastAPI:
         return build_api(self._endpoint, self._all_drafters)
@@ -46,10 +57,23 @@ class Replica:
         return [answer for answer in answers if not isinstance(answer, BaseException)]
 
 
+class Learning:
+    """Serve starts it again if it dies."""
+
+    def __init__(self, config: Config) -> None:
+        confine_replica_port()
+        log_to_file(config.home)
+        Learner(config).start()
+
+
 def application(config: Config) -> serve.Application:
     config.need_target()
+    if config.serve.learn and config.drafter != CHAMPION:
+        raise UserError("--learn serves what it learns, so the drafter must be champion.")
     fewest, most = config.serve.replica_range
     running, resources = config.engine.max_requests, share(config.engine, most)
+    if config.serve.learn:  # it takes none of the replicas' cores, but does need a part of a GPU
+        resources = replace(resources, gpus=share(config.engine, most + 1).gpus)
     scale: dict[str, Any] = {"num_replicas": fewest}
     if most > fewest:
         limits = {"min_replicas": fewest, "max_replicas": most}
@@ -64,7 +88,13 @@ def application(config: Config) -> serve.Application:
     )
     # Replicas that share a device may start at once, and each would find the same memory free.
     part = memory_share(config.engine, not resources.gpus) * (resources.gpus or 1 / most)
-    return deployment.bind(replace(config, engine=replace(config.engine, memory_share=part)))
+    config = replace(config, engine=replace(config.engine, memory_share=part))
+    if not config.serve.learn:
+        return deployment.bind(config)
+    threads = {"env_vars": {"OMP_NUM_THREADS": str(max(1, int(share(config.engine).cpus)))}}
+    options = {"num_cpus": 0, "num_gpus": resources.gpus, "runtime_env": threads}
+    learning = serve.deployment(Learning, name="learner", ray_actor_options=options)
+    return deployment.bind(config, learning.bind(config))
 
 
 @contextmanager
@@ -92,6 +122,9 @@ def _check_settings(config: Config) -> None:
     """Find a user's mistakes here, where they can be told plainly, not in a replica's log."""
     target, route = open_target(config)
     context_length(target, config.engine)
+    if config.serve.capture or config.serve.learn:
+        kind, options = drafter_kind(config.training)
+        kind.taps_for(target.shape, options)
     if config.drafter == CHAMPION:
         route.champion()
     else:

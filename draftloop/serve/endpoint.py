@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -12,14 +12,17 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 
 from draftloop.config import Config
+from draftloop.drafters.base import Drafter
 from draftloop.engine.engine import Engine
 from draftloop.engine.request import Request
 from draftloop.errors import RequestError
 from draftloop.registry.resolve import open_target
+from draftloop.serve.access import route_of
+from draftloop.serve.capture import Capture, Ticket
 from draftloop.serve.follower import Follower
 from draftloop.serve.protocol import ChatCompletion, Completion, Generation, error_body
 from draftloop.serve.reply import Reply
-from draftloop.serve.worker import EngineFailed, Worker
+from draftloop.serve.worker import EngineFailed, Update, Worker
 
 MAX_BODY_BYTES = 4 << 20
 
@@ -29,16 +32,21 @@ class Endpoint:
         target, route = open_target(config)
         self.source = target.source
         self.engine = Engine(target, config.engine)
-        self.follower = Follower(config.drafter, target, route)
-        self.engine.warm_up(self.follower.drafter)
+        self.follower = Follower(config.drafter, target, route, config.learn)
+        self.engine.warm_up(self.follower.champion())
         self.follower.start(config.serve.poll_seconds)
         self.worker = Worker(self.engine)
+        capturing = config.serve.capture or config.serve.learn
+        self.capture = Capture(config, self.engine) if capturing else None
+        self.config = config
         self._names = {self.source.name, config.target}
         self._created = int(time.time())
 
     def close(self) -> None:
         self.follower.close()
         self.worker.close()
+        if self.capture:
+            self.capture.close()
 
     def models(self) -> dict[str, Any]:
         name = self.source.name
@@ -47,33 +55,60 @@ class Endpoint:
         return {"object": "list", "data": [entry | entry_limits]}
 
     async def complete(self, kind: type[Generation], http: fastapi.Request) -> Response:
+        route = route_of(http.headers, self.config)
         body = kind.parse(await _read_body(http))
         if body.model is not None and body.model not in self._names:
             message = f"The model '{body.model}' is not served here. Use '{self.source.name}'."
             return JSONResponse(error_body(message, 404, "model"), 404)
         prompt = await asyncio.to_thread(body.encode, self.source)
-        drafter = self.follower.drafter if body.speculation else None
+        drafter, ticket = self._assign(body, route, len(prompt))
         try:
             requests = self.engine.choices(
-                prompt, body.sampling(), drafter, chat=kind is ChatCompletion
+                prompt,
+                body.sampling(),
+                drafter,
+                route=route,
+                record=ticket.record if ticket else (),
+                chat=kind is ChatCompletion,
             )
         except RequestError as error:
             error.field = body.prompt_field if error.field == "prompt" else error.field
             raise
         reply = Reply(body, requests, self.source)
         if body.stream:
-            events = self._events(requests, reply, body.stream_options.include_usage)
+            events = self._events(requests, ticket, reply, body.stream_options.include_usage)
             return StreamingResponse(events, media_type="text/event-stream")
-        async with aclosing(self.worker.generate(requests)) as updates:
+        async with aclosing(self._generate(requests, ticket)) as updates:
             async for _ in updates:
                 pass
         return JSONResponse(await asyncio.to_thread(reply.whole))
 
+    def _assign(
+        self, body: Generation, route: str, length: int
+    ) -> tuple[Drafter | None, Ticket | None]:
+        capture, champion = self.capture, self.follower.champion(route)
+        captured = capture is not None and body.store and capture.samples()
+        drafter, arm = self.follower.pick(route, captured) if body.speculation else (None, None)
+        user = None if body.user is None else str(body.user)
+        return drafter, capture.ticket(
+            champion, arm, user, length
+        ) if capture and captured else None
+
+    async def _generate(
+        self, requests: list[Request], ticket: Ticket | None
+    ) -> AsyncGenerator[Update]:
+        async with aclosing(self.worker.generate(requests)) as updates:
+            async for update in updates:
+                # One trace per request: its other choices are no independent evidence.
+                if update.finish_reason and not update.choice and ticket and self.capture:
+                    self.capture.offer(requests[0], ticket)
+                yield update
+
     async def _events(
-        self, requests: list[Request], reply: Reply, usage: bool
+        self, requests: list[Request], ticket: Ticket | None, reply: Reply, usage: bool
     ) -> AsyncIterator[str]:
         try:
-            async with aclosing(self.worker.generate(requests)) as updates:
+            async with aclosing(self._generate(requests, ticket)) as updates:
                 async for update in updates:
                     if requests[0].sampling.prompt_logprobs is None:
                         chunk = reply.chunk(*update)
@@ -100,7 +135,8 @@ def build_api(endpoint: Endpoint, drafters: Callable[[], Awaitable[list[Any]]]) 
         return await endpoint.complete(Completion, http)
 
     @api.get("/v1/models")
-    async def models() -> dict[str, Any]:
+    async def models(http: fastapi.Request) -> dict[str, Any]:
+        route_of(http.headers, endpoint.config)
         return endpoint.models()
 
     @api.get("/health")
@@ -110,7 +146,8 @@ def build_api(endpoint: Endpoint, drafters: Callable[[], Awaitable[list[Any]]]) 
         return {"status": "ok"}
 
     @api.get("/drafters")
-    async def replicas() -> dict[str, Any]:
+    async def replicas(http: fastapi.Request) -> dict[str, Any]:
+        route_of(http.headers, endpoint.config)
         return {"replicas": await drafters()}
 
     async def refuse(_: fastapi.Request, error: Exception) -> Response:

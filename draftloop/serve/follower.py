@@ -1,37 +1,68 @@
-"""Keep a replica's drafter equal to the registry's champion."""
+"""Keep a replica's drafters equal to the registry's, for every route of its target."""
 
 import logging
+import random
 import threading
+from dataclasses import dataclass
 from typing import Any
 
+from draftloop.config import LearnConfig
 from draftloop.drafters.base import Drafter
 from draftloop.errors import UserError
 from draftloop.models.target import Target
 from draftloop.registry.resolve import FALLBACK, resolve_drafter
-from draftloop.registry.versions import CHAMPION, Route, Unreachable
+from draftloop.registry.standing import CHALLENGER, CHAMPION, PREVIOUS, Standing
+from draftloop.registry.versions import Route, Unreachable, standings
 
 log = logging.getLogger(__name__)
 
+DEFAULT = "default"
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """One route's drafters. None stands for whatever a route without a champion gets."""
+
+    champion: Drafter | None = None
+    challenger: Drafter | None = None
+    watching: bool = False
+    previous: Drafter | None = None
+
 
 class Follower:
-    """Loads and checks a new version off the request path, then changes one reference.
+    """Loads and checks new versions off the request path, then changes one reference.
 
-    A request reads `drafter` once, so it ends on the version it began with, and an old version
+    A request picks its drafter once, so it ends on the version it began with, and an old version
     is freed with its last request.
     """
 
-    def __init__(self, name: str, target: Target, route: Route) -> None:
-        self._target, self._route = target, route
+    def __init__(self, name: str, target: Target, route: Route, shares: LearnConfig) -> None:
+        self._target, self._route, self._shares = target, route, shares
         self.follows = name == CHAMPION
-        self.drafter: Drafter | None = resolve_drafter(
-            FALLBACK if self.follows else name, target, route
-        )
-        self.error: str | None = None  # why the drafter is not the champion
-        self._wanted: int | None = None  # the last champion that was loaded or refused
-        self._refusal: str | None = None
+        self.base = resolve_drafter(FALLBACK if self.follows else name, target, route)
+        self.error: str | None = None  # why a drafter is not the one that the registry names
+        self._lineups: dict[str, Lineup] = {}
+        self._loaded: dict[tuple[str, int], Drafter | str] = {}  # or why it was refused
         self._closed = threading.Event()
         if self.follows:
             self.poll()
+
+    def champion(self, route: str | None = None) -> Drafter | None:
+        lineups = self._lineups
+        for name in (route or self._route.route, DEFAULT):
+            if name in lineups and (drafter := lineups[name].champion) is not None:
+                return drafter
+        return self.base
+
+    def pick(self, route: str, trial: bool) -> tuple[Drafter | None, str]:
+        """A drafter, and its arm. Only a request whose outcome is recorded joins a trial."""
+        lineup, draw = self._lineups.get(route, Lineup()), random.random() if trial else 1.0
+        if lineup.challenger is not None and draw < self._shares.canary_share:
+            return lineup.challenger, CHALLENGER
+        if lineup.watching and 0 < 1 - draw <= self._shares.watch_share:
+            fallback = self.base if route == DEFAULT else self.champion(DEFAULT)
+            return lineup.previous or fallback, PREVIOUS
+        return self.champion(route), CHAMPION
 
     def start(self, seconds: float) -> None:
         def run() -> None:
@@ -46,34 +77,64 @@ class Follower:
 
     def poll(self) -> None:
         """Whatever goes wrong, serving goes on. Only a refusal is final: the rest is retried."""
+        errors: list[str] = []
         try:
-            champion = self._route.champion()
-            if champion != self._wanted:
-                self._refusal = self._load(champion)
-                self._wanted = champion
-            error = self._refusal
+            found = standings(self._route.store, self._route.target)
+            self._lineups = {name: self._line_up(name, x, errors) for name, x in found.items()}
+            wanted = {(name, version) for name, x in found.items() for version in x.serving}
+            self._loaded = {key: value for key, value in self._loaded.items() if key in wanted}
         except Exception as fault:
-            error = f"The registry could not be read: {fault}"
+            errors.append(f"The registry could not be read: {fault}")
+        error = " ".join(errors) or None
         if error and error != self.error:
             log.warning("%s Serving goes on with the current drafter.", error)
         self.error = error
 
-    def _load(self, version: int | None) -> str | None:
-        if self.drafter is not None and self.drafter.version == version:
-            return None
-        try:
-            self.drafter = resolve_drafter(str(version or FALLBACK), self._target, self._route)
-        except Unreachable:
-            raise
-        except UserError as refusal:
-            return str(refusal)
-        return None
+    def _line_up(self, route: str, standing: Standing, errors: list[str]) -> Lineup:
+        def load(version: int | None) -> Drafter | None:
+            loaded = None if version is None else self._load(route, version)
+            if isinstance(loaded, str):
+                errors.append(loaded)
+                return None
+            return loaded
+
+        champion, watch = load(standing.champion), standing.watch
+        if champion is None and standing.champion is not None:
+            return Lineup(self._lineups.get(route, Lineup()).champion)
+        if standing.pinned:
+            return Lineup(champion)
+        challenger = None if standing.challenger == standing.champion else load(standing.challenger)
+        watching = watch is not None and watch.version == standing.champion
+        return Lineup(
+            champion, challenger, watching, load(watch.rival) if watch and watching else None
+        )
+
+    def _load(self, route: str, version: int) -> Drafter | str:
+        if (route, version) not in self._loaded:
+            try:
+                drafter = resolve_drafter(str(version), self._target, self._route.sibling(route))
+                assert drafter is not None
+                self._loaded[route, version] = drafter
+            except Unreachable as fault:
+                return str(fault)
+            except UserError as refusal:
+                self._loaded[route, version] = str(refusal)
+        return self._loaded[route, version]
 
     def status(self) -> dict[str, Any]:
-        drafter = self.drafter
+        drafter = self.champion()
+        routes = {
+            name: {"champion": _version(x.champion), "challenger": _version(x.challenger)}
+            for name, x in self._lineups.items()
+        }
         return {
             "route": self._route.route,
             "drafter": "none" if drafter is None else drafter.kind,
-            "version": None if drafter is None else drafter.version,
+            "version": _version(drafter),
             "error": self.error,
+            "routes": routes,
         }
+
+
+def _version(drafter: Drafter | None) -> int | None:
+    return None if drafter is None else drafter.version

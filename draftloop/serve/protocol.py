@@ -96,6 +96,8 @@ class Generation(_Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     speculation: bool = True
+    store: bool = True
+    user: str | int | None = None
 
     prompt_field: ClassVar[str]
     id_prefix: ClassVar[str]

@@ -35,13 +35,31 @@ def total_steps(lessons: Lessons, config: TrainingConfig) -> int:
     return config.epochs * math.ceil(len(lessons) / config.batch_size)
 
 
+class Diverged(UserError):
+    pass
+
+
 class Trainer:
-    def __init__(self, target: Target, lessons: Lessons, config: TrainingConfig) -> None:
-        self.lessons, self.config = lessons, config
+    def __init__(
+        self,
+        target: Target,
+        lessons: Lessons,
+        config: TrainingConfig,
+        start: Drafter | None = None,
+        focus: float = 0.0,
+    ) -> None:
+        """It trains a copy of `start`, or else a new drafter."""
+        self.lessons, self.config, self._focus = lessons, config, focus
         self.step, self.steps = 0, total_steps(lessons, config)
         kind, options = drafter_kind(config)
         torch.manual_seed(config.seed)
-        self.drafter = kind.untrained(target, options, lessons).to(target.device)
+        if start is None:
+            drafter = kind.untrained(target, options, lessons)
+        else:
+            drafter = start.continued(
+                options if isinstance(start, kind) else start.Config(), lessons
+            )
+        self.drafter = drafter.to(target.device)
         matrices: list[Tensor] = []
         others: list[Tensor] = []
         for weight in self.drafter.parameters():
@@ -63,9 +81,11 @@ class Trainer:
                 yield self._train(order[start : start + size].tolist())
 
     def _train(self, batch: list[int]) -> Metrics:
-        loss, metrics = self.drafter([self.lessons[index] for index in batch])
+        loss, metrics = self.drafter([self.lessons[index] for index in batch], self._focus)
         if not loss.isfinite():
-            raise UserError(f"Training diverged at step {self.step}. Lower training.learning_rate.")
+            raise Diverged(
+                "Training diverged: the loss is not finite. Lower training.learning_rate."
+            )
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.drafter.parameters(), 1.0)
         left = (self.steps - self.step) / (self.steps * _DECAY_SHARE)

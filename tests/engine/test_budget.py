@@ -125,3 +125,14 @@ def test_a_resting_drafter_is_put_back_to_work_when_it_becomes_good(target, chec
     del proposers[0]
     simulation.speed(*job)
     assert nodes_per_step(simulation.speed(*job)[1]) > 0.8
+
+
+@pytest.mark.parametrize("streams", [1, 4, 16])
+def test_a_requests_charged_time_gives_the_speed_up_that_the_engine_got(
+    target, checkpoint, streams
+):
+    simulation = Simulation(target, EngineConfig())
+    job = crowd(target, streams), tiny.greedy(200)
+    speed, requests = simulation.speed(*job, simulation.timed(fresh("good", target, checkpoint)))
+    charged = 199 * streams / sum(request.steps + request.drafting_passes for request in requests)
+    assert charged == pytest.approx(speed / simulation.speed(*job, None)[0], rel=0.2)

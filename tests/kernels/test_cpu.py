@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 
+import numba
 import pytest
 import torch
 from hypothesis import given
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from draftloop.kernels.choose import choose_kernels
 from draftloop.kernels.cpu import CpuKernels
+from draftloop.kernels.cpu.linear import PackedMatrix
 from draftloop.kernels.reference import Kernels, Sizes
 from draftloop.kernels.rows import Rows, Segment
 
@@ -24,7 +26,8 @@ def noise(*shape, seed=0):
 @given(rows=st.integers(1, 30), outputs=st.integers(1, 70), inputs=st.integers(1, 24))
 def test_a_product_is_right_and_each_row_is_as_if_alone(rows, outputs, inputs):
     weight, x = noise(outputs, 4 * inputs).bfloat16(), noise(rows, 4 * inputs, seed=1)
-    add, matrix = noise(rows, outputs, seed=2), TUNED.pack(weight)
+    numba.set_num_threads(numba.config.NUMBA_NUM_THREADS)  # the suite itself runs on one
+    add, matrix = noise(rows, outputs, seed=2), PackedMatrix(weight, threads=2)
     together = matrix(x, add)
     torch.testing.assert_close(together, REFERENCE.pack(weight)(x, add), atol=1e-4, rtol=1e-4)
     alone = [matrix(x[row : row + 1], add[row : row + 1]) for row in range(rows)]

@@ -182,7 +182,7 @@ def test_a_request_ends_on_its_version_which_is_then_freed(config, route, checkp
     register(route, checkpoint)
     with running(config) as server:
         slowed(server.engine, monkeypatch)
-        old = weakref.ref(server.follower.drafter)
+        old = weakref.ref(server.follower.champion())
         long = {"max_tokens": 200, "extra_body": {"ignore_eos": True}}
         stream = chat(server, stream=True, stream_options={"include_usage": True}, **long)
         next(stream)
@@ -217,7 +217,7 @@ def test_a_version_that_could_not_be_fetched_is_tried_again(config, route, check
         assert "Cannot fetch" in server.follower.error
         away.rename(config.home / "artifacts")
         server.follower.poll()
-        assert (server.follower.drafter.version, server.follower.error) == (1, None)
+        assert (server.follower.champion().version, server.follower.error) == (1, None)
 
 
 def test_a_pinned_drafter_ignores_the_alias(config, route, checkpoint):

@@ -49,7 +49,7 @@ def server(serving):
 def ask(server, drafter, prompt=PROMPT, stream=False, **options):
     """With no drafter, plain."""
     if drafter is not None:
-        server.follower.drafter = drafter
+        server.follower.base = drafter
     body = {"temperature": 0, "max_tokens": 40, "logprobs": 1, "speculation": bool(drafter)}
     create = server.client.completions.create
     return create(model=server.name, prompt=prompt, stream=stream, extra_body=body | options)

@@ -60,6 +60,7 @@ def test_distill_promote_and_rollback_reach_running_replicas_and_change_no_text(
     prompts = tiny.write_prompts(tmp_path / "prompts.jsonl", 40)
     distill = "distill", "--target", config.target, "--prompts", prompts, "--max-tokens", 32
     flags = "--port", port, "--replicas", 2, "--set", "serve.poll_seconds=0.3"
+    flags += "--set", "engine.budget=5"  # drafting for so small a target does not pay
     with (
         started(*DRAFTLOOP, "serve", "--target", config.target, *home, *flags) as server,
         ThreadPoolExecutor() as pool,

@@ -26,6 +26,7 @@ class Timing:
     """One step, in seconds."""
 
     target: float = 0.0  # the pass, and the walks
+    asked: dict[Group, list[Request]] = field(default_factory=dict)
     drafting: dict[Group, float] = field(default_factory=dict)
     catching_up: dict[Group, float] = field(default_factory=dict)  # after a prefill or a rest
 
@@ -53,5 +54,21 @@ class FixedBudget:
     def choose(self, trees: dict[Request, Tree]) -> dict[Request, Tree]:
         return trees
 
-    def learn(self, walks: Mapping[Request, Walk], timing: Timing) -> None:
-        pass
+    def learn(self, walks: Mapping[Request, Walk], timing: Timing) -> float:
+        """Returns the pass's time over that of one with no drafts, as far as it is known."""
+        return 1.0
+
+
+def charge(walks: Mapping[Request, Walk], timing: Timing, stretch: float) -> None:
+    """Add to each request what this step would have cost extra, had all been drafted as it was.
+
+    Rollouts compare drafters on that. Under load, a request's own tokens per step say little: they
+    are paid for with rows, and with the other requests' time.
+    """
+    nodes, plain = sum(len(walk.tree) for walk in walks.values()), timing.target / stretch
+    for group, requests in timing.asked.items():
+        # A drafter's time grows with about the root of its batch.
+        drafting = timing.drafting[group] * (len(walks) / len(requests)) ** 0.5 / plain
+        for request in requests:
+            rows = (stretch - 1) * len(walks) * len(walks[request].tree) / max(1, nodes)
+            request.drafting_passes += drafting + rows

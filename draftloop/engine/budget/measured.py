@@ -114,15 +114,15 @@ class MeasuredBudget:
         counts = allot(list(chances.values()), weights, step.load, plan.prices)
         return trees | {r: trees[r].pruned(count) for r, count in zip(chances, counts, strict=True)}
 
-    def learn(self, walks: Mapping[Request, Walk], timing: Timing) -> None:
+    def learn(self, walks: Mapping[Request, Walk], timing: Timing) -> float:
         step, self._step = self._step, None  # or an idle engine would keep a drafter alive
         if step is None:
-            return
+            return 1.0
         load = step.load + sum(step.weights[r] * len(walk.tree) for r, walk in walks.items())
         if not step.prefills:  # a prompt's rows skip the head, and would look too cheap
             self._passes.record(load, timing.target)
         if (plan := self._plan) is None:
-            return
+            return 1.0
         plan.age += 1
         for group, requests in step.groups.items():
             record = self._record(group)
@@ -139,6 +139,7 @@ class MeasuredBudget:
             elif not record.budget:
                 rows = float(plan.cost(step.load + nodes) - plan.cost(step.load))
                 record.credit -= timing.catching_up[group] + timing.drafting[group] + rows
+        return float(plan.cost(load) / plan.cost(step.load)) if load > step.load else 1.0
 
     def forget(self, drafter: Drafter) -> None:
         self._records.pop(drafter, None)

@@ -1,0 +1,122 @@
+"""Commands on captured traffic: retrain and forget."""
+
+import re
+import time
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from draftloop.cli import options as o
+from draftloop.cli.output import print_json
+from draftloop.config import Config
+from draftloop.errors import UserError
+
+if TYPE_CHECKING:
+    from draftloop.loop.retrain import Retrained
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_MOMENT = "A time, such as 2026-03-01T12:00, or an age, such as 7d."
+
+
+def retrain(
+    target: o.Target = None,
+    route: o.Route = None,
+    every: Annotated[str | None, Option(help="Repeat for ever, with a period such as 30m.")] = None,
+    as_json: o.Json = False,
+    home: o.Home = None,
+    files: o.Files = None,
+    sets: o.Sets = None,
+) -> None:
+    """Train on captured traffic. A version that passes the gate becomes the challenger."""
+    period = None if every is None else _duration(every)
+    if every is not None and not period:
+        raise UserError(f"--every {every}: give a period such as 90s, 30m, 6h or 1d.")
+    config = o.configure(
+        home, files, sets, {"target": target, "route": route, "learn.every_seconds": period}
+    )
+    if config.learn.every_seconds:
+        retrain_until_stopped(config, as_json)
+    else:
+        (print_json if as_json else print_retrained)(retrain_once(config))
+
+
+def retrain_once(config: Config) -> "Retrained":
+    from draftloop.loop import learner
+
+    learner.lower_priority()
+    return learner.retrain(config)
+
+
+def retrain_until_stopped(config: Config, as_json: bool) -> None:
+    if as_json:
+        raise UserError("--json prints one value, and retraining with a period never ends.")
+    from draftloop.loop import learner
+
+    learner.lower_priority()
+    learner.retrain_every(config, config.learn.every_seconds or 0, print_retrained)
+
+
+def print_retrained(result: "Retrained") -> None:
+    if result.version is None:
+        print(f"Nothing was trained ({result.decision}).", flush=True)
+    else:
+        role = "the challenger" if result.challenger else "not served"
+        print(f"Version {result.version} is {role} ({result.decision}).", flush=True)
+
+
+def forget(
+    target: o.Target = None,
+    route: o.Route = None,
+    user: Annotated[str | None, Option(help="The `user` that the requests gave.")] = None,
+    before: Annotated[str | None, Option(help=_MOMENT)] = None,
+    after: Annotated[str | None, Option(help=_MOMENT)] = None,
+    everything: Annotated[bool, Option("--all", help="With no other choice: all of it.")] = False,
+    as_json: o.Json = False,
+    home: o.Home = None,
+    files: o.Files = None,
+    sets: o.Sets = None,
+) -> None:
+    """Delete the captured traffic that meets every choice, and list the versions trained on it."""
+    said = o.said(home, files, sets, {"target": target, "route": route})
+    config, now = Config.checked(said), time.time()
+    if not (everything or route or user or before or after):
+        raise UserError("Say what to forget: --route, --user, --before, --after, or --all.")
+    if "" in (user, before, after):
+        raise UserError("--user, --before and --after cannot be empty.")
+    span = _moment("--after", after, 0.0), min(now, _moment("--before", before, now))
+    from draftloop.data.traffic import Selection, user_key
+    from draftloop.loop import forget as forgetting
+    from draftloop.registry.store import model_name, target_name
+
+    model = config.target and model_name(target_name(config.target), "").removesuffix(".")
+    named = config.route if "route" in said else None
+    result = forgetting.forget(config, Selection(*span, user and user_key(user), named, model))
+    if as_json:
+        print_json(result)
+        return
+    print(f"Deleted {result.traces} traces, and their lessons.")
+    for entry in result.versions:
+        aliases = f" ({', '.join(entry.aliases)})" if entry.aliases else ""
+        print(
+            f"Trained on them: version {entry.version}{aliases} of {entry.target}, "
+            f"route {entry.route}."
+        )
+
+
+def _duration(text: str) -> float | None:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)([smhd])", text)
+    return float(found[1]) * _UNITS[found[2]] if found else None
+
+
+def _moment(flag: str, text: str | None, default: float) -> float:
+    if text is None:
+        return default
+    if (age := _duration(text)) is not None:
+        return time.time() - age
+    try:
+        return datetime.fromisoformat(text).timestamp()
+    except ValueError:
+        raise UserError(
+            f"{flag} {text}: give a time such as 2026-03-01T12:00, or an age such as 7d."
+        ) from None

@@ -1,0 +1,46 @@
+"""Replicas tell training that they are busy, and training then mostly waits."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+_BEAT = 0.5  # seconds between a busy replica's marks
+_REST = 3  # times as long as the work before it
+_LONGEST_REST = 10.0
+
+
+def _marker(home: Path) -> Path:
+    return home / "traffic" / "busy"
+
+
+class Heartbeat:
+    def __init__(self, home: Path) -> None:
+        self._path, self._last = _marker(home), 0.0
+
+    def beat(self) -> None:
+        if (now := time.monotonic()) - self._last > _BEAT:
+            self._last = now
+            with suppress(OSError):
+                self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._path.touch()
+
+
+class Courtesy:
+    """Yields by resting: a GPU has no priorities, and a CPU's stop at a control group's edge."""
+
+    def __init__(self, home: Path) -> None:
+        self._path, self._resumed = _marker(home), time.monotonic()
+
+    def give_way(self) -> None:
+        """Call this between small pieces of work."""
+        now = time.monotonic()
+        until = now + min(_LONGEST_REST, _REST * (now - self._resumed))
+        while (left := until - time.monotonic()) > 0 and self._serving():
+            time.sleep(min(left, _BEAT / 2))
+        self._resumed = time.monotonic()
+
+    def _serving(self) -> bool:
+        try:
+            return time.time() - self._path.stat().st_mtime < 3 * _BEAT
+        except OSError:
+            return False

@@ -1,0 +1,240 @@
+"""Captured traffic on disk: a folder per target and route, and a file of traces per batch.
+
+A file is named `<fingerprint>-<first arrival>-<id>.parquet`, and never changes. Its lessons, a
+cache, lie beside it. Whoever adds or deletes a file holds the folder's lock.
+"""
+
+import hashlib
+import json
+import logging
+import time
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, Timeout
+from safetensors import SafetensorError
+
+from draftloop.config import CaptureConfig
+from draftloop.data.lessons import trim_cache, write_lessons
+from draftloop.data.traces import DamagedTraces, Trace, read_traces, split_key, write_traces
+from draftloop.drafters.base import Lesson
+from draftloop.files import make_home, remove_partial_files, replacing
+
+log = logging.getLogger(__name__)
+
+_DAY = 86400
+_PATIENCE = 5.0  # seconds that a replica waits for the lock, before it turns to other work
+_FORGOTTEN = "forgotten.json"
+
+
+def user_key(user: str) -> str:
+    """What a trace holds in place of a request's `user`."""
+    return hashlib.sha256(user.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Traces, by when their requests arrived and by whom."""
+
+    after: float
+    before: float
+    user: str | None = None  # a `user_key`
+    route: str | None = None
+    model: str | None = None  # a folder's name, without its route
+
+    def covers(self, folder: Path) -> bool:
+        model, _, route = folder.name.rpartition(".")
+        return self.route in (None, route) and self.model in (None, model)
+
+    def holds(self, trace: Trace) -> bool:
+        return self.after <= trace.created <= self.before and self.user in (None, trace.user)
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """What the loop's decisions need of a trace. It holds no text."""
+
+    id: str
+    file: Path
+    row: int
+    created: float
+    split_key: float
+    tokens: int  # after the first
+    steps: int
+    passes: float
+    arm: str | None
+    version: int | None
+    length: int = 0  # with the prompt
+
+
+class Traffic:
+    def __init__(self, home: Path, name: str) -> None:
+        self.folder, self._home = home / "traffic" / name, home
+        self._known: dict[Path, list[Entry]] = {}
+
+    @classmethod
+    def all(cls, home: Path) -> list["Traffic"]:
+        return [cls(home, path.name) for path in sorted(home.glob("traffic/*")) if path.is_dir()]
+
+    def lock(self, timeout: float = -1) -> BaseFileLock:
+        make_home(self._home)
+        self.folder.parent.mkdir(mode=0o700, exist_ok=True)
+        self.folder.mkdir(exist_ok=True)
+        return FileLock(self.folder / "lock", timeout)
+
+    def retraining(self) -> BaseFileLock:
+        """The lock that a retrain holds."""
+        folder = make_home(self._home) / "work" / self.folder.name
+        folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(folder / "retrain.lock")
+
+    @property
+    def empty(self) -> bool:
+        return not any(self.folder.glob("*.parquet"))
+
+    def newest_fingerprint(self) -> str | None:
+        """That of the weights which the replicas ran last."""
+        return None if self.empty else max(self._files(), key=_first_arrival).name.split("-")[0]
+
+    def add(
+        self,
+        fingerprint: str,
+        traces: Sequence[Trace],
+        lessons: Sequence[Lesson],
+        taps: Sequence[int],
+    ) -> None:
+        """`lessons` are those of all the traces, or there are none."""
+        with self.lock(_PATIENCE):
+            barred = [s for s in _forgotten(self._home) if s.covers(self.folder)]
+            kept = [trace for trace in traces if not any(s.holds(trace) for s in barred)]
+            if kept:
+                file = self._write(fingerprint, kept)
+                if len(lessons) == len(kept) == len(traces):
+                    with suppress(OSError, SafetensorError):  # they can be rebuilt
+                        write_lessons(lessons_file(file, taps), lessons)
+
+    def entries(self, fingerprint: str) -> list[Entry]:
+        """Oldest first. A file never changes, so each is read once."""
+        known, self._known = self._known, {}
+        for file in self.folder.glob(f"{fingerprint}-*.parquet"):
+            self._known[file] = known.get(file) or _summarise(file, self._read(file))
+        # A `forget` that was killed leaves a trace in both its old file and its new one.
+        by_id = {entry.id: entry for file in self._known.values() for entry in file}
+        return sorted(by_id.values(), key=lambda entry: entry.created)
+
+    def forget(self, selection: Selection) -> list[str]:
+        """Returns the ids of what it deleted."""
+        deleted = []
+        with self.lock():
+            remove_partial_files(self.folder)
+            for file in self._files():
+                traces = self._read(file)
+                if gone := [str(trace.id) for trace in traces if selection.holds(trace)]:
+                    _delete_lessons(file)  # first, which also makes room on a full disk
+                    if kept := [trace for trace in traces if not selection.holds(trace)]:
+                        self._write(file.name.partition("-")[0], kept)
+                    _delete(file)
+                    deleted += gone
+            for damaged in self.folder.glob("*.damaged"):  # nobody can tell whose text is in it
+                damaged.unlink()
+        return deleted
+
+    def trim(self, config: CaptureConfig) -> None:
+        """To the retention time and the size bounds, oldest first. Not under a retrain's feet."""
+        with suppress(Timeout), self.retraining().acquire(blocking=False), self.lock(_PATIENCE):
+            remove_partial_files(self.folder)
+            files = self._files() + list(self.folder.glob("*.damaged"))
+            room, oldest = config.traces_gib * 2**30, time.time() - config.retention_days * _DAY
+            for file in sorted(files, key=_first_arrival, reverse=True):
+                room -= file.stat().st_size
+                if room < 0 or _first_arrival(file) < oldest:
+                    _delete(file)
+            trim_cache(self.folder, config.lessons_gib * 2**30)
+
+    def _files(self) -> list[Path]:
+        return sorted(self.folder.glob("*.parquet"))
+
+    def _write(self, fingerprint: str, traces: Sequence[Trace]) -> Path:
+        first = int(min(trace.created for trace in traces))
+        file = self.folder / f"{fingerprint}-{first}-{uuid.uuid4().hex[:12]}.parquet"
+        write_traces(file, traces)
+        return file
+
+    def _read(self, file: Path) -> list[Trace]:
+        try:
+            return read_traces(file)
+        except FileNotFoundError:  # trimmed or forgotten just now
+            return []
+        except DamagedTraces:
+            log.warning("%s is damaged. It is set aside, as *.damaged.", file)
+            _delete_lessons(file)
+            file.rename(file.with_suffix(".damaged"))
+            return []
+
+
+def forget(home: Path, selection: Selection) -> set[str]:
+    """Returns the ids deleted. Replicas will also drop what they have yet to write."""
+    folders = [traffic for traffic in Traffic.all(home) if selection.covers(traffic.folder)]
+    deleted: set[str] = set()
+    try:
+        _bar(home, selection)
+    except OSError:  # a full disk, on which deleting makes room
+        deleted.update(*(traffic.forget(selection) for traffic in folders))
+        _bar(home, selection)
+    folders = [traffic for traffic in Traffic.all(home) if selection.covers(traffic.folder)]
+    return deleted.union(*(traffic.forget(selection) for traffic in folders))
+
+
+def _bar(home: Path, selection: Selection) -> None:
+    root = make_home(home) / "traffic"
+    root.mkdir(mode=0o700, exist_ok=True)
+    with FileLock(root / "lock"), replacing(root / _FORGOTTEN) as scratch:
+        recent = [s for s in _forgotten(home) if s.before > time.time() - _DAY]
+        scratch.write_text(json.dumps([asdict(s) for s in (*recent, selection)]))
+
+
+def lessons_file(traces: Path, taps: Sequence[int]) -> Path:
+    return traces.with_name(f"{traces.stem}-{'_'.join(map(str, taps))}.safetensors")
+
+
+def _forgotten(home: Path) -> list[Selection]:
+    path = home / "traffic" / _FORGOTTEN
+    return [Selection(**fields) for fields in json.loads(path.read_text())] if path.exists() else []
+
+
+def _first_arrival(file: Path) -> float:
+    parts = file.name.split("-")
+    return float(parts[1]) if parts[1:] and parts[1].isdecimal() else file.stat().st_mtime
+
+
+def _delete_lessons(file: Path) -> None:
+    for path in file.parent.glob(f"{file.stem}-*.safetensors"):
+        path.unlink(missing_ok=True)
+
+
+def _delete(file: Path) -> None:
+    _delete_lessons(file)
+    file.unlink(missing_ok=True)
+
+
+def _summarise(file: Path, traces: list[Trace]) -> list[Entry]:
+    return [
+        Entry(
+            id=str(trace.id),
+            file=file,
+            row=row,
+            created=trace.created,
+            split_key=split_key(trace.text[: trace.prompt_length]),
+            tokens=len(trace.text) - trace.prompt_length - 1,
+            steps=len(trace.accepted),
+            passes=trace.passes or len(trace.accepted),
+            arm=trace.arm,
+            version=trace.drafter_version,
+            length=len(trace.text),
+        )
+        for row, trace in enumerate(traces)
+        if trace.accepted  # an answer of one token leaves nothing to draft
+    ]

@@ -1,0 +1,212 @@
+"""One cycle on captured traffic: train from the champion, gate, register.
+
+Nothing in the registry changes before the last step, so a cycle can be killed at any point.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from filelock import Timeout
+
+from draftloop.config import Config
+from draftloop.data.activity import Courtesy
+from draftloop.data.lessons import Lessons, holds_lessons, write_lessons
+from draftloop.data.recorder import reread
+from draftloop.data.traces import read_traces
+from draftloop.data.traffic import Entry, Traffic, lessons_file
+from draftloop.drafters.base import Drafter
+from draftloop.drafters.kinds import KINDS
+from draftloop.engine.engine import Engine
+from draftloop.engine.replay import Acceptance, replay, tokens_per_step
+from draftloop.errors import UserError
+from draftloop.loop.curriculum import Curriculum, plan
+from draftloop.loop.gate import Decision, Scores, prove
+from draftloop.loop.score import scoring_budget
+from draftloop.loop.steward import GATED
+from draftloop.models.target import Target
+from draftloop.registry.checkpoint import load_drafter, save_drafter
+from draftloop.registry.lineage import read_sources, write_sources
+from draftloop.registry.resolve import FALLBACK, usable_version
+from draftloop.registry.runs import Run, close_abandoned_run, open_run
+from draftloop.registry.versions import Route
+from draftloop.train.trainer import Trainer, drafter_kind
+
+_LEAST_GIB = 4  # of lessons that one retrain may use, even where few are kept
+
+
+@dataclass(frozen=True)
+class Retrained:
+    target: str
+    route: str
+    decision: str
+    version: int | None = None  # None if nothing was trained
+    parent: int | None = None
+    tokens_per_step: float | None = None
+    challenger: bool = False
+
+
+class Busy(UserError):
+    """Another process is retraining this route."""
+
+
+class Retrainer:
+    def __init__(self, config: Config, target: Target, route: Route) -> None:
+        self.config, self.target, self.route = config, target, route
+        self.traffic = Traffic(config.home, route.name)
+        self._folder = config.home / "work" / route.name / "retrain"
+        self._courtesy = Courtesy(config.home)
+
+    def entries(self) -> list[Entry]:
+        return self.traffic.entries(self.target.source.fingerprint)
+
+    def cycle(self, trigger: str) -> Retrained:
+        with self._workspace():
+            standing, settings = self.route.standing(), self.config.learn
+            if standing.pinned:
+                return self._waiting("the champion is pinned")
+            if standing.challenger:
+                return self._waiting(f"version {standing.challenger} is still the challenger")
+            facts = self.route.facts(standing.champion) if standing.champion else {}
+            since, token_bytes = float(facts.get("data_until", 0)), 8 * self.target.shape.hidden
+            most_tokens = max(_LEAST_GIB, self.config.capture.lessons_gib) * 2**30 / token_bytes
+            curriculum = plan(self.entries(), since, settings, most_tokens)
+            if not curriculum.new or len(curriculum.recent) < settings.least_answers:
+                return self._waiting(
+                    f"of the new requests, {len(curriculum.new)} are for training and "
+                    f"{len(curriculum.recent)} held out; the gate needs {settings.least_answers}"
+                )
+            return self._attempt(curriculum, standing.champion, trigger)
+
+    def _attempt(self, curriculum: Curriculum, champion: int | None, trigger: str) -> Retrained:
+        home, start = self._incumbent(champion)
+        parent = None if start is None else start.version
+        facts: dict[str, object] = {
+            "parent": parent,
+            "parent_route": parent and home.route,
+            "compared_with": champion,
+            "target_fingerprint": self.target.source.fingerprint,
+            "trigger": trigger,
+            "data": f"{len(curriculum.new)} new and {len(curriculum.replay)} older requests",
+            "data_until": curriculum.until,
+        }
+        settings = {f"learn.{key}": value for key, value in asdict(self.config.learn).items()}
+        with open_run(self.route, "retrain", facts | settings, self._folder / "run_id") as run:
+            checkpoint = self._train(start, curriculum, run)
+            candidate = load_drafter(checkpoint, self.target)
+            ours = self._scores(candidate, curriculum)
+            theirs = self._scores(start or KINDS[FALLBACK](self.target), curriculum)
+            decision = prove(ours, theirs, self.config.learn)
+            speed = tokens_per_step(ours.recent)
+            run.log(
+                {"tokens_per_step": speed, "rival_tokens_per_step": tokens_per_step(theirs.recent)}
+            )
+            facts |= {"kind": candidate.kind, "tokens_per_step": speed, "decision": decision}
+            inherited = set() if parent is None else read_sources(home, parent)
+            version = self._register(checkpoint, run, facts, decision, curriculum, inherited)
+        return Retrained(
+            self.route.target,
+            self.route.route,
+            str(decision),
+            version,
+            parent,
+            speed,
+            decision.passed,
+        )
+
+    def _incumbent(self, champion: int | None) -> tuple[Route, Drafter | None]:
+        """The trained drafter that the route is served by, if any, and whose it is."""
+        default = self.route.sibling("default")
+        for route, version in (self.route, champion), (default, default.champion()):
+            if version and (drafter := usable_version(version, self.target, route)) is not None:
+                return route, drafter
+        return self.route, None
+
+    def _train(self, start: Drafter | None, curriculum: Curriculum, run: Run) -> Path:
+        kind, options = drafter_kind(self.config.training)
+        taps = kind.taps_for(self.target.shape, options) if start is None else start.taps
+        recipe, settings = self.config.training, self.config.learn
+        recipe = recipe if start is None else replace(recipe, epochs=settings.epochs)
+        lessons = self.lessons(curriculum.training, taps)
+        trainer = Trainer(self.target, lessons, recipe, start, settings.focus)
+        for metrics in trainer.run():
+            if trainer.step % 10 == 1 or trainer.step == trainer.steps:
+                run.log(metrics, trainer.step)
+            self._courtesy.give_way()
+        save_drafter(trainer.drafter, self._folder / "drafter")
+        return self._folder / "drafter"
+
+    def _scores(self, drafter: Drafter, curriculum: Curriculum) -> Scores:
+        cost = drafter.step_cost()
+        drafter.pack(self.target.kernels)
+        return Scores(
+            self.replay(drafter, curriculum.recent), self.replay(drafter, curriculum.older), cost
+        )
+
+    def replay(self, drafter: Drafter, entries: Sequence[Entry]) -> list[Acceptance]:
+        """How a packed drafter would have done on those requests, with a stream to itself."""
+        kind, options = drafter_kind(self.config.training)
+        taps = drafter.taps or kind.taps_for(self.target.shape, options)
+        budget, answers = scoring_budget(self.target, self.config.engine), []
+        for lesson in self.lessons(entries, taps):
+            answers.append(replay(drafter, lesson, budget))
+            self._courtesy.give_way()
+        return answers
+
+    def lessons(self, entries: Sequence[Entry], taps: tuple[int, ...]) -> Lessons:
+        for file in dict.fromkeys(entry.file for entry in entries):
+            if holds_lessons(cached := lessons_file(file, taps)):
+                os.utime(cached)  # so that the cache drops others first
+                continue
+            rebuilt = []
+            for trace in read_traces(file):
+                rebuilt.append(reread(self._engine, trace.text, trace.prompt_length, taps))
+                self._courtesy.give_way()
+            with self.traffic.lock():
+                if file.exists():  # it may have been forgotten meanwhile
+                    write_lessons(cached, rebuilt)
+        return Lessons([(lessons_file(entry.file, taps), entry.row) for entry in entries])
+
+    @cached_property
+    def _engine(self) -> Engine:
+        """Only for lessons that the replicas did not hand over, or that the cache has dropped."""
+        return Engine(self.target, replace(self.config.engine, max_requests=1, prefix_gib=0))
+
+    def _register(
+        self,
+        checkpoint: Path,
+        run: Run,
+        facts: dict[str, object],
+        decision: Decision,
+        curriculum: Curriculum,
+        inherited: set[str],
+    ) -> int:
+        used = {entry.id for entry in curriculum.training}
+        with self.traffic.lock():  # `forget` either comes first, or finds this version
+            if not used <= {entry.id for entry in self.entries()}:
+                raise UserError(
+                    "Some of its traces were deleted during training, so it is discarded."
+                )
+            write_sources(self.route, run.id, used | inherited)
+            stage = GATED if decision.passed else decision.outcome
+            return self.route.register(checkpoint, run.id, facts | {"stage": stage})
+
+    def _waiting(self, reason: str) -> Retrained:
+        return Retrained(self.route.target, self.route.route, str(Decision("waiting", reason)))
+
+    @contextmanager
+    def _workspace(self) -> Iterator[None]:
+        try:
+            lock = self.traffic.retraining().acquire(timeout=1)  # a replica takes it to trim
+        except Timeout:
+            raise Busy(f"Another retrain is running for {self.route}.") from None
+        with lock:
+            close_abandoned_run(self.route.store, self._folder / "run_id")
+            try:
+                yield
+            finally:
+                shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,0 +1,91 @@
+"""From challenger to champion, and back: what to do next, as a pure function.
+
+    gate ──▶ challenger ──canary──▶ champion ──watch──▶ kept, or rolled back
+                 └──▶ dropped
+
+The next move follows from the registry's standing alone. So whatever a kill leaves half done, or an
+operator has changed, the next call sees it and goes on from there.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from draftloop.config import LearnConfig
+from draftloop.data.traffic import Entry
+from draftloop.loop.evidence import Ratio, unpaired
+from draftloop.registry.standing import CHALLENGER, CHAMPION, PREVIOUS, Standing, Trial
+
+_SURE = 0.99  # to end a trial early: it is looked at many times
+_TOLERANCE = 0.95  # at a canary's end. The gate has shown a gain, which so few requests may hide
+_PATIENCE = 10  # times the requests that a trial should take
+
+
+@dataclass(frozen=True)
+class Move:
+    action: Literal["start", "drop", "hold", "promote", "crowned", "keep", "roll back"]
+    version: int
+    reason: str = ""
+
+
+def next_move(standing: Standing, entries: Sequence[Entry], config: LearnConfig) -> Move | None:
+    if standing.pinned:
+        return None
+    return _canary(standing, entries, config) or _watch(standing, entries, config)
+
+
+def _canary(standing: Standing, entries: Sequence[Entry], config: LearnConfig) -> Move | None:
+    trial, challenger = standing.canary, standing.challenger
+    if standing.champion is not None and standing.champion in (challenger, trial and trial.version):
+        return Move("crowned", standing.champion)
+    if trial and trial.version != challenger:
+        return Move("drop", trial.version, "it is no longer the challenger")
+    if trial is None:
+        return None if challenger is None else Move("start", challenger)
+    if trial.rival != standing.champion:
+        return Move("drop", trial.version, "the champion that it was compared with has changed")
+
+    wanted = config.canary_requests
+    own, theirs = _arms(entries, trial, CHALLENGER, trial.version)
+    if min(len(own), len(theirs)) < max(2, wanted // 2):
+        passed_by = sum(entry.created >= trial.since for entry in entries)
+        if passed_by > _PATIENCE * wanted / config.canary_share:
+            return Move("drop", trial.version, "the replicas did not serve it")
+        return None
+    ratio, ended = _ratio(own, theirs), len(own) >= wanted
+    reason = f"its live speed is {ratio} times the champion's"
+    if ratio.bound(_SURE) < 1 or (ended and ratio.value < _TOLERANCE):
+        return Move("drop", trial.version, reason)
+    if ratio.bound(1 - _SURE) > 1 or ended:
+        return Move("hold" if config.approval else "promote", trial.version, reason)
+    return None
+
+
+def _watch(standing: Standing, entries: Sequence[Entry], config: LearnConfig) -> Move | None:
+    if (trial := standing.watch) is None:
+        return None
+    if trial.version != standing.champion:
+        return Move("keep", trial.version)
+    previous, own = _arms(entries, trial, PREVIOUS)
+    if min(len(own), len(previous)) < max(2, config.canary_requests // 4):
+        return None
+    ratio = _ratio(own, previous)
+    reason = f"its live speed is {ratio} times its predecessor's"
+    if ratio.bound(_SURE) < 1 and ratio.value < _TOLERANCE:
+        return Move("roll back", trial.version, reason)
+    return Move("keep", trial.version, reason) if len(previous) >= config.canary_requests else None
+
+
+def _arms(
+    entries: Sequence[Entry], trial: Trial, arm: str, version: int | None = None
+) -> tuple[list[Entry], list[Entry]]:
+    """An arm's requests, and the champion's from the same stretch of time."""
+    during = [entry for entry in entries if entry.created >= trial.since]
+    theirs = [e for e in during if e.arm == arm and version in (None, e.version)]
+    start = theirs[0].created if theirs else float("inf")
+    return theirs, [entry for entry in during if entry.arm == CHAMPION and entry.created >= start]
+
+
+def _ratio(new: Sequence[Entry], old: Sequence[Entry]) -> Ratio:
+    ours, theirs = ([(entry.tokens, entry.passes) for entry in arm] for arm in (new, old))
+    return unpaired(ours, theirs)

@@ -1,0 +1,131 @@
+import errno
+import time
+from dataclasses import replace
+
+import openai
+import pytest
+import torch
+
+from draftloop.config import ApiKey, CaptureConfig
+from draftloop.data import traffic
+from draftloop.data.lessons import Lessons
+from draftloop.data.recorder import reread
+from draftloop.data.traces import Trace, read_traces
+from draftloop.data.traffic import Selection, Traffic, user_key
+from draftloop.engine.engine import Engine
+from tests import live, tiny
+from tests.processes import call, wait_until
+from tests.serve.running import running
+from tests.stores import register
+
+
+def capturing(config, keys=(), **settings):
+    serve = replace(config.serve, capture=True, keys=list(keys))
+    return running(
+        replace(config, serve=serve, capture=CaptureConfig(**{"flush_seconds": 0.1} | settings))
+    )
+
+
+def stored(config):
+    return [
+        trace for file in config.home.glob("traffic/*/*.parquet") for trace in read_traces(file)
+    ]
+
+
+def ask(server, text="a cat", route=None, **options):
+    headers = {"X-Draftloop-Route": route} if route else {}
+    return live.ask(server.client, server.name, text, extra_headers=headers, **options)
+
+
+def test_nothing_is_stored_unless_capture_is_on_and_the_request_allows_it(config):
+    with running(config) as server:
+        ask(server)
+    with capturing(config) as server:
+        ask(server, store=False)
+    assert not list(config.home.glob("traffic/*/*"))
+
+
+def test_a_trace_holds_the_request_and_its_lesson_needs_no_second_pass(config, target):
+    with capturing(config, flush_seconds=1000) as server:  # closing writes it
+        reply = ask(server, user="ann", n=3)
+    [trace], [file] = stored(config), config.home.glob("traffic/*/*.safetensors")
+    assert (
+        target.source.decode(trace.text[trace.prompt_length :]) == reply.choices[0].message.content
+    )
+    assert (trace.user, trace.arm, trace.route) == (user_key("ann"), "champion", "default")
+    assert len(trace.accepted) == reply.speculation["steps"] / 3 < trace.passes
+    handed = Lessons([(file, 0)])[0]
+    rebuilt = reread(Engine(target, config.engine), trace.text, trace.prompt_length, (2, 3, 4))
+    assert torch.equal(handed.taps, rebuilt.taps) and torch.equal(handed.hidden, rebuilt.hidden)
+
+
+def test_the_rate_samples_requests(config):
+    with capturing(config, rate=0.5, lessons_gib=0) as server:
+        live.crowd(server.client, server.name, 60, seed=0)
+    assert 10 < len(stored(config)) < 50
+    assert not list(config.home.glob("traffic/*/*.safetensors"))
+
+
+def test_a_full_disk_is_logged_once_disturbs_no_request_and_loses_no_trace(config, target, caplog):
+    def full(path, *_):
+        raise OSError(errno.ENOSPC, "No space left on device", str(path))
+
+    with capturing(config) as server:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(traffic, "write_traces", full)
+            ask(server, "a secret")
+            wait_until(lambda: server.capture.notices.faults)
+            ask(server)
+            time.sleep(0.6)
+        wait_until(lambda: len(stored(config)) == 2)
+    assert caplog.text.count("No space left") == 1
+    assert not live.leaks(caplog.text.encode(), target, "a secret")
+
+
+def test_each_route_has_its_own_traces_prefixes_and_champion(config, route, checkpoint):
+    sql, text = route.sibling("sql"), " ".join(tiny.sentences(4))
+    route.promote(register(route, checkpoint))
+    sql.promote([register(sql, checkpoint) for _ in range(2)][-1])
+    with capturing(config) as server:
+        replies = [ask(server, text, name) for name in (None, "sql", "new", "sql")]
+        with pytest.raises(openai.BadRequestError, match="X-Draftloop-Route"):
+            ask(server, route="../up")
+    assert [reply.speculation["version"] for reply in replies] == [1, 2, 1, 2]
+    assert [r.usage.prompt_tokens_details.cached_tokens > 0 for r in replies] == [False] * 3 + [
+        True
+    ]
+    for name, count in ("default", 1), ("sql", 2), ("new", 1):
+        entries = Traffic(config.home, route.sibling(name).name).entries(server.source.fingerprint)
+        assert len(entries) == count
+
+
+def test_a_key_picks_the_route_and_a_header_cannot_change_it(config):
+    with capturing(config, [ApiKey(key="other"), ApiKey(key="-", route="team")]) as server:
+        ask(server, route="default")
+        with pytest.raises(openai.AuthenticationError):
+            live.ask(server.client.with_options(api_key="wrong"), server.name, "a")
+        statuses = [call(server.port, path)[0] for path in ("/health", "/drafters", "/v1/models")]
+    assert statuses == [200, 401, 401]
+    assert [trace.route for trace in stored(config)] == ["team"]
+
+
+def test_what_a_replica_has_yet_to_write_is_forgotten_too(config):
+    with capturing(config, flush_seconds=1000) as server:
+        for user in ("ann", "bob"):
+            ask(server, user=user)
+        traffic.forget(config.home, Selection(0, time.time(), user_key("ann")))
+        ask(server, "since then", user="ann")
+    assert [trace.user for trace in stored(config)] == [user_key("bob"), user_key("ann")]
+    assert stored(config)[1].prompt_length > stored(config)[0].prompt_length
+
+
+def test_old_traces_go_by_time_and_by_size(tmp_path, lessons):
+    store, now = Traffic(tmp_path, "model.default"), time.time()
+    for days in (9, 3, 2, 1):
+        trace = Trace([1, 2, 3], 1, "{}", "default", None, [0], now - days * 86400, str(days))
+        store.add("f", [trace], lessons[:1], (2, 3, 4))
+    store.trim(CaptureConfig())
+    assert [entry.id for entry in store.entries("f")] == ["3", "2", "1"]
+    store.trim(CaptureConfig(traces_gib=2.5 * store.entries("f")[0].file.stat().st_size / 2**30))
+    assert [entry.id for entry in store.entries("f")] == ["2", "1"]
+    assert len(list(store.folder.glob("*.safetensors"))) == 2
