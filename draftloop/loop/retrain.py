@@ -50,10 +50,6 @@ class Retrained:
     challenger: bool = False
 
 
-class Busy(UserError):
-    """Another process is retraining this route."""
-
-
 class Retrainer:
     def __init__(self, config: Config, target: Target, route: Route) -> None:
         self.config, self.target, self.route = config, target, route
@@ -203,7 +199,7 @@ class Retrainer:
         try:
             lock = self.traffic.retraining().acquire(timeout=1)  # a replica takes it to trim
         except Timeout:
-            raise Busy(f"Another retrain is running for {self.route}.") from None
+            raise UserError(f"Another retrain is running for {self.route}.") from None
         with lock:
             close_abandoned_run(self.route.store, self._folder / "run_id")
             try:
