@@ -21,6 +21,7 @@ from draftloop.drafters.fusing import Fusing, checked_taps
 from draftloop.drafters.learned import Search, State, newest_tokens
 from draftloop.drafters.memory import Memory
 from draftloop.drafters.unrolled import unroll
+from draftloop.kernels.reference import Kernels, LayerWeights
 from draftloop.models.blocks import Attention, RMSNorm, Shape
 from draftloop.models.llama import Layer
 from draftloop.models.target import Target
@@ -35,6 +36,15 @@ class FirstLayer(Layer):
         self.self_attn = Attention(shape, 2 * shape.hidden)
         self.hidden_norm = RMSNorm(shape)
         self._normed = norm_before_residual
+
+    def pack(self, kernels: Kernels) -> None:
+        super().pack(kernels)
+        if self._normed:  # a stack's residual is not normed
+            self.stack = None
+
+    def weights(self) -> LayerWeights:
+        gains = torch.cat([self.input_layernorm.weight, self.hidden_norm.weight])
+        return super().weights()._replace(input_norm=gains)
 
     def project(self, x: Tensor) -> Tensor:
         embedding, feature = x.chunk(2, 1)

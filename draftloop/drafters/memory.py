@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from draftloop.drafters.learned import Search, State
@@ -59,16 +59,18 @@ class Memory(Block):
         rows = Rows.of(segments, x.device) if layers else None
         for at, layer in enumerate(layers, first):
             assert rows is not None
-            x = layer.finish(self.attend(layer.project(x), at, rows, layer.window), x)
+            x = layer(x, self.rotations, self.cache.tensor[at], rows)
         return x
 
     def read(
         self, layers: Sequence[Any], x: Tensor, segments: list[Segment], first: int = 0
     ) -> Tensor:
         """As `run`, for text, of which only each segment's last output is wanted."""
+        last = [end - 1 for end in accumulate(segment.size for segment in segments)]
+        if len(x) <= self.kernels.cheap_rows:
+            return self.run(layers, x, segments, first)[last]
         *lower, top = layers
         x, at = self.run(lower, x, segments, first), first + len(lower)
-        last = (np.cumsum([segment.size for segment in segments]) - 1).tolist()
         qkv, rows = top.project(x), Rows.of(segments, x.device)
         if len(x) <= _LONG * len(segments):
             return top.finish(self.attend(qkv, at, rows)[last], x[last])

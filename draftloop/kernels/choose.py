@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from draftloop.kernels.reference import Kernels, Sizes
+from draftloop.kernels.reference import Kernels, LayerWeights, Sizes
 from draftloop.kernels.rows import PAGE_SIZE, Rows, Segment
 
 log = logging.getLogger(__name__)
@@ -50,8 +50,8 @@ def _fast_path(device: torch.device, weights: torch.dtype, sizes: Sizes) -> Kern
 
 def compare(kernels: Kernels, sizes: Sizes) -> None:
     """Raise unless every operation gives what the reference gives in float32."""
-    exact = _probe(Kernels(kernels.device, torch.float32), sizes)
-    for name, found in _probe(kernels, sizes).items():
+    exact = _probe(Kernels(kernels.device, torch.float32), sizes, kernels.fuses)
+    for name, found in _probe(kernels, sizes, kernels.fuses).items():
         if not (error := relative_error(found, exact[name])) <= rounding(kernels.dtype):
             raise ValueError(f"its {name} differs from the reference by {error:.2%}")
 
@@ -67,7 +67,7 @@ def rounding(dtype: torch.dtype) -> float:
     return max(1e-4, 4 * torch.finfo(dtype).eps)
 
 
-def _probe(kernels: Kernels, sizes: Sizes) -> dict[str, Tensor]:
+def _probe(kernels: Kernels, sizes: Sizes, whole_layer: bool) -> dict[str, Tensor]:
     """Every operation once, on fixed numbers. This also compiles them before the first request."""
     generator = torch.Generator().manual_seed(0)
 
@@ -81,7 +81,7 @@ def _probe(kernels: Kernels, sizes: Sizes) -> dict[str, Tensor]:
     rotations = random(20, sizes.head_dim).float() / 2
     cache = kernels.zeros(2, sizes.kv_heads, 4 * PAGE_SIZE, sizes.head_dim)
     matrix = kernels.pack(random(40, sizes.hidden))
-    return {
+    results = {
         "norm": kernels.rms_norm(x, random(sizes.hidden), 1e-5),
         "matrix product": matrix(x),
         "product with a sum": matrix(x, random(23, 40)),
@@ -89,3 +89,11 @@ def _probe(kernels: Kernels, sizes: Sizes) -> dict[str, Tensor]:
         "attention": kernels.attend(qkv, rotations, cache, rows),
         "windowed attention": kernels.attend(qkv, rotations, cache, rows, window=5),
     }
+    if whole_layer:  # narrow, since a real one's random weights would take seconds
+        shapes = (qkv.shape[1], 40), (40, sizes.heads * sizes.head_dim), (144, 40), (40, 72)
+        first, out, gate_up, down = (kernels.pack(random(*shape) / 8) for shape in shapes)
+        layer = LayerWeights(random(40), first, out, random(40), gate_up, down)
+        [results["layer"]] = kernels.stack([layer], 1e-5)(
+            random(23, 40), rotations, cache[None], rows
+        )
+    return results

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
@@ -26,6 +27,28 @@ class Matrix(Protocol):
     def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor: ...
 
 
+class LayerWeights(NamedTuple):
+    """A packed decoder layer."""
+
+    input_norm: Tensor
+    qkv: Matrix
+    out: Matrix
+    middle_norm: Tensor
+    gate_up: Matrix
+    down: Matrix
+    qkv_bias: Tensor | None = None
+    out_bias: Tensor | None = None
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    q_norm: Tensor | None = None
+    k_norm: Tensor | None = None
+    window: int = 0
+
+
+# From rows, rotations, the layers' cache and the rows' places, to the stream after each layer.
+Stack = Callable[[Tensor, Tensor, Tensor, Rows], Sequence[Tensor]]
+
+
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     """Half-split rotary embedding. x: [rows, heads, dim]; rotation: [rows, cos then sin]."""
     cos, sin = rotation[:, None].to(x.dtype).chunk(2, -1)
@@ -39,6 +62,7 @@ class Kernels:
     name = "reference"
     exact = False  # a row's result is the same, bit for bit, whatever else is in the batch
     graphable = False
+    fuses = False  # it has a `stack` of its own
     fallback: Exception | None = None  # why a fast path is not in use, if one was wanted
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -111,3 +135,41 @@ class Kernels:
             mixed = F.scaled_dot_product_attention(folded, keys, values, visible.repeat(group, 1))
             out[first:end] = mixed.reshape(heads, -1, dim).transpose(0, 1)
         return out.flatten(1)
+
+    def stack(self, layers: Sequence[LayerWeights], eps: float) -> Stack:
+        """The first layer's rows may hold several hidden sizes, side by side, as EAGLE's do. Each
+        is normed on its own, and the last is the residual stream."""
+
+        def run(x: Tensor, rotations: Tensor, cache: Tensor, rows: Rows) -> list[Tensor]:
+            streams = [x]
+            for layer, kv in zip(layers, cache, strict=True):
+                streams.append(self._layer(layer, eps, streams[-1], rotations, kv, rows))
+            return streams[1:]
+
+        return run
+
+    def _layer(
+        self, layer: LayerWeights, eps: float, x: Tensor, rotations: Tensor, kv: Tensor, rows: Rows
+    ) -> Tensor:
+        hidden, (_, kv_heads, _, dim) = len(layer.middle_norm), kv.shape
+        parts = [part.contiguous() for part in x.split(hidden, 1)]
+        gains = layer.input_norm.split(hidden)
+        normed = [self.rms_norm(*pair, eps) for pair in zip(parts, gains, strict=True)]
+        qkv = _biased(
+            layer.qkv(torch.cat(normed, 1) if len(parts) > 1 else normed[0]), layer.qkv_bias
+        )
+        if layer.q_norm is not None and layer.k_norm is not None:
+            q, k, v = qkv.tensor_split([-2 * kv_heads * dim, -kv_heads * dim], 1)
+            q = self.rms_norm(q.reshape(-1, dim), layer.q_norm, eps).view(q.shape)
+            k = self.rms_norm(k.reshape(-1, dim), layer.k_norm, eps).view(k.shape)
+            qkv = torch.cat([q, k, v], 1)
+        attended = self.attend(qkv, rotations, kv, rows, layer.window)
+        x = _biased(layer.out(attended, parts[-1]), layer.out_bias)
+        gate_up = _biased(
+            layer.gate_up(self.rms_norm(x, layer.middle_norm, eps)), layer.gate_up_bias
+        )
+        return _biased(layer.down(self.swiglu(gate_up), x), layer.down_bias)
+
+
+def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x.add_(bias)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +28,17 @@ class Segment:
     def size(self) -> int:
         """Its rows."""
         return len(self.text) + len(self.branches)
+
+
+class RowArrays(NamedTuple):
+    """Those of `Rows`, for CPU kernels."""
+
+    positions: np.ndarray
+    slots: np.ndarray
+    prefix: np.ndarray
+    branch: np.ndarray
+    owner: np.ndarray
+    pages: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -84,10 +96,9 @@ class Rows:
         return text | (offsets == branch[:, :, None]).any(1)
 
     @cached_property
-    def arrays(self) -> tuple[np.ndarray, ...]:
-        """The tensors as NumPy views, for CPU kernels."""
+    def arrays(self) -> RowArrays:
         tensors = self.positions, self.slots, self.prefix, self.branch, self.owner, self.pages
-        return tuple(tensor.numpy() for tensor in tensors)
+        return RowArrays(*(tensor.numpy() for tensor in tensors))
 
 
 def _padded(lists: Sequence[Sequence[int]], device: torch.device) -> Tensor:

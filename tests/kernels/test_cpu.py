@@ -76,7 +76,7 @@ def test_a_wrong_kernel_is_switched_off_with_a_warning(monkeypatch, caplog):
     assert "tuned CPU path is off" in caplog.text
 
 
-@pytest.mark.parametrize(("dtype", "head_dim"), [(torch.float32, 16), (torch.bfloat16, 24)])
+@pytest.mark.parametrize(("dtype", "head_dim"), [(torch.float32, 16), (torch.bfloat16, 18)])
 def test_weights_that_the_kernels_would_round_or_misread_get_the_reference(dtype, head_dim):
     assert choose_kernels(CPU, dtype, SIZES._replace(head_dim=head_dim)).name == "reference"
 

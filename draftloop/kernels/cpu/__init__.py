@@ -1,19 +1,22 @@
 """The tuned CPU path: bfloat16 weights, float32 arithmetic, compiled for this processor."""
 
+from collections.abc import Sequence
+
 import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from draftloop.kernels.cpu import linear, pointwise
-from draftloop.kernels.cpu.attention import attention_kernel
-from draftloop.kernels.reference import Kernels, Matrix, Sizes
+from draftloop.kernels.cpu import attention, linear, pointwise, tile
+from draftloop.kernels.cpu.stack import FusedStack
+from draftloop.kernels.reference import Kernels, LayerWeights, Matrix, Sizes, Stack
 from draftloop.kernels.rows import Rows
 
 
 class CpuKernels(Kernels):
     name = "cpu"
     exact = True
+    fuses = True
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
@@ -25,13 +28,11 @@ class CpuKernels(Kernels):
 
     @staticmethod
     def supports(sizes: Sizes) -> bool:
-        hidden, intermediate, _, _, head_dim = sizes
-        whole_vectors = hidden % pointwise.WIDTH == 0 and head_dim.bit_count() == 1
-        return whole_vectors and intermediate % linear.UNROLL == head_dim % linear.UNROLL == 0
+        return not any(x % linear.GRAIN for x in (sizes.hidden, sizes.intermediate, sizes.head_dim))
 
     @property
     def cheap_rows(self) -> int:
-        return linear.TILE
+        return tile.HEIGHT
 
     def claim_threads(self) -> None:
         numba.set_num_threads(self._threads)
@@ -40,8 +41,6 @@ class CpuKernels(Kernels):
         return linear.PackedMatrix(weight, self._threads)
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
-        if len(gain) % pointwise.WIDTH:  # a very small head
-            return super().rms_norm(x, gain, eps)
         rows = np.ascontiguousarray(x.numpy())
         return torch.from_numpy(pointwise.rms_norm(rows, gain.numpy(), eps))
 
@@ -54,5 +53,8 @@ class CpuKernels(Kernels):
         kv = cache.numpy()
         dim = kv.shape[-1]
         heads = qkv.numpy().reshape(qkv.shape[0], -1, dim)
-        mixed = attention_kernel(dim)(heads, rotations.numpy(), kv, *rows.arrays, window)
+        mixed = attention.attend(heads, rotations.numpy(), kv, window, self._threads, *rows.arrays)
         return torch.from_numpy(mixed)
+
+    def stack(self, layers: Sequence[LayerWeights], eps: float) -> Stack:
+        return FusedStack(layers, eps, self._threads)

@@ -2,97 +2,198 @@
 so chunking, tree shape and pre-emption change no bit."""
 
 from collections.abc import Callable
-from functools import cache
+from typing import NamedTuple
 
 import numba
 import numpy as np
 
-from draftloop.kernels.cpu import simd
-from draftloop.kernels.rows import PAGE_SIZE
+from draftloop.kernels.cpu import simd, team
+from draftloop.kernels.cpu.compiling import compiled, inner
+from draftloop.kernels.cpu.linear import floats
+from draftloop.kernels.cpu.simd import DOTS
+from draftloop.kernels.rows import PAGE_SIZE, RowArrays
+
+_BLOCK = 2 * DOTS  # keys that all heads of a group read, while those are in the first cache
 
 
-@numba.njit(nogil=True, cache=True)
+class Scratch(NamedTuple):
+    """One thread's, for one row and KV head at a time."""
+
+    starts: np.ndarray  # [keys] where each is in the cache, in floats
+    weights: np.ndarray  # [group, keys]
+    mixed: np.ndarray  # [group * dim]
+
+
+@inner(allocates=True)
+def new_scratch(rows: RowArrays, group: int, dim: int) -> Scratch:
+    keys = (rows.positions.max() // _BLOCK + 2) * _BLOCK
+    weights = floats(group * keys).reshape(group, keys)
+    return Scratch(np.empty(keys, np.int64), weights, floats(group * dim))
+
+
+@inner()
 def _rotate(x: np.ndarray, rotation: np.ndarray, out: np.ndarray) -> None:
     half = len(x) // 2
     low, high, cos, sin, out_high = x[:half], x[half:], rotation[:half], rotation[half:], out[half:]
     for i in range(half):
         out[i] = low[i] * cos[i] - high[i] * sin[i]
+    for i in range(half):
         out_high[i] = high[i] * cos[i] + low[i] * sin[i]
 
 
-@numba.njit(nogil=True, cache=True)
-def _visible_slots(pages: np.ndarray, prefix: int, branch: np.ndarray, window: int) -> np.ndarray:
-    length = prefix + (branch >= 0).sum()
-    slots = np.empty(min(length, window) if window else length, np.int64)
-    for i in range(len(slots)):
-        position = length - len(slots) + i
+@inner()
+def place(
+    qkv: np.ndarray, rotation: np.ndarray, slot: int, queries: np.ndarray, kv: np.ndarray
+) -> None:
+    """Rotate one row's queries and keys, and store its KV. qkv: [heads + 2 kv_heads, dim]."""
+    heads, kv_heads = len(queries), kv.shape[1]
+    for head in range(heads):
+        _rotate(qkv[head], rotation, queries[head])
+    for head in range(kv_heads):
+        _rotate(qkv[heads + head], rotation, kv[0, head, slot])
+        value, stored = qkv[heads + kv_heads + head], kv[1, head, slot]
+        for i in range(len(value)):
+            stored[i] = value[i]
+
+
+@inner()
+def _find_keys(rows: RowArrays, row: int, window: int, dim: int, starts: np.ndarray) -> int:
+    """Returns how many the row sees. The last one is repeated, through the next block."""
+    pages, prefix, branch = rows.pages[rows.owner[row]], rows.prefix[row], rows.branch[row]
+    length = rows.positions[row] + 1
+    count = min(length, window) if window else length
+    for i in range(count):
+        position = length - count + i
         offset = position if position < prefix else branch[position - prefix]
-        slots[i] = pages[offset // PAGE_SIZE] * PAGE_SIZE + offset % PAGE_SIZE
-    return slots
+        starts[i] = (pages[offset // PAGE_SIZE] * PAGE_SIZE + offset % PAGE_SIZE) * dim
+    for i in range(count, min(len(starts), count + 2 * _BLOCK)):
+        starts[i] = starts[count - 1]
+    return count
 
 
-@numba.njit(nogil=True, cache=True)
-def _soften(scores: np.ndarray, highest: np.float32, scale: np.float32) -> None:
+@inner()
+def _soften(scores: np.ndarray, count: int, scale: np.float32) -> np.float32:
+    """Turn the first `count` into the terms of a softmax, and the rest to zero. Returns the sum."""
+    highest = simd.load(scores, 0, DOTS)
+    for i in range(DOTS, len(scores), DOTS):
+        highest = simd.maximum(highest, simd.load(scores, i, DOTS))
+    top = simd.largest(highest)
     for i in range(len(scores)):
-        scores[i] = simd.exp((scores[i] - highest) * scale)
+        scores[i] = simd.exp((scores[i] - top) * scale)
+    for i in range(count, len(scores)):
+        scores[i] = 0
+    total = simd.splat(0.0, DOTS)
+    for i in range(0, len(scores), DOTS):
+        total = simd.add(total, simd.load(scores, i, DOTS))
+    return simd.total(total)
 
 
-@cache
-def attention_kernel(dim: int) -> Callable[..., np.ndarray]:
-    """Compile for one head size, a power of two, so that a head is one vector."""
+def _mixer(width: int) -> Callable[..., None]:
+    """For heads whose size is a multiple of `width`."""
+    lanes = min(width, simd.LANES)
 
-    def attend(
-        qkv: np.ndarray,  # [rows, heads + 2 kv_heads, dim]
-        rotations: np.ndarray,
-        kv: np.ndarray,  # [2, kv_heads, slots, dim]
-        positions: np.ndarray,
-        own_slots: np.ndarray,
-        prefix: np.ndarray,
-        branch: np.ndarray,
-        owner: np.ndarray,
-        pages: np.ndarray,
-        window: int,
-    ) -> np.ndarray:
-        rows, kv_heads = len(qkv), kv.shape[1]
-        heads = qkv.shape[1] - 2 * kv_heads
-        group = heads // kv_heads
-        scale = np.float32(dim**-0.5)
-        for row in range(rows):
-            for head in range(kv_heads):
-                key = kv[0, head, own_slots[row]]
-                _rotate(qkv[row, heads + head], rotations[positions[row]], key)
-                value = simd.load(qkv[row, heads + kv_heads + head], 0, dim)
-                simd.store(kv[1, head], own_slots[row] * dim, value)
+    @inner(width)
+    def mix(
+        queries: np.ndarray,
+        keys: np.ndarray,
+        values: np.ndarray,
+        count: int,
+        cold: bool,
+        scratch: Scratch,
+    ) -> None:
+        (group, dim), (starts, weights, mixed) = queries.shape, scratch
+        padded = count + -count % _BLOCK
+        for first in range(0, padded, _BLOCK):
+            for i in range(first, first + _BLOCK if cold else 0):
+                for part in range(0, dim, width):
+                    simd.prefetch(keys, starts[i + _BLOCK] + part, width)
+                    simd.prefetch(values, starts[i] + part, width)
+            for head in range(group):
+                for i in range(first, first + _BLOCK, DOTS):
+                    simd.store(weights[head], i, simd.dots(queries[head], keys, starts, i, lanes))
+        for head in range(group):
+            total = _soften(weights[head, :padded], count, np.float32(1 / np.sqrt(dim)))
+            shares = weights[head]
+            for part in range(0, dim, width):
+                # Two chains of sums, since each multiply-add has to wait for the one before.
+                even = odd = zero = simd.splat(0.0, width)
+                for i in range(0, padded, 2):
+                    value, other = (
+                        simd.load(values, starts[i] + part, width),
+                        simd.load(values, starts[i + 1] + part, width),
+                    )
+                    even = simd.multiply_add(simd.splat(shares[i], width), value, even)
+                    odd = simd.multiply_add(simd.splat(shares[i + 1], width), other, odd)
+                mean = simd.multiply_add(simd.add(even, odd), simd.splat(1 / total, width), zero)
+                simd.store(mixed, head * dim + part, mean)
 
-        out = np.empty((rows, heads * dim), np.float32)
-        # Threads split the KV heads before the rows, so each reads only its part of the cache.
-        for task in numba.prange(kv_heads * rows):
-            kv_head, row = np.int64(task) // rows, np.int64(task) % rows  # type: ignore[assignment]
-            keys, values = kv[0, kv_head], kv[1, kv_head]
-            slots = _visible_slots(pages[owner[row]], prefix[row], branch[row], window)
-            weights = np.empty(len(slots), np.float32)
-            rotated = np.empty(dim, np.float32)
-            for head in range(kv_head * group, (kv_head + 1) * group):
-                _rotate(qkv[row, head], rotations[positions[row]], rotated)
-                query, highest = simd.load(rotated, 0, dim), np.float32(-np.inf)
-                cold = head == kv_head * group and (row == 0 or owner[row] != owner[row - 1])
-                for i in range(len(slots)):
-                    if cold:
-                        simd.prefetch(keys, slots[min(i + 8, len(slots) - 1)] * dim, dim)
-                        simd.prefetch(values, slots[i] * dim, dim)
-                    weights[i] = simd.dot(query, simd.load(keys, slots[i] * dim, dim))
-                    highest = weights[i] if weights[i] > highest else highest
-                _soften(weights, highest, scale)
-                zero = simd.splat(0.0, dim)
-                mixed, total = zero, np.float32(0)
-                for i in range(len(slots)):
-                    value = simd.load(values, slots[i] * dim, dim)
-                    mixed = simd.multiply_add(simd.splat(weights[i], dim), value, mixed)
-                    total += weights[i]
-                mixed = simd.multiply_add(mixed, simd.splat(1 / total, dim), zero)
-                simd.store(out, (row * heads + head) * dim, mixed)
-        return out
+    return mix
 
-    # Cached code is linked by name, so two head sizes under one name could get each other's.
-    attend.__qualname__ = f"attend_{dim}"
-    return numba.njit(attend, nogil=True, cache=True, parallel=True, error_model="numpy")
+
+_mix_64, _mix_16, _mix_4 = _mixer(64), _mixer(16), _mixer(4)
+
+
+@inner()
+def attend_task(
+    task: int, queries: np.ndarray, kv: np.ndarray, rows: RowArrays, window: int, scratch: Scratch
+) -> tuple[int, int]:
+    """One KV head of one row, into `scratch.mixed`. Returns the row, and its first column.
+
+    Tasks go by KV head and then by row, so that each thread reads only its part of the cache.
+    """
+    (count, heads, dim), kv_heads = queries.shape, kv.shape[1]
+    head, row, group = task // count, task % count, heads // kv_heads
+    seen = _find_keys(rows, row, window, dim, scratch.starts)
+    cold = row == 0 or rows.owner[row] != rows.owner[row - 1]
+    own = queries[row][head * group : (head + 1) * group]
+    if dim % 64 == 0:
+        _mix_64(own, kv[0, head], kv[1, head], seen, cold, scratch)
+    elif dim % 16 == 0:
+        _mix_16(own, kv[0, head], kv[1, head], seen, cold, scratch)
+    else:
+        _mix_4(own, kv[0, head], kv[1, head], seen, cold, scratch)
+    return row, head * group * dim
+
+
+@inner(allocates=True)
+def _share(
+    member: team.Member,
+    qkv: np.ndarray,
+    rotations: np.ndarray,
+    kv: np.ndarray,
+    rows: RowArrays,
+    window: int,
+    queries: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    (count, heads, dim), kv_heads = queries.shape, kv.shape[1]
+    scratch = new_scratch(rows, heads // kv_heads, dim)
+    for row in team.tasks(member, count):
+        place(qkv[row], rotations[rows.positions[row]], rows.slots[row], queries[row], kv)
+    for task in team.tasks(member, kv_heads * count):
+        row, first = attend_task(task, queries, kv, rows, window, scratch)
+        for i in range(len(scratch.mixed)):
+            out[row, first + i] = scratch.mixed[i]
+
+
+@compiled(parallel=True)
+def attend(
+    qkv: np.ndarray,  # [rows, heads + 2 kv_heads, dim]
+    rotations: np.ndarray,
+    kv: np.ndarray,  # [2, kv_heads, slots, dim]
+    window: int,
+    threads: int,
+    positions: np.ndarray,
+    slots: np.ndarray,
+    prefix: np.ndarray,
+    branch: np.ndarray,
+    owner: np.ndarray,
+    pages: np.ndarray,
+) -> np.ndarray:
+    count, heads, dim = len(qkv), qkv.shape[1] - 2 * kv.shape[1], qkv.shape[2]
+    queries = np.empty((count, heads, dim), np.float32)
+    board, out = team.new_board(2, threads), np.empty((count, heads * dim), np.float32)
+    for thread in numba.prange(threads):
+        rows = RowArrays(positions, slots, prefix, branch, owner, pages)
+        _share(team.join(board, thread), qkv, rotations, kv, rows, window, queries, out)
+    return out

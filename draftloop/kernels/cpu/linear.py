@@ -1,34 +1,24 @@
-"""Float32 rows times bfloat16 weights, at the speed of memory for a few rows.
-
-Weights are packed in panels two registers wide: `[out / PANEL, in, LANES]` 32-bit words, each
-holding column c in its low half and column c + LANES in its high half. A shift and a mask widen
-them to float32 exactly. Each output is one chain of multiply-adds over the inputs in order,
-whatever the number of rows.
-"""
+"""Float32 rows times bfloat16 weights, at the speed of memory for a few rows."""
 
 import mmap
 from contextlib import suppress
-from typing import Any
 
 import numba
 import numpy as np
 import torch
 import torch.nn.functional as F
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 from torch import Tensor
 
-from draftloop.kernels.cpu import simd
-from draftloop.kernels.cpu.simd import F32, I32, I64, LANES, REGISTERS, intrinsic
+from draftloop.kernels.cpu import simd, team
+from draftloop.kernels.cpu.compiling import compiled, inner
+from draftloop.kernels.cpu.simd import LANES
+from draftloop.kernels.cpu.tile import HEIGHT, PANEL, PANEL_ROW_BYTES, RUN, multiply_tile
 
-PANEL = 2 * LANES
-# Rows whose two sums each stay in registers. Past 8, LLVM spills, which costs a third more.
-TILE = min(8, (REGISTERS - 4) // 2)
-_WORD_BYTES = 4
-_COUNTER_GAP = 16  # keeps the threads' counters in different cache lines
+GRAIN = 4  # every size but a product's outputs must be a multiple of this
 _HUGE_PAGE = 2 << 20
-UNROLL = 4  # inputs per turn of the inner loop
+_SUMS = HEIGHT * PANEL
+_FAR = 8192  # bytes: how far ahead of a lone tile its weights leave memory
+_BAND = 6  # tiles that go through a panel together: more would not stay in the second cache
 
 
 def _pack(weight: Tensor) -> np.ndarray:
@@ -40,120 +30,104 @@ def _pack(weight: Tensor) -> np.ndarray:
         memory.madvise(mmap.MADV_HUGEPAGE)
     panels = np.frombuffer(memory, np.int16, halves.numel()).reshape(halves.shape)
     torch.from_numpy(panels).copy_(halves)
-    return panels.view(np.uint32)[..., 0]
+    return panels
 
 
-def _emit_tile(builder: Any, rows: int, args: Any) -> None:
-    x, panel, out, depth, out_stride, ahead, pace = args
-    floats, words = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-    x = builder.inttoptr(x, F32.as_pointer())
-    out = builder.inttoptr(out, F32.as_pointer())
-    panel = builder.inttoptr(panel, words.as_pointer())
-    inputs = [builder.gep(x, [builder.mul(depth, I64(row))]) for row in range(rows)]
-    sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in range(2 * rows)]
-
-    with cgutils.for_range(builder, builder.udiv(depth, I64(UNROLL))) as loop:
-        for step in range(UNROLL):
-            k = builder.add(builder.mul(loop.index, I64(UNROLL)), I64(step))
-            if step * LANES * _WORD_BYTES % 64 == 0:
-                simd.emit_prefetch(builder, builder.add(ahead, builder.mul(k, pace)))
-            word = builder.load(builder.gep(panel, [k]), align=4)
-            low = builder.bitcast(builder.shl(word, words([16] * LANES)), floats)
-            high = builder.bitcast(builder.and_(word, words([-65536] * LANES)), floats)
-            for row in range(rows):
-                value = simd.emit_splat(builder, builder.load(builder.gep(inputs[row], [k])), LANES)
-                for total, weights in zip(sums[2 * row : 2 * row + 2], (low, high), strict=True):
-                    updated = simd.emit_multiply_add(builder, value, weights, builder.load(total))
-                    builder.store(updated, total)
-
-    for index, total in enumerate(sums):
-        offset = builder.add(builder.mul(out_stride, I64(index // 2)), I64(index % 2 * LANES))
-        pointer = builder.bitcast(builder.gep(out, [offset]), floats.as_pointer())
-        builder.store(builder.load(total), pointer, align=4)
+@inner(inline="always")
+def _parts(whole: int, most: int) -> int:
+    return (whole + most - 1) // most
 
 
-@intrinsic
-def _tile(
-    typing: Any,
-    rows: Any,
-    x: Any,
-    panel: Any,
-    out: Any,
-    depth: Any,
-    out_stride: Any,
-    ahead: Any,
-    pace: Any,
-) -> Any:
-    """Multiply up to TILE rows by one panel, prefetching `pace` bytes per input from `ahead`."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        done = builder.append_basic_block("done")
-        switch = builder.switch(args[0], done)
-        for count in range(1, TILE + 1):
-            case = builder.append_basic_block(f"rows{count}")
-            switch.add_case(I64(count), case)
-            builder.position_at_end(case)
-            _emit_tile(builder, count, args[1:])
-            builder.branch(done)
-        builder.position_at_end(done)
-
-    return types.void(*[types.int64] * 8), emit
+@inner(allocates=True)
+def floats(count: int) -> np.ndarray:
+    """Scratch memory that starts on a cache line."""
+    spare = np.empty(count + RUN, np.float32)
+    return spare[-simd.address(spare) // 4 % RUN :][:count]
 
 
-@intrinsic
-def _claim(typing: Any, counters: Any, index: Any) -> Any:
-    """Atomically add one to an int64 counter, and return what it held."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(counters)(context, builder, args[0]).data
-        return builder.atomic_rmw("add", builder.gep(data, [args[1]]), I64(1), "monotonic")
-
-    return types.int64(counters, types.int64), emit
+@inner(allocates=True)
+def new_tiles(rows: int, inputs: int) -> np.ndarray:
+    """Room for the rows of a product, in tiles of about equal height."""
+    tiles, runs = _parts(rows, HEIGHT), _parts(inputs, RUN)
+    height = _parts(rows, tiles)
+    return floats(tiles * runs * height * RUN).reshape(tiles, runs, height, RUN)
 
 
-@numba.njit(nogil=True, cache=True)
-def _multiply_panel(x: Any, rows: int, depth: int, panel: Any, out: Any, width: int) -> None:
-    """`x`, `panel` and `out` are addresses."""
-    tiles, row_bytes = (rows + TILE - 1) // TILE, LANES * _WORD_BYTES
-    size, pace = depth * row_bytes, (row_bytes + tiles - 1) // tiles
-    for tile in range(tiles):
-        first, end = tile * rows // tiles, (tile + 1) * rows // tiles
-        inputs, outputs = x + _WORD_BYTES * first * depth, out + _WORD_BYTES * first * width
+@inner()
+def put(tiles: np.ndarray, row: int, first: int, values: np.ndarray) -> None:
+    """Store some of a row's inputs, from number `first` on."""
+    height = tiles.shape[2]
+    own, start = tiles[row // height], row % height * RUN
+    for i in range(0, len(values), GRAIN):
+        k = first + i
+        simd.store(own, start + k // RUN * height * RUN + k % RUN, simd.load(values, i, GRAIN))
+
+
+@inner()
+def multiply(
+    member: team.Member,
+    x: np.ndarray,
+    inputs: int,
+    panels: int,
+    bias: int,
+    add: int,
+    out: np.ndarray,
+) -> None:
+    """One phase: out = x @ weight.T + bias + add. `x` is in tiles, and `out` is [rows, outputs].
+
+    `panels`, `bias` and `add` are addresses, of which the last two may be 0.
+    """
+    (rows, outputs), height, size = out.shape, x.shape[2], inputs * PANEL_ROW_BYTES
+    count, bands = _parts(outputs, PANEL), _parts(len(x), _BAND)
+    sums = simd.local_floats(_SUMS)
+    for task in team.tasks(member, bands * count):
+        band, column = task // count, task % count * PANEL
+        panel = panels + task % count * size
+        first, end = band * len(x) // bands, (band + 1) * len(x) // bands
         # Each tile fetches its share of the next panel, so memory never waits for arithmetic.
-        ahead = panel + size + tile * size // tiles
-        _tile(end - first, inputs, panel, outputs, depth, width, ahead, pace)
+        ahead, pace = (
+            panel + (size if end - first > 1 else _FAR),
+            _parts(PANEL_ROW_BYTES, end - first),
+        )
+        for tile in range(first, end):
+            top, bottom = tile * height, min(rows, (tile + 1) * height)
+            for row in range(top, bottom):
+                simd.prefetch(out, row * outputs + column, PANEL)
+            tiled, into = simd.address(x[tile]), simd.address(sums)
+            multiply_tile(bottom - top, tiled, height, panel, inputs, ahead, pace, into)
+            ahead += size // (end - first)
+            for row in range(top, bottom):
+                _finish(sums[(row - top) * PANEL :], bias, add, out, row, column)
 
 
-@numba.njit(nogil=True, cache=True)
-def _counters(count: int) -> np.ndarray:
-    """Apart from the parallel function, where zeroing them would wake every thread."""
-    return np.zeros(count * _COUNTER_GAP, np.int64)
+@inner(forceinline=True)
+def _finish(sums: np.ndarray, bias: int, add: int, out: np.ndarray, row: int, column: int) -> None:
+    at, width = row * out.shape[1] + column, out.shape[1] - column
+    biases, added = simd.floats_at(bias + 4 * column, PANEL), simd.floats_at(add + 4 * at, PANEL)
+    if width >= PANEL:
+        total = simd.load(sums, 0, PANEL)
+        total = simd.add(total, simd.load(biases, 0, PANEL)) if bias else total
+        simd.store(out, at, simd.add(total, simd.load(added, 0, PANEL)) if add else total)
+    else:
+        for i in range(width):
+            value = sums[i] + biases[i] if bias else sums[i]
+            out[row, column + i] = value + added[i] if add else value
 
 
-@numba.njit(parallel=True, nogil=True, cache=True)
-def _multiply(
-    x: np.ndarray, panels: np.ndarray, add: np.ndarray | None, threads: int
-) -> np.ndarray:
-    (rows, depth), count = x.shape, len(panels)
-    out = np.empty((rows, count * PANEL), np.float32)
-    claimed = _counters(threads)
+@inner()
+def _share(
+    member: team.Member, x: np.ndarray, tiles: np.ndarray, panels: int, add: int, out: np.ndarray
+) -> None:
+    for row in team.tasks(member, len(x)):
+        put(tiles, row, np.int64(0), x[row])
+    multiply(member, tiles, x.shape[1], panels, np.int64(0), add, out)
+
+
+@compiled(parallel=True)
+def _product(x: np.ndarray, panels: int, add: int, out: np.ndarray, threads: int) -> None:
+    board, tiles = team.new_board(2, threads), new_tiles(len(x), x.shape[1])
     for thread in numba.prange(threads):
-        # A thread streams through its own share of the panels and then helps with the others',
-        # so that one which the system has paused holds up nobody.
-        for turn in range(threads):
-            share = (np.int64(thread) + turn) % threads
-            first, end = share * count // threads, (share + 1) * count // threads
-            p = first + _claim(claimed, share * _COUNTER_GAP)
-            while p < end:
-                panel = np.int64(panels.ctypes.data) + p * panels.strides[0]
-                columns = np.int64(out.ctypes.data) + p * PANEL * _WORD_BYTES
-                _multiply_panel(np.int64(x.ctypes.data), rows, depth, panel, columns, count * PANEL)
-                p = first + _claim(claimed, share * _COUNTER_GAP)
-    if add is not None:
-        for row in range(rows):
-            for column in range(add.shape[1]):
-                out[row, column] += add[row, column]
-    return out
+        _share(team.join(board, thread), x, tiles, panels, add, out)
 
 
 class PackedMatrix:
@@ -162,13 +136,20 @@ class PackedMatrix:
     def __init__(self, weight: Tensor, threads: int) -> None:
         self.threads = threads
         self.outputs, self.inputs = weight.shape
-        if self.inputs % UNROLL:
-            raise ValueError(f"the number of inputs must be a multiple of {UNROLL}")
-        self.panels = _pack(weight)
+        if self.inputs % GRAIN:
+            raise ValueError(f"the number of inputs must be a multiple of {GRAIN}")
+        self._panels = _pack(weight)
+        self.address = self._panels.ctypes.data
 
     def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
         rows = np.ascontiguousarray(x.numpy(), np.float32)
         if rows.shape[1] != self.inputs:
             raise ValueError(f"expected {self.inputs} inputs, got {rows.shape[1]}")
-        out = _multiply(rows, self.panels, None if add is None else add.numpy(), self.threads)
-        return torch.from_numpy(out if self.outputs % PANEL == 0 else out[:, : self.outputs].copy())
+        out = torch.empty(len(rows), self.outputs, dtype=torch.float32)
+        if add is not None:
+            add = add.float().expand_as(out).contiguous()
+        if len(rows):
+            _product(
+                rows, self.address, 0 if add is None else add.data_ptr(), out.numpy(), self.threads
+            )
+        return out

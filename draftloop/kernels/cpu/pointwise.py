@@ -1,34 +1,49 @@
 """Norm and activation, a row at a time."""
 
-import numba
 import numpy as np
 
 from draftloop.kernels.cpu import simd
+from draftloop.kernels.cpu.compiling import compiled, inner
 
-WIDTH = 16  # the hidden size must be a multiple of this
+
+@inner(fastmath={"reassoc", "contract"})
+def _sum_of_squares(x: np.ndarray) -> np.float32:
+    """The order of the sum depends on the length alone."""
+    total = np.float32(0)
+    for i in range(len(x)):
+        total += x[i] * x[i]
+    return total
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")
+@inner()
+def norm_scale(x: np.ndarray, eps: float) -> np.float32:
+    return np.float32(1 / np.sqrt(_sum_of_squares(x) / len(x) + eps))
+
+
+@inner()
+def scale_row(x: np.ndarray, scale: np.float32, gain: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(out)):
+        out[i] = x[i] * scale * gain[i]
+
+
+@inner()
+def swiglu_row(gate: np.ndarray, up: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(out)):
+        out[i] = gate[i] / (np.float32(1) + simd.exp(-gate[i])) * up[i]
+
+
+@compiled()
 def rms_norm(x: np.ndarray, gain: np.ndarray, eps: float) -> np.ndarray:
-    rows, size = x.shape
     out = np.empty_like(x)
-    for row in range(rows):
-        squares = simd.splat(0.0, WIDTH)
-        for start in range(row * size, (row + 1) * size, WIDTH):
-            part = simd.load(x, start, WIDTH)
-            squares = simd.multiply_add(part, part, squares)
-        scale = np.float32(1 / np.sqrt(simd.dot(squares, simd.splat(1.0, WIDTH)) / size + eps))
-        for i in range(size):
-            out[row, i] = x[row, i] * scale * gain[i]
+    for row in range(len(x)):
+        scale_row(x[row], norm_scale(x[row], eps), gain, out[row])
     return out
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")
+@compiled()
 def swiglu(gate_up: np.ndarray) -> np.ndarray:
     size = gate_up.shape[1] // 2
     out = np.empty((len(gate_up), size), np.float32)
     for row in range(len(out)):
-        gate, up, result = gate_up[row, :size], gate_up[row, size:], out[row]
-        for i in range(size):
-            result[i] = gate[i] / (np.float32(1) + simd.exp(-gate[i])) * up[i]
+        swiglu_row(gate_up[row, :size], gate_up[row, size:], out[row])
     return out

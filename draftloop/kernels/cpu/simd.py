@@ -5,6 +5,7 @@ intrinsics fix the order, which is what makes a row's result independent of its 
 A vector may be wider than a register: LLVM splits it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import binding, ir
@@ -14,6 +15,7 @@ from numba.extending import models, register_model
 
 intrinsic: Any = extending.intrinsic  # its stubs forget that callers omit the first argument
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_FLOATS = types.Array(types.float32, 1, "C")
 
 
 def _register_file() -> tuple[int, int]:
@@ -29,6 +31,8 @@ def _register_file() -> tuple[int, int]:
 
 
 LANES, REGISTERS = _register_file()
+LINE = 64  # bytes of cache
+DOTS = 8  # products that `dots` gives
 
 
 class Vector(types.Type):
@@ -55,21 +59,59 @@ def emit_splat(builder: Any, scalar: Any, width: int) -> Any:
 
 def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     signature = ir.FunctionType(a.type, [a.type] * 3)
-    name = f"llvm.fmuladd.v{a.type.count}f32"
+    name = "llvm.fmuladd.f32" if a.type == F32 else f"llvm.fmuladd.v{a.type.count}f32"
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), [a, b, c])
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
-    """Ask for a cache line to be read. A prefetch never faults, so any address will do."""
+def emit_prefetch(builder: Any, address: Any, near: bool = True) -> None:
+    """Into the first cache, or else the second. A prefetch never faults, so any address will do."""
     signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
     pointer = builder.inttoptr(address, cgutils.voidptr_t)
-    builder.call(function, [pointer, I32(0), I32(2), I32(1)])
+    builder.call(function, [pointer, I32(0), I32(3 if near else 2), I32(1)])
 
 
 def _element(context: Any, builder: Any, kind: Any, array: Any, index: Any, width: int) -> Any:
     data = context.make_array(kind)(context, builder, array).data
     return builder.bitcast(builder.gep(data, [index]), ir.VectorType(F32, width).as_pointer())
+
+
+@intrinsic
+def address(typing: Any, array: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, args[0]).data, I64)
+
+    return types.int64(array), emit
+
+
+def _emit_floats(context: Any, builder: Any, data: Any, count: Any) -> Any:
+    array = context.make_array(_FLOATS)(context, builder)
+    context.populate_array(
+        array, data=data, shape=[count], strides=[I64(4)], itemsize=I64(4), meminfo=None
+    )
+    return array._getvalue()
+
+
+@intrinsic(prefer_literal=True)
+def local_floats(typing: Any, count: Any) -> Any:
+    """An array on the caller's stack."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = cgutils.alloca_once(builder, F32, count.literal_value)
+        data.align = LINE
+        return _emit_floats(context, builder, data, I64(count.literal_value))
+
+    return _FLOATS(count), emit
+
+
+@intrinsic
+def floats_at(typing: Any, start: Any, count: Any) -> Any:
+    """An array over memory that something else owns."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _emit_floats(context, builder, builder.inttoptr(args[0], F32.as_pointer()), args[1])
+
+    return _FLOATS(types.int64, types.int64), emit
 
 
 @intrinsic(prefer_literal=True)
@@ -98,8 +140,8 @@ def prefetch(typing: Any, array: Any, index: Any, width: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         start = builder.ptrtoint(_element(context, builder, array, args[0], args[1], 1), I64)
-        for offset in range(0, 4 * width.literal_value, 64):
-            emit_prefetch(builder, builder.add(start, I64(offset)))
+        for offset in range(0, 4 * width.literal_value, LINE):
+            emit_prefetch(builder, builder.add(start, I64(offset)), near=False)
 
     return types.void(array, types.intp, width), emit
 
@@ -121,19 +163,85 @@ def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
-def dot(typing: Any, a: Any, b: Any) -> Any:
-    """The dot product, summed by halving. The width must be a power of two."""
+def add(typing: Any, a: Any, b: Any) -> Any:
+    return a(a, b), lambda context, builder, signature, args: builder.fadd(*args)
+
+
+def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+@intrinsic
+def maximum(typing: Any, a: Any, b: Any) -> Any:
+    return a(a, b), lambda context, builder, signature, args: _emit_maximum(builder, *args)
+
+
+def _halving(combine: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = args[0]
+        while (half := vector.type.count // 2) > 0:
+            low, high = list(range(half)), list(range(half, 2 * half))
+            vector = combine(
+                builder, emit_shuffle(builder, vector, low), emit_shuffle(builder, vector, high)
+            )
+        return builder.extract_element(vector, I32(0))
+
+    return emit
+
+
+@intrinsic
+def total(typing: Any, vector: Any) -> Any:
+    return types.float32(vector), _halving(ir.IRBuilder.fadd)
+
+
+@intrinsic
+def largest(typing: Any, vector: Any) -> Any:
+    return types.float32(vector), _halving(_emit_maximum)
+
+
+def _emit_pair_sums(builder: Any, a: Any, b: Any, count: int) -> Any:
+    """The first `count` sums of neighbours, in `a` and then `b`."""
+    masks = (
+        ir.Constant(ir.VectorType(I32, count), list(range(odd, 2 * count, 2))) for odd in (0, 1)
+    )
+    return builder.fadd(*(builder.shuffle_vector(a, b, mask) for mask in masks))
+
+
+@intrinsic(prefer_literal=True)
+def dots(typing: Any, query: Any, keys: Any, starts: Any, first: Any, width: Any) -> Any:
+    """The products of `query` with DOTS keys, which begin at `starts[first:]`, `width` at a time.
+
+    They share the shuffles that add up their lanes. Each is summed in the same order.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        total, width = builder.fmul(*args), a.width
-        while width > 1:
-            width //= 2
-            low = emit_shuffle(builder, total, list(range(width)))
-            high = emit_shuffle(builder, total, list(range(width, 2 * width)))
-            total = builder.fadd(low, high)
-        return builder.extract_element(total, I32(0))
+        lanes, table = (
+            width.literal_value,
+            context.make_array(starts)(context, builder, args[2]).data,
+        )
+        begins = [
+            builder.load(builder.gep(table, [builder.add(args[3], I64(i))])) for i in range(DOTS)
+        ]
+        sums = [cgutils.alloca_once_value(builder, ir.VectorType(F32, lanes)(None)) for _ in begins]
+        size = context.make_array(query)(context, builder, args[0]).nitems
+        with cgutils.for_range_slice(builder, I64(0), size, I64(lanes)) as (at, _):
+            own = builder.load(_element(context, builder, query, args[0], at, lanes), align=4)
+            for begin, partial in zip(begins, sums, strict=True):
+                key = _element(context, builder, keys, args[1], builder.add(begin, at), lanes)
+                product = emit_multiply_add(
+                    builder, own, builder.load(key, align=4), builder.load(partial)
+                )
+                builder.store(product, partial)
+        vectors = list(map(builder.load, sums))
+        while len(vectors) * lanes > DOTS and len(vectors) > 1:
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [_emit_pair_sums(builder, a, b, lanes) for a, b in pairs]
+        if lanes > DOTS:
+            return _emit_pair_sums(builder, vectors[0], vectors[0], DOTS)
+        in_order = ir.Constant(ir.VectorType(I32, DOTS), list(range(DOTS)))
+        return builder.shuffle_vector(vectors[0], vectors[-1], in_order)
 
-    return types.float32(a, b), emit
+    return Vector(DOTS)(query, keys, starts, types.intp, width), emit
 
 
 @intrinsic
@@ -149,13 +257,13 @@ def exp(typing: Any, x: Any) -> Any:
         x = builder.select(builder.fcmp_ordered(">", x, F32(80)), F32(80), x)
         # x = n ln 2 + r. Adding 1.5 * 2**23 rounds to a whole number, left in the low bits.
         rounder = F32(1.5 * 2**23)
-        shifted = builder.fadd(builder.fmul(x, F32(1.4426950408889634)), rounder)
+        shifted = emit_multiply_add(builder, x, F32(1.4426950408889634), rounder)
         n = builder.fsub(shifted, rounder)
         for part_of_ln2 in (0.693359375, -2.1219444005469057e-4):
-            x = builder.fsub(x, builder.fmul(n, F32(part_of_ln2)))
+            x = emit_multiply_add(builder, n, F32(-part_of_ln2), x)
         series = F32(1 / 5040)
         for factorial in (720, 120, 24, 6, 2, 1, 1):
-            series = builder.fadd(builder.fmul(series, x), F32(1 / factorial))
+            series = emit_multiply_add(builder, series, x, F32(1 / factorial))
         power = builder.shl(builder.add(builder.bitcast(shifted, I32), I32(127)), I32(23))
         return builder.fmul(series, builder.bitcast(power, F32))
 

@@ -1,0 +1,37 @@
+"""How kernels are compiled, and kept between starts."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_EDITION = hashlib.sha256(_SOURCES).hexdigest()[:8]
+
+
+Decorator = Callable[[Callable[..., Any]], Any]
+
+
+def compiled(variant: object = "", **options: Any) -> Decorator:
+    """Numba finds and links cached code by name, and misses a change to a callee in another file.
+
+    So the name holds a digest of all kernels, and the `variant` that a closure was made for.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        function.__qualname__ = f"{function.__name__}{variant}_{_EDITION}"
+        settings = {"nogil": True, "cache": True, "error_model": "numpy", "_nrt": True} | options
+        return numba.njit(function, no_cfunc_wrapper=True, **settings)
+
+    return decorate
+
+
+def inner(variant: object = "", allocates: bool = False, **options: Any) -> Decorator:
+    """For a function that only kernels may call.
+
+    Unless it allocates, it counts no references: each count is an atomic operation, and every
+    slice would make two.
+    """
+    return compiled(variant, _nrt=allocates, no_cpython_wrapper=True, **options)

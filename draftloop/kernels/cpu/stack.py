@@ -1,0 +1,205 @@
+"""Whole decoder layers in one call.
+
+A pass streams far more weights than the caches hold, so any Python between two products would run
+from cold memory, while the other threads slept.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftloop.kernels.cpu import attention, simd, team
+from draftloop.kernels.cpu.compiling import compiled, inner
+from draftloop.kernels.cpu.linear import PackedMatrix, floats, multiply, new_tiles, put
+from draftloop.kernels.cpu.pointwise import norm_scale, scale_row, swiglu_row
+from draftloop.kernels.reference import LayerWeights
+from draftloop.kernels.rows import RowArrays, Rows
+
+_PHASES = 9  # of a layer
+_PIECE = 512  # columns that are worked on at a time, so that even one row is shared out
+
+
+class Buffers(NamedTuple):
+    """What the threads hand to each other. A product's inputs are in tiles."""
+
+    qkv: np.ndarray  # [rows, (heads + 2 kv_heads) dim]
+    queries: np.ndarray  # [rows, heads, dim]
+    attended: np.ndarray
+    middle: np.ndarray  # [rows, hidden]: the residual stream between the two halves
+    normed: np.ndarray
+    gate_up: np.ndarray  # [rows, 2 intermediate]
+    activated: np.ndarray
+
+
+@inner()
+def _norm(
+    member: team.Member, x: np.ndarray, hidden: int, gain: int, eps: float, out: np.ndarray
+) -> None:
+    gains, piece = simd.floats_at(gain, x.shape[1]), simd.local_floats(_PIECE)
+    for row in team.tasks(member, len(x)):
+        for start in range(0, x.shape[1], hidden):
+            scale = norm_scale(x[row, start : start + hidden], eps)
+            for first in range(start, start + hidden, _PIECE):
+                result = piece[: start + hidden - first]
+                scale_row(x[row, first:], scale, gains[first:], result)
+                put(out, row, first, result)
+
+
+@inner()
+def _attend(
+    member: team.Member,
+    layer: np.ndarray,
+    eps: float,
+    rotations: np.ndarray,
+    kv: np.ndarray,
+    rows: RowArrays,
+    by_head: np.ndarray,
+    buffers: Buffers,
+    scratch: attention.Scratch,
+) -> None:
+    (count, heads, dim), kv_heads = buffers.queries.shape, kv.shape[1]
+    for row in team.tasks(member, count):
+        own, rotation = by_head[row], rotations[rows.positions[row]]
+        for head in range(heads + kv_heads if layer["q_norm"] else 0):
+            gain = layer["q_norm"] if head < heads else layer["k_norm"]
+            scale_row(own[head], norm_scale(own[head], eps), simd.floats_at(gain, dim), own[head])
+        attention.place(own, rotation, rows.slots[row], buffers.queries[row], kv)
+    for task in team.tasks(member, kv_heads * count):
+        row, first = attention.attend_task(
+            task, buffers.queries, kv, rows, layer["window"], scratch
+        )
+        put(buffers.attended, row, first, scratch.mixed)
+
+
+@inner()
+def _activate(member: team.Member, gate_up: np.ndarray, out: np.ndarray) -> None:
+    count, size, piece = len(gate_up), gate_up.shape[1] // 2, simd.local_floats(_PIECE)
+    for task in team.tasks(member, count * -(-size // _PIECE)):
+        row, first = task % count, task // count * _PIECE
+        result = piece[: size - first]
+        swiglu_row(gate_up[row, first:], gate_up[row, size + first :], result)
+        put(out, row, first, result)
+
+
+@inner(allocates=True)
+def _share(
+    member: team.Member,
+    layers: np.ndarray,
+    eps: float,
+    x: np.ndarray,
+    residual: np.ndarray,
+    wide: np.ndarray,
+    rotations: np.ndarray,
+    cache: np.ndarray,
+    rows: RowArrays,
+    buffers: Buffers,
+    out: np.ndarray,
+) -> None:
+    qkv, queries, attended, middle, normed, gate_up, activated = buffers
+    hidden, intermediate, nothing = middle.shape[1], gate_up.shape[1] // 2, np.int64(0)
+    scratch = attention.new_scratch(rows, queries.shape[1] // cache.shape[2], queries.shape[2])
+    for at in range(len(layers)):
+        layer, before, between = layers[at], simd.address(residual), simd.address(middle)
+        inputs = normed if at else wide
+        _norm(member, x, hidden, layer["input_norm"], eps, inputs)
+        multiply(member, inputs, x.shape[1], layer["qkv"], layer["qkv_bias"], nothing, qkv)
+        _attend(
+            member,
+            layer,
+            eps,
+            rotations,
+            cache[at],
+            rows,
+            qkv.reshape(len(x), -1, queries.shape[2]),
+            buffers,
+            scratch,
+        )
+        multiply(member, attended, queries[0].size, layer["out"], layer["out_bias"], before, middle)
+        _norm(member, middle, hidden, layer["middle_norm"], eps, normed)
+        multiply(member, normed, hidden, layer["gate_up"], layer["gate_up_bias"], nothing, gate_up)
+        _activate(member, gate_up, activated)
+        multiply(
+            member, activated, intermediate, layer["down"], layer["down_bias"], between, out[at]
+        )
+        x = residual = out[at]
+
+
+@inner(allocates=True)
+def _matrix(rows: int, columns: int) -> np.ndarray:
+    return floats(rows * columns).reshape(rows, columns)
+
+
+@compiled(parallel=True)
+def _run(
+    layers: np.ndarray,
+    eps: float,
+    heads: int,
+    intermediate: int,
+    threads: int,
+    x: np.ndarray,
+    residual: np.ndarray,
+    rotations: np.ndarray,
+    cache: np.ndarray,
+    out: np.ndarray,
+    positions: np.ndarray,
+    slots: np.ndarray,
+    prefix: np.ndarray,
+    branch: np.ndarray,
+    owner: np.ndarray,
+    pages: np.ndarray,
+) -> None:
+    (count, hidden), kv_heads, dim = residual.shape, cache.shape[2], cache.shape[4]
+    board = team.new_board(_PHASES * len(layers), threads)
+    qkv, middle = _matrix(count, (heads + 2 * kv_heads) * dim), _matrix(count, hidden)
+    queries = _matrix(count, heads * dim).reshape(count, heads, dim)
+    gate_up, activated = _matrix(count, 2 * intermediate), new_tiles(count, intermediate)
+    wide, normed = new_tiles(count, x.shape[1]), new_tiles(count, hidden)
+    attended = new_tiles(count, heads * dim)
+    for thread in numba.prange(threads):
+        member, rows = (
+            team.join(board, thread),
+            RowArrays(positions, slots, prefix, branch, owner, pages),
+        )
+        buffers = Buffers(qkv, queries, attended, middle, normed, gate_up, activated)
+        _share(member, layers, eps, x, residual, wide, rotations, cache, rows, buffers, out)
+
+
+def _entry(part: object) -> int:
+    if isinstance(part, Tensor):
+        if part.dtype != torch.float32 or not part.is_contiguous():
+            raise ValueError("gains and biases must be contiguous float32")
+        return part.data_ptr()
+    return part.address if isinstance(part, PackedMatrix) else cast(int, part or 0)
+
+
+class FusedStack:
+    def __init__(self, layers: Sequence[LayerWeights], eps: float, threads: int) -> None:
+        self._layers = layers  # they own the memory that the table points to
+        record = np.dtype([(name, np.int64) for name in LayerWeights._fields])
+        self._table = np.array([tuple(map(_entry, layer)) for layer in layers], record)
+        first = layers[0]
+        self._qkv, self._out, down = (
+            cast(PackedMatrix, x) for x in (first.qkv, first.out, first.down)
+        )
+        self._eps, self._intermediate, self._threads = eps, down.inputs, threads
+
+    def __call__(self, x: Tensor, rotations: Tensor, cache: Tensor, rows: Rows) -> Sequence[Tensor]:
+        inputs, kv, hidden = (
+            np.ascontiguousarray(x.numpy(), np.float32),
+            cache.numpy(),
+            self._out.outputs,
+        )
+        if inputs.shape != (len(rows.arrays.slots), self._qkv.inputs) or len(kv) != len(
+            self._table
+        ):
+            raise ValueError(f"rows of {inputs.shape} and a cache of {kv.shape} do not fit")
+        out = torch.empty(len(kv), len(inputs), hidden, dtype=torch.float32)
+        sizes = self._out.inputs // kv.shape[-1], self._intermediate, self._threads
+        residual = np.ascontiguousarray(inputs[:, -hidden:])
+        arrays = inputs, residual, rotations.numpy(), kv, out.numpy(), *rows.arrays
+        _run(self._table, self._eps, *sizes, *arrays)
+        return out.unbind()

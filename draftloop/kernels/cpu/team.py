@@ -1,0 +1,110 @@
+"""Threads that go through a kernel's phases together, with no return to Python in between.
+
+A thread works through its own share of a phase's tasks, and then helps with the others'. A phase
+ends when its tasks are done, whoever did them. So a thread that the system has paused, or has not
+started, holds up nobody for longer than the one task that it has taken.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+
+from draftloop.kernels.cpu.compiling import inner
+from draftloop.kernels.cpu.simd import I32, I64, intrinsic
+
+_LINE = 8  # counters are a cache line apart
+_PATIENCE = 2000  # turns of waiting, before the core is offered to other processes
+
+
+class Member(NamedTuple):
+    board: np.ndarray  # [phases, threads + 1, _LINE]: tasks taken from each share, and then done
+    thread: int
+    phase: np.ndarray  # [1]
+
+
+@inner(allocates=True)
+def new_board(phases: int, threads: int) -> np.ndarray:
+    """Apart from the parallel function, where zeroing it would wake every thread."""
+    return np.zeros((phases, threads + 1, _LINE), np.int64)
+
+
+@inner(allocates=True)
+def join(board: np.ndarray, thread: int) -> Member:
+    return Member(board, np.int64(thread), np.zeros(1, np.int64))  # type: ignore[arg-type]
+
+
+@inner()
+def tasks(member: Member, count: int) -> Iterator[int]:
+    """Those of the next phase's `count` that fall to this thread. It ends when all are done."""
+    board, thread, phase = member
+    counters, threads, done = board[phase[0]], board.shape[1] - 1, 0
+    phase[0] += 1
+    for turn in range(threads):
+        share = (thread + turn) % threads
+        first, end = share * count // threads, (share + 1) * count // threads
+        while first < end:
+            task = first + _add(counters[share], 1)
+            if task >= end:
+                break
+            yield task
+            done += 1
+    _add(counters[threads], done)
+    _wait(counters[threads], count)
+
+
+@inner()
+def _wait(counter: np.ndarray, count: int) -> None:
+    turns = 0
+    while _read(counter) < count:
+        turns += 1
+        if turns < _PATIENCE:
+            _pause()
+        else:
+            _give_way()
+
+
+@intrinsic
+def _add(typing: Any, counter: Any, amount: Any) -> Any:
+    """Returns what the counter held. Whoever reads the sum also sees this thread's results."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(counter)(context, builder, args[0]).data
+        return builder.atomic_rmw("add", data, args[1], "release")
+
+    return types.int64(counter, types.int64), emit
+
+
+@intrinsic
+def _read(typing: Any, counter: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(counter)(context, builder, args[0]).data
+        return builder.load_atomic(data, "acquire", align=8, typ=I64)
+
+    return types.int64(counter), emit
+
+
+def _call(builder: Any, name: str, result: Any) -> None:
+    builder.call(
+        cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, []), name), []
+    )
+
+
+@intrinsic
+def _pause(typing: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        if binding.get_process_triple().startswith("x86"):
+            _call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+    return types.void(), emit
+
+
+@intrinsic
+def _give_way(typing: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        _call(builder, "sched_yield", I32)
+
+    return types.void(), emit
