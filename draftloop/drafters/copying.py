@@ -5,7 +5,7 @@ proposed even outside the draft vocabulary, and `copy_head` learns how far to tr
 length.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from draftloop.drafters.base import Lesson
-from draftloop.drafters.learned import Learned
+from draftloop.drafters.learned import Learned, Search, Shortlisted
 from draftloop.drafters.vocabulary import Candidates, Columns
 from draftloop.kernels.reference import Kernels
 from draftloop.models.blocks import Projection, RMSNorm, Shape
@@ -30,6 +30,7 @@ class Copying(Learned):
         """`shape` is that of the drafter's own layers."""
         super().__init__(target, config)
         self.shape = shape
+        self.shortlist: Callable[..., tuple[np.ndarray, np.ndarray]] | None = None
         self.norm = RMSNorm(shape)
         self.lm_head = nn.Linear(shape.hidden, len(self.d2t), bias=False).requires_grad_(False)
         self.head = Projection(self.lm_head)
@@ -78,6 +79,24 @@ class Copying(Learned):
         super().pack(kernels)
         if self.config.copy:
             self.copy_head.to(kernels.device, kernels.dtype)
+            if kernels.name == "cpu" and self.full_head.dtype == torch.bfloat16:
+                from draftloop.kernels.cpu.shortlist import Shortlist
+
+                self.shortlist = Shortlist(self.vocabulary, self.full_head.data)
+
+    def likeliest(self, searches: list[Search], outputs: Tensor) -> Iterator[Shortlisted]:
+        if self.shortlist is None:
+            yield from super().likeliest(searches, outputs)
+            return
+        hidden, first = self.norm(outputs), 0
+        scored = [x.numpy() for x in (self.head(hidden), hidden, self.copy_head(hidden))]
+        for search in searches:
+            paths, width = search.paths(), min(search.growth.width, len(self.vocabulary))
+            rows = slice(first, first := first + len(paths))
+            tokens, shares = self.shortlist(
+                [x[rows] for x in scored], search.state.text, paths, width
+            )
+            yield tokens, torch.from_numpy(shares)
 
     def columns(self, texts: Iterable[np.ndarray]) -> Columns:
         if not self.config.copy:

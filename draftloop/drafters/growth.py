@@ -22,11 +22,12 @@ class Growth:
         self, budget: Budget, min_gain: float, temperature: float = 1.0, depth: int | None = None
     ) -> None:
         self.frontier = [ROOT] if budget.nodes else []
-        self.tree = Tree()  # every node scored so far
+        self.tree = Tree()  # every node that was within the budget when it was scored
         self._budget, self._min_gain, self._temperature = budget, min_gain, temperature
         self._children = budget.children
         self._depth = depth
         self._expanded: set[int] = set()  # or too deep for it
+        self._cutoff = -1.0  # the chance of the last node within the budget, once that is full
 
     @property
     def width(self) -> int:
@@ -43,11 +44,15 @@ class Growth:
             chance = 1.0 if parent == ROOT else tree.chances[parent]
             first = len(tree)
             for token, share in zip(children[: self._children], parts, strict=False):
+                if chance * share <= self._cutoff:
+                    break
                 tree.add(parent, token, chance * share)
             if len(tree.path(parent)) + 1 == self._depth:
                 self._expanded.update(range(first, len(tree)))
         self._expanded.update(self.frontier)
         best = tree.likeliest(self._budget.nodes)
+        if len(best) == self._budget.nodes:
+            self._cutoff = tree.chances[best[-1]]
         self.frontier = self._promising_alone(best) if draw else self._promising_together(best)
 
     def result(self) -> Tree:
@@ -66,8 +71,7 @@ class Growth:
 
     def _promising_together(self, best: list[int]) -> list[int]:
         """A child gains only what it has over the node that it would push out of the budget."""
-        chances, full = self.tree.chances, len(best) == self._budget.nodes
-        cutoff = max(self._budget.floor, chances[best[-1]] if full else 0.0)
+        chances, cutoff = self.tree.chances, max(self._budget.floor, self._cutoff)
         gains = {
             node: gain
             for node in best

@@ -1,6 +1,6 @@
 """What every trained kind shares: a draft vocabulary, the loss, and a tree grown by confidence."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -17,6 +17,8 @@ from draftloop.drafters.vocabulary import Columns, answer_counts, frequent_token
 from draftloop.kernels.reference import Kernels
 from draftloop.models.target import Target
 from draftloop.settings import limited
+
+Shortlisted = tuple[np.ndarray, Tensor]  # for each node of a frontier: tokens, and their shares
 
 
 @dataclass
@@ -132,18 +134,23 @@ class Learned(Drafter):
         return [search.growth.result() for search in searches]
 
     def _add_children(self, searches: list[Search]) -> None:
-        groups, sizes = [], [len(search.growth.frontier) for search in searches]
-        for search, size in zip(searches, sizes, strict=True):
-            texts = (np.append(search.state.text, np.array(p, int)) for p in search.paths())
-            groups.append((self.columns(texts), size))
         outputs = torch.stack([s.outputs[node] for s in searches for node in s.growth.frontier])
-        parts = zip(
-            searches, groups, self.score(outputs, groups), outputs.split(sizes), strict=True
-        )
-        for search, (columns, _), logits, own in parts:
+        first = 0
+        for search, (tokens, shares) in zip(
+            searches, self.likeliest(searches, outputs), strict=True
+        ):
+            chances = self.confident(shares, outputs[first : (first := first + len(tokens))])
+            search.growth.extend(tokens.tolist(), chances.tolist())
+
+    def likeliest(self, searches: list[Search], outputs: Tensor) -> Iterator[Shortlisted]:
+        groups = []
+        for search in searches:
+            texts = (np.append(search.state.text, np.array(p, int)) for p in search.paths())
+            groups.append((self.columns(texts), len(search.growth.frontier)))
+        scores = self.score(outputs, groups)
+        for search, (columns, _), logits in zip(searches, groups, scores, strict=True):
             shares, at = logits.float().softmax(1).topk(min(search.growth.width, len(self.d2t)))
-            tokens = columns.tokens[at.tolist()].tolist()
-            search.growth.extend(tokens, self.confident(shares, own).tolist())
+            yield columns.tokens[at.tolist()], shares
 
     # Training
 

@@ -35,6 +35,11 @@ def adjust(logits: Tensor, request: Request) -> None:
         request.grammar.mask(logits)
 
 
+def likeliest(logits: Tensor) -> list[int]:
+    """On a CPU, NumPy's search is vectorised and PyTorch's is not."""
+    return (logits.numpy().argmax(1) if logits.is_cpu else logits.argmax(1)).tolist()
+
+
 def weights(logits: Tensor, samplings: Sequence[Sampling]) -> Tensor:
     """Unnormalised probabilities after temperature, top-k, top-p and min-p. Ties stay together."""
     vocab = logits.shape[1]

@@ -8,12 +8,13 @@ from what that leaves.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from draftloop.drafters.tree import ROOT, Tree
 from draftloop.engine.rejection import judge
 from draftloop.engine.request import Request
-from draftloop.engine.sampling import adjust, draw, score, weights
+from draftloop.engine.sampling import adjust, draw, likeliest, score, weights
 
 
 @dataclass
@@ -38,7 +39,7 @@ class Walk:
 def verify(walks: Sequence[Walk], logits: Tensor) -> None:
     """Emit each request's tokens, and record its path."""
     while walks:
-        tokens = _next_tokens(walks, logits[[walk.row for walk in walks]].float())
+        tokens = _next_tokens(walks, torch.stack([logits[walk.row] for walk in walks]).float())
         _add_logprobs(walks, logits, tokens)
         going_on = []
         for walk, token in zip(walks, tokens, strict=True):
@@ -55,7 +56,7 @@ def _next_tokens(walks: Sequence[Walk], logits: Tensor) -> list[int]:
     for walk, row in zip(walks, logits, strict=True):
         adjust(row, walk.request)
     sampled = {row: walk for row, walk in enumerate(walks) if not walk.request.sampling.greedy}
-    tokens = logits.max(1).indices.tolist()
+    tokens = likeliest(logits)
     if sampled:
         chances = weights(logits[list(sampled)], [w.request.sampling for w in sampled.values()])
         for walk, row in zip(sampled.values(), chances, strict=True):

@@ -30,9 +30,9 @@ class Shampoo(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for weight in group["params"]:
-                update = self._direction(self._blocks(weight.grad), self.state[weight])
-                size = update.square().mean().sqrt().clamp(min=1e-12)
-                self._blocks(weight).sub_(update * (group["lr"] * _UPDATE_RMS / size))
+                update = self._direction(self._blocks(weight.grad).contiguous(), self.state[weight])
+                size = (update.norm() / update.numel() ** 0.5).clamp(min=1e-12)
+                self._blocks(weight).sub_(update.mul_(group["lr"] * _UPDATE_RMS / size))
 
     def _blocks(self, matrix: Tensor) -> Tensor:
         """[out, in] as a view [blocks, block, out]. Joined inputs get a block each."""
