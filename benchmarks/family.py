@@ -12,12 +12,13 @@ import argparse
 import json
 import time
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from draftloop.config import TrainingConfig
 from draftloop.data.lessons import Lessons, write_lessons
-from draftloop.data.prompts import read_prompts
+from draftloop.data.prompts import Prompt, read_prompts
 from draftloop.data.recorder import answer
 from draftloop.drafters.base import Drafter, Lesson, Narrowed, Origin
 from draftloop.drafters.hybrid import hybrid_of
@@ -27,7 +28,9 @@ from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.engine.replay import Acceptance, replay, tokens_per_step
-from draftloop.loop.bench import Tally
+from draftloop.measure.local import Local
+from draftloop.measure.rows import summarise
+from draftloop.measure.turns import Case, take_turns
 from draftloop.models.source import Source
 from draftloop.models.target import Target
 from draftloop.registry.checkpoint import load_drafter, save_drafter
@@ -122,17 +125,12 @@ class Bench:
         if self.args.timed:  # under the measured budget, taking turns
             engine = Engine(self.target, EngineConfig())
             drafters = {"plain": None} | {name: self.ready(name)[0] for name in names}
-            tallies = {name: Tally(origin=Origin(name)) for name in drafters}
-            for drafter in drafters.values():
-                engine.warm_up(drafter)
-            for at in range(self.args.timed):
-                for name, drafter in drafters.items():
-                    tallies[name].measure(
-                        engine, drafter, [prompt(lessons[at])], self.args.max_tokens
-                    )
-            for name, row in rows.items():
-                found = tallies[name].row(name, tallies["plain"])
-                row |= {"speedup": found.speedup, "identical": found.identical}
+            field = {name: Local(engine, drafter, route=name) for name, drafter in drafters.items()}
+            sampling = Sampling(max_tokens=self.args.max_tokens)
+            asked = islice(lessons, self.args.timed)
+            cases = [Case(Prompt(origin=""), prompt(lesson), sampling) for lesson in asked]
+            for found in summarise(take_turns(field, cases))[1:]:
+                rows[found.name] |= {"speedup": found.speedup, "identical": found.identical}
         for name, row in rows.items():
             print(json.dumps({"name": name} | {k: round(v, 2) for k, v in row.items()}))
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from draftloop.loop.bench import Row
     from draftloop.loop.distill import Distilled, Generated
     from draftloop.loop.retrain import Retrained
+    from draftloop.measure.rows import Row
     from draftloop.registry.versions import Version
 
 Files = str | Path | Sequence[str | Path]
@@ -88,7 +88,7 @@ def bench(
 ) -> list["Row"]:
     """Plain decoding first, and then each drafter."""
     from draftloop.config import load_arguments
-    from draftloop.loop import bench as measuring
+    from draftloop.measure import bench as measuring
 
     flags = {"target": target and str(target), "route": route, "home": home}
     listed = _prompt_flags("bench", prompts, limit, max_tokens) | {"bench.drafters": drafters}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, PositiveInt
 
 from draftloop.engine.config import EngineConfig
 from draftloop.errors import UserError
@@ -122,7 +122,18 @@ class BenchConfig(Settings):
     drafters: list[Text] = field(default_factory=lambda: ["champion"])
     limit: int = limited(default=20, gt=0)
     max_tokens: int = limited(default=128, ge=2)
-    concurrency: int = limited(default=1, gt=0)
+    concurrency: PositiveInt | Annotated[list[PositiveInt], Field(min_length=1)] = 1
+    repeats: int = limited(default=2, gt=0)
+    temperature: float = limited(default=0.0, ge=0)
+    by_category: bool = False
+    urls: list[Text] = field(default_factory=list)
+    model: Text | None = None
+    api_key: Text | None = None
+    mlflow: bool = False
+
+    @property
+    def concurrencies(self) -> list[int]:
+        return self.concurrency if isinstance(self.concurrency, list) else [self.concurrency]
 
 
 class CaptureConfig(Settings):

@@ -179,12 +179,22 @@ def test_the_family_benchmark_trains_and_measures(config, tmp_path):
     assert row["tokens_per_step"] > 1
 
 
-@pytest.mark.parametrize("script", ["one_stream", "parity"])
-def test_the_benchmarks_run(config, tmp_path, script):
+def test_the_parity_benchmark_runs(config, tmp_path):
     prompts = tiny.write_prompts(tmp_path / "prompts.jsonl", 2)
-    files = ("--prompts", prompts) if script == "one_stream" else (prompts,)
-    command = sys.executable, f"benchmarks/{script}.py", "--target", config.target, *files
+    command = sys.executable, "benchmarks/parity.py", "--target", config.target, prompts
     with started(sys.executable, "benchmarks/footprint.py", *command, "--home", config.home) as run:
-        report = json.loads(run.finish())
+        assert json.loads(run.finish())["identical"] == 2
         assert "GB at the peak" in run.stderr
-    assert report["rows"][1]["identical"] if script == "one_stream" else report["identical"] == 2
+
+
+def test_the_peer_comparison_runs_as_far_as_it_needs_no_build(config, checkpoint, tmp_path):
+    tiny.write_prompts(tmp_path / "math_test.jsonl", 3)
+    models = "--target", config.target, "--small", config.target, "--math", checkpoint
+    folders = "--data", tmp_path, "--work", tmp_path, "--home", config.home
+    flags = "--limit", 3, "--max-tokens", 12, "--only", "rows", "transformers", "lessons"
+    with started(sys.executable, "benchmarks/peers.py", *models, *folders, *flags) as run:
+        lines = list(map(json.loads, run.finish().splitlines()))
+    assert [line["rows"] for line in lines if line["section"] == "rows"] == [1, 8, 14]
+    exact = [x for x in lines if x["section"] == "transformers" and "float32" in x["name"]]
+    assert [line["identical"] for line in exact] == [True] * 3
+    assert sum(line["with_prefill"] > 0 for line in lines if line["section"] == "lessons") == 3

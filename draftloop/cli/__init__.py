@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from draftloop.cli import learning, models, pipelines, portable, reading, versions
+from draftloop.cli import bench, learning, models, pipelines, portable, reading, versions
 from draftloop.errors import UserError
 from draftloop.signals import STOP_SIGNALS
 
@@ -30,7 +30,7 @@ EXAMPLES: dict[Callable[..., None], str] = {
     learning.retrain: "--target MODEL --wait 20m",
     learning.forget: "--user ann",
     models.generate: '--target MODEL --show-drafts "What is 12 times 12?"',
-    models.bench: "--target MODEL --prompts other_prompts.jsonl --drafter lookup",
+    bench.bench: "--target MODEL --prompts other_prompts.jsonl --drafter lookup",
     models.check: "--target MODEL",
     versions.status: "--route support",
     versions.promote: "2 --pin",

@@ -21,6 +21,8 @@ def show_and_stop(config: Config, steps: Sequence[str], as_json: bool = False) -
     settings = json.loads(json.dumps(asdict(config), default=str))
     for entry in settings["serve"]["keys"]:
         entry["key"] = "(hidden)"
+    if config.bench.api_key:
+        settings["bench"]["api_key"] = "(hidden)"
     if uri := config.registry.uri:
         settings["registry"]["uri"] = re.sub(r"(?<=://)[^/]*@|\?.*", "", uri)
     estimates: dict[str, Any] = {}

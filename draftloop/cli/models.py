@@ -1,9 +1,8 @@
-"""Commands that run the target: serve, generate, bench and check."""
+"""Commands that run the target: serve, generate and check."""
 
 import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from dataclasses import astuple
 from io import StringIO
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,8 +10,7 @@ from typer import Argument, Exit, Option
 
 from draftloop.cli import dry_run
 from draftloop.cli import options as o
-from draftloop.cli import reading as r
-from draftloop.cli.output import print_draft, print_json, print_table
+from draftloop.cli.output import print_draft, print_json
 from draftloop.config import Config, given
 from draftloop.delegation import delegate, delegates
 from draftloop.network import check_port
@@ -20,7 +18,6 @@ from draftloop.progress import console
 
 if TYPE_CHECKING:
     from draftloop.engine.options import Sampling
-    from draftloop.loop.bench import Row
 
 
 def serve(
@@ -137,44 +134,6 @@ def _answer(
         print()
 
 
-def bench(
-    target: o.Target = None,
-    prompts: o.Prompts = None,
-    drafter: Annotated[list[str] | None, Option(help=f"{o.DRAFTER_HELP} May be repeated.")] = None,
-    limit: o.Limit = None,
-    max_tokens: o.MaxTokens = None,
-    concurrency: Annotated[int | None, Option(help="Requests at once.")] = None,
-    budget: o.Budget = None,
-    column: r.Column = None,
-    split: r.Split = None,
-    form: r.Format = None,
-    encoding: r.Encoding = None,
-    skip_bad: r.SkipBad = False,
-    route: o.Route = None,
-    as_json: o.Json = False,
-    home: o.Home = None,
-    address: o.Address = None,
-    files: o.Files = None,
-    sets: o.Sets = None,
-) -> None:
-    """Measure plain decoding beside each drafter."""
-    flags = {
-        "target": target,
-        "route": route,
-        "engine.budget": budget,
-        "bench.prompts": prompts,
-        "bench.drafters": drafter or None,
-        "bench.limit": limit,
-        "bench.max_tokens": max_tokens,
-        "bench.concurrency": concurrency,
-        **r.flags(column, split, form, encoding, skip_bad),
-    }
-    config = o.configure(home, address, files, sets, flags)
-    from draftloop.loop import bench as measuring
-
-    (print_json if as_json else print_bench)(measuring.bench(config))
-
-
 def check(
     target: Annotated[str | None, Option(help="A random model by default.")] = None,
     drafter: o.Drafter = None,
@@ -201,8 +160,3 @@ def _check(config: Config, drafter: str | None, as_json: bool) -> int:
         model, versions = open_target(config)
         guesser = resolve_drafter(config.drafter, model, versions)
     return check_and_print(config.engine, model, guesser, as_json)
-
-
-def print_bench(rows: list["Row"]) -> None:
-    headings = "Drafter", "Tokens/s", "With prefill", "Speed-up", "Tokens/step", "Same text"
-    print_table(headings, map(astuple, rows))

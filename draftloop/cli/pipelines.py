@@ -8,8 +8,9 @@ from typer import Argument, Exit, Option
 from draftloop.cli import dry_run
 from draftloop.cli import options as o
 from draftloop.cli import reading as r
+from draftloop.cli.bench import print_bench
 from draftloop.cli.learning import print_retrained, retrain_until_stopped
-from draftloop.cli.models import print_bench, serve_until_stopped
+from draftloop.cli.models import serve_until_stopped
 from draftloop.cli.output import print_json, print_table
 from draftloop.errors import UserError
 from draftloop.network import check_port
@@ -89,9 +90,9 @@ def run(
     if dry:
         dry_run.show_and_stop(config, config.steps, as_json)
     from draftloop.data.prompts import read_prompts
-    from draftloop.loop.bench import bench
     from draftloop.loop.distill import distill
     from draftloop.loop.learner import retrain
+    from draftloop.measure.bench import bench
 
     # A later step's bad input should not come to light after an hour of training.
     if "serve" in config.steps:

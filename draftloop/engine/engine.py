@@ -42,6 +42,7 @@ class Engine:
         self, target: Target, config: EngineConfig, clock: Callable[[], float] = time.perf_counter
     ) -> None:
         self.target, self.config, self._clock = target, config, clock
+        self.step_seconds: dict[str, float] = {}  # what the last step spent them on
         shape, kernels = target.shape, target.kernels
         target.load()
         pages, idle_pages = capacity(target, config)
@@ -163,7 +164,8 @@ class Engine:
     def step(self) -> list[Request]:
         """One pass of the target. Returns the requests that gained tokens."""
         self.target.kernels.claim_threads()
-        plan, timing = self.scheduler.plan(), Timing()
+        plan = self.scheduler.plan()
+        timing = Timing()
         for request in plan.evicted:
             drafting.stop(request)
         if not plan.work:
@@ -175,13 +177,17 @@ class Engine:
             request.started = request.started or start
         layout = Layout(plan.work, trees)
         reading = self.runner.read(layout.tokens, layout.segments, layout.scored or [0])
+        self.target.kernels.wait()
+        read = self._clock()
         layout.score_prompts(reading.logits)
         verify(list(layout.walks.values()), reading.logits)
         drafting.show_guesses(list(layout.walks.values()), reading.logits)
+        timing.sampling = self._clock() - read
         self._keep_accepted(plan.work, layout, reading)
         self.target.kernels.wait()
         timing.target = self._clock() - start
 
+        self.step_seconds = timing.parts()
         charge(layout.walks, timing, stretch=self._budget.learn(layout.walks, timing))
         for request in layout.walks:
             if request.finish_reason:

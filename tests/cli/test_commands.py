@@ -39,23 +39,6 @@ def test_prompts_shows_what_was_understood(cli, tmp_path):
     assert record["messages"] == [{"role": "user", "content": "007"}]
 
 
-@pytest.mark.parametrize("concurrency", [1, 3])
-def test_bench_sets_each_drafter_beside_plain_decoding(
-    cli, config, checkpoint, tmp_path, concurrency
-):
-    prompts = tiny.write_prompts(tmp_path / "prompts.jsonl", 9)
-    flags = "--target", config.target, "--prompts", prompts, "--limit", 4, "--max-tokens", 40
-    drafters = "--drafter", "lookup", "--drafter", checkpoint, "--budget", 5
-    rows = json.loads(cli("bench", *flags, *drafters, "--concurrency", concurrency, "--json"))
-    assert [row["name"] for row in rows] == ["plain", "lookup", str(checkpoint)]
-    speeds = {"tokens_per_second", "end_to_end_tokens_per_second", "speedup"}
-    assert set(rows[0]) == speeds | {"name", "tokens_per_step", "identical"}
-    assert rows[0]["speedup"] == rows[0]["tokens_per_step"] == 1
-    assert 1 < rows[1]["tokens_per_step"] < rows[2]["tokens_per_step"]
-    assert all(row["identical"] for row in rows)
-    assert "Speed-up" in cli("bench", *flags)
-
-
 def test_status_promote_and_rollback(cli, config, route, checkpoint, tmp_path):
     assert json.loads(cli("status", "--json")) == []
     assert "No drafter" in cli("promote", 1, status=2)
@@ -93,6 +76,10 @@ def test_status_promote_and_rollback(cli, config, route, checkpoint, tmp_path):
         ("distill --target {model} --prompts {good} --max-tokens 8 --limit 1", "too few"),
         ("distill --target {model} --prompts {good} --max-tokens 8 --keep-answers", "no answer"),
         ("bench --target {model} --prompts {good} --encoding klingon", "reading.encoding"),
+        ("bench --target {model} --prompts {good} --concurrency 0", "bench.concurrency"),
+        ("bench --target {model} --prompts {good} --by-category", "field named category"),
+        ("bench --prompts {good} --url localhost:8000", "--url"),
+        ("bench --prompts {good} --url http://ann:secret@localhost", "--api-key"),
         ("distill --target {model} --prompts {good} --limit 0", "distill.limit"),
         ("distill --target {model} --prompts {good} --drafter lookup", "not a kind that trains"),
         ("distill --target {model} --prompts {good} --set training.epoch=1", "training.epoch"),

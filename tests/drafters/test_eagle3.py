@@ -54,6 +54,27 @@ def test_it_drafts_tokens_outside_its_vocabulary_from_the_requests_text(drafter,
     assert tree.tokens[:3] == rare[2:]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_shortlist_kernel_grows_the_trees_that_pytorch_does(drafter, target, seed):
+    drafter.pack(target.kernels)
+    noise = torch.Generator().manual_seed(seed)
+    words = torch.randint(256, (6,), generator=noise)
+    texts = [words[torch.randint(6, (size,), generator=noise)].tolist() for size in (2, 40)]
+    news = [Verified(text, torch.randn(len(text) - 1, 3, 32, generator=noise)) for text in texts]
+
+    def trees():
+        states = [drafter.new_state(Origin()) for _ in texts]
+        with torch.no_grad():
+            drafter.observe(states, news)
+            return drafter.propose(states, [Budget(12), Budget(20)])
+
+    assert drafter.shortlist is not None
+    found, drafter.shortlist = trees(), None
+    for tree, expected in zip(found, trees(), strict=True):
+        assert (tree.tokens, tree.parents) == (expected.tokens, expected.parents)
+        assert tree.chances == pytest.approx(expected.chances, rel=1e-3)
+
+
 @pytest.mark.parametrize("taps", [(3, 2), (1, 8), (-1,), (2, 2)])
 def test_impossible_taps_are_refused(target, taps):
     with pytest.raises(UserError, match="0 to 7"):

@@ -2,17 +2,20 @@ import logging
 import os
 import subprocess
 import sys
+from itertools import count, pairwise
 
 import numba
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from llvmlite import binding
 
 from draftloop.kernels.choose import choose_kernels
 from draftloop.kernels.cpu import CpuKernels
 from draftloop.kernels.cpu.linear import PackedMatrix
-from draftloop.kernels.reference import Kernels, Sizes
+from draftloop.kernels.cpu.stack import FusedStack
+from draftloop.kernels.reference import Kernels, LayerWeights, Sizes
 from draftloop.kernels.rows import Rows, Segment
 
 CPU, SIZES = torch.device("cpu"), Sizes(32, 64, 4, 2, 16)
@@ -68,9 +71,16 @@ def test_a_tree_node_gets_the_bits_that_plain_text_would():
     assert torch.equal(tree[path], attend(TUNED, qkv[path], [Segment([0, 1], range(17))]))
 
 
-def test_a_wrong_kernel_is_switched_off_with_a_warning(monkeypatch, caplog):
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [
+        ("swiglu", lambda self, x: REFERENCE.swiglu(x) * 1.1),
+        ("stack", lambda self, layers, eps: FusedStack(layers, 0.1, threads=1)),
+    ],
+)
+def test_a_wrong_kernel_is_switched_off_with_a_warning(monkeypatch, caplog, name, wrong):
     assert choose_kernels(CPU, torch.bfloat16, SIZES).name == "cpu"
-    monkeypatch.setattr(CpuKernels, "swiglu", lambda self, x: REFERENCE.swiglu(x) * 1.1)
+    monkeypatch.setattr(CpuKernels, name, wrong)
     with caplog.at_level(logging.WARNING):
         assert choose_kernels(CPU, torch.bfloat16, SIZES).name == "reference"
     assert "tuned CPU path is off" in caplog.text
@@ -81,13 +91,81 @@ def test_weights_that_the_kernels_would_round_or_misread_get_the_reference(dtype
     assert choose_kernels(CPU, dtype, SIZES._replace(head_dim=head_dim)).name == "reference"
 
 
-def test_the_kernels_are_right_on_a_processor_with_narrow_vectors(tmp_path):
+@pytest.mark.parametrize(
+    ("processor", "features", "lanes"), [("generic", "", "4"), ("haswell", "+avx2,+fma", "8")]
+)
+def test_the_kernels_are_right_with_narrower_vectors(tmp_path, processor, features, lanes):
+    if features and "+avx2" not in binding.get_host_cpu_features().flatten():
+        pytest.skip("this processor has no AVX2")
     program = (
         "import torch; from draftloop.kernels.choose import choose_kernels;"
         "from draftloop.kernels.cpu.simd import LANES;"
         "from draftloop.kernels.reference import Sizes;"
         f"print(LANES, choose_kernels(torch.device('cpu'), torch.bfloat16, {SIZES}).name)"
     )
-    generic = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
-    printed = subprocess.check_output([sys.executable, "-c", program], env=generic, text=True)
-    assert printed.split() == ["4", "cpu"]
+    target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
+    variables = os.environ | target | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=variables, text=True)
+    assert printed.split() == [lanes, "cpu"]
+
+
+def test_a_second_start_compiles_nothing():
+    choose_kernels(CPU, torch.bfloat16, SIZES)
+    program = (
+        "import torch; from draftloop.kernels.choose import choose_kernels;"
+        "from draftloop.kernels.reference import Sizes; from numba.core import event\n"
+        "with event.install_recorder('numba:compile') as seen:"
+        " found = choose_kernels(torch.device('cpu'), torch.bfloat16, Sizes(64, 96, 6, 2, 64))\n"
+        "print(found.name, len(seen.buffer))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "cpu 0\n"
+
+
+def layers(kernels, parts, hidden, intermediate, dim, extras):
+    """Two of them, with 6 heads on 2 KV heads."""
+    seeds = count()
+
+    def layer(inputs, window):
+        shapes = (
+            (10 * dim, inputs),
+            (hidden, 6 * dim),
+            (2 * intermediate, hidden),
+            (hidden, intermediate),
+        )
+        weights = [noise(*shape, seed=next(seeds)) / shape[1] ** 0.5 for shape in shapes]
+        qkv, out, gate_up, down = (kernels.pack(weight.bfloat16()) for weight in weights)
+        sizes = inputs, hidden, *(shape[0] for shape in shapes), dim, dim
+        before, middle, *others = (noise(size, seed=next(seeds)) for size in sizes)
+        return LayerWeights(
+            before, qkv, out, middle, gate_up, down, *([*others, window] if extras else [])
+        )
+
+    return [layer(parts * hidden, 0), layer(hidden, 7)]
+
+
+@given(
+    parts=st.integers(1, 2),
+    hidden=st.sampled_from([20, 64, 532]),
+    intermediate=st.sampled_from([12, 520]),
+    dim=st.sampled_from([4, 24, 16, 80, 64, 128]),
+    extras=st.booleans(),
+    rows=st.sampled_from([2, 14, 15, 100]),
+    threads=st.integers(1, 5),
+)
+def test_fused_layers_match_the_reference_and_no_chunking_or_thread_changes_a_bit(
+    parts, hidden, intermediate, dim, extras, rows, threads
+):
+    numba.set_num_threads(numba.config.NUMBA_NUM_THREADS)  # which may be fewer than `threads`
+    x, sizes = noise(rows, parts * hidden), (parts, hidden, intermediate, dim, extras)
+    rotations = noise(rows, dim, seed=9) / 2
+
+    def run(stack, *ends):
+        cache, pages = TUNED.zeros(2, 2, 2, 128, dim), [3, 0, 7, 2, 5, 1, 6]
+        spans = (range(*pair) for pair in pairwise([0, *ends]))
+        chunks = [stack(x[s], rotations, cache, Rows.of([Segment(pages, s)], CPU)) for s in spans]
+        return torch.cat([torch.stack(list(chunk)) for chunk in chunks], 1)
+
+    whole = run(FusedStack(layers(TUNED, *sizes), 1e-5, threads), rows)
+    expected = run(REFERENCE.stack(layers(REFERENCE, *sizes), 1e-5), rows)
+    torch.testing.assert_close(whole, expected, atol=2e-3, rtol=1e-3)
+    assert torch.equal(whole, run(FusedStack(layers(TUNED, *sizes), 1e-5, 1), rows - 1, rows))

@@ -29,6 +29,7 @@ class Conversation:
     follow_ups: list[str] = field(default_factory=list)  # each asked once the last is answered
     tools: list[dict[str, Any]] = field(default_factory=list)
     left_out: int = 0  # parts that are not text, and tools that are not functions
+    category: str | None = None
 
 
 def prompt_fields(column: str | None) -> tuple[str, ...]:
@@ -68,6 +69,8 @@ def understand(record: Any, column: str | None) -> Conversation:
     system = fields.get("system", fields.get("instructions") if name == "input" else None)
     if isinstance(system, str) and system.strip() and result.messages[0]["role"] != "system":
         result.messages.insert(0, {"role": "system", "content": system})
+    if isinstance(category := fields.get("category"), str | int):
+        result.category = str(category).strip() or None
     return result
 
 

@@ -26,9 +26,18 @@ class Timing:
     """One step, in seconds."""
 
     target: float = 0.0  # the pass, and the walks
+    sampling: float = 0.0  # the walks alone
     asked: dict[Group, list[Request]] = field(default_factory=dict)
     drafting: dict[Group, float] = field(default_factory=dict)
     catching_up: dict[Group, float] = field(default_factory=dict)  # after a prefill or a rest
+
+    def parts(self) -> dict[str, float]:
+        drafting = sum(self.drafting.values()) + sum(self.catching_up.values())
+        return {
+            "drafting": drafting,
+            "verifying": self.target - self.sampling,
+            "sampling": self.sampling,
+        }
 
 
 def groups(requests: Iterable[Request], rejection: bool) -> dict[Group, list[Request]]:

@@ -11,6 +11,9 @@ _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.g
 _EDITION = hashlib.sha256(_SOURCES).hexdigest()[:8]
 
 
+_USUAL: dict[str, Any] = {"nogil": True, "cache": True, "error_model": "numpy"}
+_USUAL |= {"_nrt": True, "no_cfunc_wrapper": True}
+
 Decorator = Callable[[Callable[..., Any]], Any]
 
 
@@ -22,8 +25,7 @@ def compiled(variant: object = "", **options: Any) -> Decorator:
 
     def decorate(function: Callable[..., Any]) -> Any:
         function.__qualname__ = f"{function.__name__}{variant}_{_EDITION}"
-        settings = {"nogil": True, "cache": True, "error_model": "numpy", "_nrt": True} | options
-        return numba.njit(function, no_cfunc_wrapper=True, **settings)
+        return numba.njit(function, **_USUAL | options)
 
     return decorate
 

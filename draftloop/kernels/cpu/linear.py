@@ -12,12 +12,11 @@ from torch import Tensor
 from draftloop.kernels.cpu import simd, team
 from draftloop.kernels.cpu.compiling import compiled, inner
 from draftloop.kernels.cpu.simd import LANES
-from draftloop.kernels.cpu.tile import HEIGHT, PANEL, PANEL_ROW_BYTES, RUN, multiply_tile
+from draftloop.kernels.cpu.tile import FAR, HEIGHT, PANEL, PANEL_ROW_BYTES, RUN, multiply_tile
 
 GRAIN = 4  # every size but a product's outputs must be a multiple of this
 _HUGE_PAGE = 2 << 20
 _SUMS = HEIGHT * PANEL
-_FAR = 8192  # bytes: how far ahead of a lone tile its weights leave memory
 _BAND = 6  # tiles that go through a panel together: more would not stay in the second cache
 
 
@@ -86,7 +85,7 @@ def multiply(
         first, end = band * len(x) // bands, (band + 1) * len(x) // bands
         # Each tile fetches its share of the next panel, so memory never waits for arithmetic.
         ahead, pace = (
-            panel + (size if end - first > 1 else _FAR),
+            panel + (size if end - first > 1 else FAR),
             _parts(PANEL_ROW_BYTES, end - first),
         )
         for tile in range(first, end):

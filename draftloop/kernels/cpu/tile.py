@@ -22,9 +22,22 @@ HEIGHT = (REGISTERS - 4) // 2  # the most rows whose two sums each stay in regis
 RUN = LINE // 4
 _TURN = LINE // PANEL_ROW_BYTES  # inputs whose weights fill a cache line
 _NEAR = 8 * LINE  # how far ahead weights move to the first cache
+_PAGE, _PAGES = 4096, 4
+FAR = (_PAGES + 2) * _PAGE  # how far ahead they must leave memory
 
 
-def emit_tile(builder: Any, rows: int, args: Any) -> None:
+def _emit_spread(builder: Any, address: Any) -> Any:
+    """Reorder the lines of every few pages, so that those are fetched in turn.
+
+    The processor's own prefetcher follows each page, so it then runs several streams at once.
+    """
+    line = builder.udiv(builder.urem(address, I64(_PAGES * _PAGE)), I64(LINE))
+    page = builder.mul(builder.urem(line, I64(_PAGES)), I64(_PAGE))
+    within = builder.mul(builder.udiv(line, I64(_PAGES)), I64(LINE))
+    return builder.add(builder.and_(address, I64(-_PAGES * _PAGE)), builder.add(page, within))
+
+
+def _emit_tile(builder: Any, rows: int, args: Any) -> None:
     x, height, panel, inputs, ahead, pace, out = args
     floats, words = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
     sums = [cgutils.alloca_once(builder, floats) for _ in range(2 * rows)]
@@ -54,7 +67,7 @@ def emit_tile(builder: Any, rows: int, args: Any) -> None:
         with cgutils.for_range_slice(builder, I64(0), length, I64(_TURN)) as (offset, turn):
             k = builder.add(first, offset)
             weights = at(panel, k, PANEL_ROW_BYTES)
-            simd.emit_prefetch(builder, at(ahead, k, pace), near=False)
+            simd.emit_prefetch(builder, _emit_spread(builder, at(ahead, k, pace)), near=False)
             simd.emit_prefetch(builder, builder.add(weights, I64(_NEAR)))
             simd.emit_prefetch(builder, at(run, builder.add(height, turn), LINE))
             for step in map(I64, range(_TURN)):
@@ -89,7 +102,7 @@ def multiply_tile(
             case = builder.append_basic_block(f"rows{count}")
             switch.add_case(I64(count), case)
             builder.position_at_end(case)
-            emit_tile(builder, count, args[1:])
+            _emit_tile(builder, count, args[1:])
             builder.branch(done)
         builder.position_at_end(done)
 

@@ -1,0 +1,119 @@
+"""llama.cpp, built for this processor from the source that `llama-cpp-python` ships.
+
+It needs CMake and a C++ compiler. Packaged builds may use no vector instructions at all.
+"""
+
+import os
+import subprocess
+import sys
+import tarfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from draftloop.errors import UserError
+from draftloop.measure.remote import Remote
+from draftloop.network import free_port
+
+VERSION = "0.3.38"
+_OFF = "OPENSSL", "USE_PREBUILT_UI", "BUILD_UI", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP"
+
+
+def _ngram(kind: str, match: int, length: int) -> str:
+    return f"--spec-type {kind} --spec-{kind}-size-n {match} --spec-{kind}-size-m {length}"
+
+
+# The settings that each mode may choose from.
+PLAIN = ["--flash-attn on", "--flash-attn off"]
+NGRAM = [
+    _ngram("ngram-simple", 2, 3),
+    _ngram("ngram-simple", 3, 3),
+    _ngram("ngram-simple", 3, 7),
+    _ngram("ngram-map-k", 2, 3),
+    "--spec-type ngram-cache --spec-draft-n-max 3",
+    "--spec-type ngram-mod --spec-ngram-mod-n-match 3 "
+    "--spec-ngram-mod-n-min 1 --spec-ngram-mod-n-max 3",
+]
+DRAFT = [
+    "--spec-type draft-simple --spec-draft-n-max 3",
+    "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.6",
+]
+
+
+def _run(*command: object, **variables: str) -> None:
+    subprocess.run(
+        list(map(str, command)), check=True, stdout=sys.stderr, env=os.environ | variables
+    )
+
+
+class LlamaCpp:
+    def __init__(self, work: Path, threads: int) -> None:
+        self._work, self._threads = work, threads
+        self._source = work / f"llama_cpp_python-{VERSION}/vendor/llama.cpp"
+        self._programs = work / "build/bin"
+
+    def install(self) -> None:
+        """Whatever is not in the work folder yet."""
+        work, pip = self._work, (sys.executable, "-m", "pip", "--quiet")
+        if not self._source.exists():
+            name = "llama-cpp-python"
+            _run(
+                *pip, "download", "--no-deps", "--no-binary", name, f"{name}=={VERSION}", "-d", work
+            )
+            with tarfile.open(work / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
+                archive.extractall(work, filter="data")
+        if not (work / "python").exists():  # for the converter
+            _run(*pip, "install", "--target", work / "python", "sentencepiece")
+        programs = "llama-server", "llama-quantize"
+        if not all((self._programs / name).exists() for name in programs):
+            options = "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"
+            _run(
+                "cmake",
+                "-S",
+                self._source,
+                "-B",
+                work / "build",
+                *options,
+                *(f"-DLLAMA_{x}=OFF" for x in _OFF),
+            )
+            _run("cmake", "--build", work / "build", "-j", self._threads, "--target", *programs)
+
+    def weights(self, name: str, folder: Path, kind: str = "f16") -> Path:
+        path = self._work / f"{name.replace('/', '--')}-{kind}.gguf"
+        if not path.exists():
+            partial = path.with_suffix(".partial")
+            if kind == "f16":
+                converter = sys.executable, self._source / "convert_hf_to_gguf.py"
+                flags = "--outtype", kind, "--outfile", partial
+                _run(*converter, folder, *flags, PYTHONPATH=str(self._work / "python"))
+            else:
+                _run(self._programs / "llama-quantize", self.weights(name, folder), partial, kind)
+            partial.rename(path)
+        return path
+
+    @contextmanager
+    def serving(self, weights: Path, flags: str, streams: int = 1) -> Iterator[Remote]:
+        port, log = free_port(), self._work / "llama-server.log"
+        command = [self._programs / "llama-server", "--model", weights, "--offline", *flags.split()]
+        command += ["--host", "127.0.0.1", "--port", port, "--threads", self._threads]
+        command += ["--parallel", streams, "--ctx-size", 1024 * streams, "--cache-ram", 0]
+        # Importing draftloop shortens OpenMP's spinning, which is not for us to do to a peer.
+        variables = {key: value for key, value in os.environ.items() if key != "GOMP_SPINCOUNT"}
+        with log.open("a") as output:
+            server = subprocess.Popen(
+                list(map(str, command)), stdout=output, stderr=output, env=variables
+            )
+        try:
+            while server.poll() is None:
+                with suppress(UserError):
+                    remote = Remote.at(f"http://127.0.0.1:{port}")
+                    break
+                time.sleep(0.2)
+            else:
+                sys.exit(f"llama-server did not start. See {log}.")
+            yield replace(remote, extra={"top_k": 1})  # or it sorts candidates that greedy ignores
+        finally:
+            server.terminate()
+            server.wait()

@@ -1,0 +1,291 @@
+"""draftloop beside llama.cpp and transformers, on the same weights, prompts and cores.
+
+    python benchmarks/peers.py --target MODEL --small MODEL --data FOLDER --work DIR \\
+        --math DRAFTER --sql DRAFTER
+
+FOLDER holds `math.jsonl`, `sql.jsonl` and their `_test` files. The peers' settings are chosen on
+the former, and all is measured on the latter. `--small` is the peers' draft model. DIR keeps the
+build, the converted weights and the chosen settings. Each result is a line of JSON.
+"""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import peer_llama_cpp as llama
+from bandwidth import Bandwidth
+from endpoint import serving
+
+from draftloop.config import given, load_config
+from draftloop.data.prompts import Prompt, read_prompts
+from draftloop.data.recorder import answer
+from draftloop.engine.engine import Engine
+from draftloop.engine.options import Sampling
+from draftloop.engine.timing import pass_seconds
+from draftloop.measure.local import Local
+from draftloop.measure.remote import Remote
+from draftloop.measure.rows import summarise
+from draftloop.measure.turns import Answer, Case, Contestant, Turn, take_turns
+from draftloop.models.source import Source
+from draftloop.registry.resolve import open_target, resolve_drafter
+
+# After draftloop, so that OpenMP is set up as it is in the product.
+import torch  # isort: skip
+from peer_transformers import Transformers, process  # isort: skip
+
+SECTIONS = "plain", "rows", "prefill", "math", "sql", "streams", "transformers", "lessons"
+STREAMS, PREFILL, LESSONS = 16, 512, 32
+
+
+def report(section: str, **figures: Any) -> None:
+    rounded = {k: round(v, 3) if isinstance(v, float) else v for k, v in figures.items()}
+    print(json.dumps({"section": section} | rounded), flush=True)
+
+
+def race(
+    section: str, field: Mapping[str, Contestant], cases: Sequence[Case], streams: int = 1
+) -> None:
+    """Ours is the first contestant. `by_turn` is its worst and best ratio on one batch."""
+    turns = take_turns(field, cases, streams)
+    rows = summarise(turns, streams)
+    for row in rows:
+        pairs = zip(turns[rows[0].name], turns[row.name], strict=True)
+        each = [summarise({"it": [it], "ours": [ours]})[1].speedup for ours, it in pairs]
+        whole = row.end_to_end_tokens_per_second
+        report(
+            section,
+            name=row.name,
+            tokens_per_second=row.tokens_per_second,
+            with_prefill=whole,
+            ours_over_it=1 / row.speedup if row.speedup else None,
+            by_turn=[round(min(each), 2), round(max(each), 2)],
+            ours_over_it_with_prefill=rows[0].end_to_end_tokens_per_second / whole,
+            tokens_per_step=row.tokens_per_step,
+            identical=row.identical,
+        )
+
+
+class Peers:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args, self.threads = args, torch.get_num_threads()
+        self.config = load_config([], given({"target": args.target, "home": args.home}))
+        self.target, self.route = open_target(self.config)
+        self.engine, self.small = Engine(self.target, self.config.engine), Source(args.small)
+
+    def cases(self, name: str, limit: int) -> list[Case]:
+        sampling, encode = Sampling(max_tokens=self.args.max_tokens), self.target.source.encode_chat
+        prompts = read_prompts(str(self.args.data / f"{name}.jsonl"), limit)
+        return [Case(prompt, encode(prompt.messages), sampling) for prompt in prompts]
+
+    def local(self, drafter: str = "none") -> Local:
+        return Local(self.engine, resolve_drafter(drafter, self.target, self.route))
+
+    # llama.cpp
+
+    @cached_property
+    def llama(self) -> llama.LlamaCpp:
+        built = llama.LlamaCpp(self.args.work, self.threads)
+        built.install()
+        return built
+
+    def server(self, held: ExitStack, flags: str, kind: str = "f16", streams: int = 1) -> Remote:
+        source = self.target.source
+        if "draft-simple" in flags:
+            flags += f" --model-draft {self.llama.weights(self.small.name, self.small.folder)}"
+        weights = self.llama.weights(source.name, source.folder, kind)
+        remote = held.enter_context(self.llama.serving(weights, flags, streams))
+        return warmed(remote)
+
+    def best(self, choices: list[str], prompts: str = "math", streams: int = 1) -> str:
+        """The fastest of some settings, on training prompts."""
+        file = self.args.work / "settings.json"
+        known = json.loads(file.read_text()) if file.exists() else {}
+        if (key := json.dumps([self.args.target, prompts, streams, choices])) not in known:
+            with ExitStack() as held:
+                field = {flags: self.server(held, flags, streams=streams) for flags in choices}
+                cases = self.cases(prompts, max(streams, self.args.tuning))
+                rows = summarise(take_turns(field, cases, streams))
+            known[key] = {row.name: row.tokens_per_second for row in rows}
+            file.write_text(json.dumps(known, indent=2))
+        return max(known[key], key=known[key].get)
+
+    def modes(self, prompts: str) -> dict[str, str]:
+        plain = self.best(llama.PLAIN)
+        ngram = self.best([f"{plain} {flags}" for flags in llama.NGRAM], prompts)
+        draft = self.best([f"{plain} {flags}" for flags in llama.DRAFT])
+        return {"plain": plain, "n-gram": ngram, "draft": draft}
+
+    # The sections
+
+    def plain(self) -> None:
+        size, shares = 2 * self.target.shape.weights_read, []
+        flags, ours, memory = self.best(llama.PLAIN), self.local(), Bandwidth(size, self.threads)
+
+        def beside_memory(cases: Sequence[Case], repeat: int) -> Turn:
+            before, turn, after = memory(), ours(cases, repeat), memory()
+            shares.append(
+                (size * turn.decoding_tokens / turn.decoding_seconds, (before + after) / 2)
+            )
+            return turn
+
+        with ExitStack() as held:
+            field = {
+                f"llama.cpp {kind}": self.server(held, flags, kind) for kind in ("f16", "q8_0")
+            }
+            race(
+                "plain",
+                {"draftloop": beside_memory} | field,
+                self.cases("math_test", self.args.limit),
+            )
+        read, possible = map(statistics.mean, zip(*shares, strict=True))
+        report(
+            "plain", weights_gb_per_second=read / 1e9, memory=possible / 1e9, share=read / possible
+        )
+
+    def rows(self) -> None:
+        rounds = [pass_seconds(self.target, (1, 8, 14), context=150) for _ in range(10)]
+        for rows in rounds[0]:
+            ms = 1e3 * statistics.median(times[rows] for times in rounds)
+            over_one = statistics.median(times[rows] / times[1] for times in rounds)
+            report("rows", rows=rows, ms=ms, over_one=over_one)
+
+    def prefill(self) -> None:
+        """Time to the first token. Both are given the same tokens, and reuse none."""
+        text = [token for case in self.cases("math_test", 100) for token in case.tokens]
+        one, prompt = Sampling(max_tokens=1), Prompt(origin="")
+        starts = range(0, min(len(text), 6 * PREFILL) - PREFILL + 1, PREFILL)
+        cases = [Case(prompt, text[start : start + PREFILL], one) for start in starts]
+        ours = self.local()
+
+        def completing(remote: Remote) -> Contestant:
+            def turn(cases: Sequence[Case], repeat: int) -> Turn:
+                start, fresh = time.perf_counter(), {"cache_prompt": False}
+                remote.client.completions.create(
+                    model=remote.model, prompt=cases[0].tokens, max_tokens=1, extra_body=fresh
+                )
+                return Turn(seconds=time.perf_counter() - start)
+
+            return turn
+
+        field: dict[str, Contestant] = {"draftloop": lambda cases, _: ours(cases, time.time_ns())}
+        with ExitStack() as held:
+            for kind, flags in [
+                *(("f16", flags) for flags in llama.PLAIN),
+                ("q8_0", llama.PLAIN[0]),
+            ]:
+                field[f"llama.cpp {kind} {flags}"] = completing(self.server(held, flags, kind))
+            turns = take_turns(field, cases)
+        for name, own in turns.items():
+            report(
+                "prefill",
+                name=name,
+                tokens_per_second=PREFILL * len(own) / sum(x.seconds for x in own),
+            )
+
+    def over_http(self, prompts: str, drafter: str) -> None:
+        modes = self.modes(prompts)
+        report(prompts, settings=modes)
+        with ExitStack() as held:
+            field = {"draftloop": self.endpoint(held, drafter)}
+            field |= {
+                f"llama.cpp f16 {mode}": self.server(held, flags) for mode, flags in modes.items()
+            }
+            field["llama.cpp q8_0 n-gram"] = self.server(held, modes["n-gram"], "q8_0")
+            race(prompts, field, self.cases(f"{prompts}_test", self.args.limit))
+
+    def endpoint(self, held: ExitStack, drafter: str) -> Remote:
+        client = held.enter_context(
+            serving(self.args.target, self.config.home, "--drafter", drafter)
+        )
+        return warmed(Remote.at(str(client.api.base_url)))
+
+    def math(self) -> None:
+        self.over_http("math", self.args.math)
+
+    def sql(self) -> None:
+        self.over_http("sql", self.args.sql)
+
+    def streams(self) -> None:
+        flags = self.best([*llama.PLAIN, f"{llama.PLAIN[0]} {llama.NGRAM[1]}"], streams=STREAMS)
+        report("streams", settings=flags)
+        with ExitStack() as held:
+            field = {"draftloop": self.endpoint(held, self.args.math)}
+            for kind in "f16", "q8_0":
+                field[f"llama.cpp {kind}"] = self.server(held, flags, kind, STREAMS)
+            race("streams", field, self.cases("math_test", 3 * STREAMS), STREAMS)
+
+    def transformers(self) -> None:
+        folder, field = str(self.target.source.folder), {"draftloop": self.local(self.args.math)}
+        modes: dict[str, dict[str, Any]] = {
+            "plain": {},
+            "lookup": {"prompt_lookup_num_tokens": 4, "max_matching_ngram_size": 3},
+            "assisted": {"assistant_model": str(self.small.folder)},
+        }
+        with process() as pool:
+            theirs = {
+                f"transformers {dtype} {mode}": Transformers(pool, folder, dtype, **options)
+                for dtype in ("float32", "bfloat16")
+                for mode, options in modes.items()
+            }
+            race(
+                "transformers",
+                {**field, **theirs},
+                self.cases("math_test", self.args.limit // 3 or 1),
+            )
+
+    def lessons(self) -> None:
+        """As `distill` makes them. Transformers only writes the answers, and keeps no states."""
+        taps, folder = (0, 1, self.target.shape.layers - 1), str(self.target.source.folder)
+
+        def ours(cases: Sequence[Case], repeat: int) -> Turn:
+            start, prompts = time.perf_counter(), [case.tokens for case in cases]
+            made = sorted(answer(self.engine, prompts, cases[0].sampling, taps), key=lambda x: x[0])
+            seconds = time.perf_counter() - start
+            texts = [tuple(lesson.text[lesson.prompt_length :]) for _, lesson in made]
+            return Turn([Answer(text, len(text), 0, seconds) for text in texts], seconds)
+
+        with process() as pool:
+            theirs = {
+                f"transformers {x}": Transformers(pool, folder, x) for x in ("float32", "bfloat16")
+            }
+            turns = take_turns(
+                {"draftloop": ours, **theirs}, self.cases("math_test", LESSONS), LESSONS
+            )
+        for row in summarise(turns):
+            report("lessons", name=row.name, with_prefill=row.end_to_end_tokens_per_second)
+
+
+def warmed(remote: Remote) -> Remote:
+    greeting = Prompt(messages=[{"role": "user", "content": "Hello."}], origin="")
+    remote([Case(greeting, [], Sampling(max_tokens=8))], 0)
+    return remote
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in "--target", "--small":
+        parser.add_argument(name, required=True)
+    for name in "--data", "--work":
+        parser.add_argument(name, type=Path, required=True)
+    for name in "--math", "--sql":
+        parser.add_argument(name, default="champion", help="a drafter")
+    parser.add_argument("--home")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--limit", type=int, default=10, help="prompts; transformers gets a third")
+    parser.add_argument("--tuning", type=int, default=2, help="prompts for choosing settings")
+    parser.add_argument("--max-tokens", type=int, default=128)
+    args = parser.parse_args()
+    args.work.mkdir(parents=True, exist_ok=True)
+    peers = Peers(args)
+    for section in args.only:
+        getattr(peers, section)()
+
+
+if __name__ == "__main__":
+    main()

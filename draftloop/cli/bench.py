@@ -1,0 +1,125 @@
+"""The `bench` command, and its tables."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from draftloop.cli import options as o
+from draftloop.cli import reading as r
+from draftloop.cli.output import print_json, print_table
+
+if TYPE_CHECKING:
+    from draftloop.measure.rows import Row
+
+_POSITIONS = 8  # of acceptance, that a table shows
+
+
+def bench(
+    target: o.Target = None,
+    prompts: o.Prompts = None,
+    drafter: Annotated[list[str] | None, Option(help=f"{o.DRAFTER_HELP} May be repeated.")] = None,
+    limit: o.Limit = None,
+    max_tokens: o.MaxTokens = None,
+    concurrency: Annotated[
+        list[int] | None, Option(help="Requests at once. Repeat it to sweep.")
+    ] = None,
+    repeats: Annotated[int | None, Option(help="Times through the prompts. 2 by default.")] = None,
+    temperature: Annotated[float | None, Option(help="0, which is greedy, by default.")] = None,
+    by_category: Annotated[
+        bool, Option("--by-category", help="Take --limit from each, and report each.")
+    ] = False,
+    url: Annotated[
+        list[str] | None, Option(help="Measure this OpenAI server instead. May be repeated.")
+    ] = None,
+    api_key: Annotated[str | None, Option(help="For --url.")] = None,
+    mlflow: Annotated[bool, Option("--mlflow", help="Log the results as MLflow runs.")] = False,
+    budget: o.Budget = None,
+    column: r.Column = None,
+    split: r.Split = None,
+    form: r.Format = None,
+    encoding: r.Encoding = None,
+    skip_bad: r.SkipBad = False,
+    route: o.Route = None,
+    as_json: o.Json = False,
+    home: o.Home = None,
+    address: o.Address = None,
+    files: o.Files = None,
+    sets: o.Sets = None,
+) -> None:
+    """Measure plain decoding beside each drafter, or any OpenAI server."""
+    flags = {
+        "target": target,
+        "route": route,
+        "engine.budget": budget,
+        "bench.prompts": prompts,
+        "bench.drafters": drafter or None,
+        "bench.limit": limit,
+        "bench.max_tokens": max_tokens,
+        "bench.concurrency": concurrency or None,
+        "bench.repeats": repeats,
+        "bench.temperature": temperature,
+        "bench.by_category": by_category or None,
+        "bench.urls": url or None,
+        "bench.api_key": api_key,
+        "bench.mlflow": mlflow or None,
+        **r.flags(column, split, form, encoding, skip_bad),
+    }
+    config = o.configure(home, address, files, sets, flags)
+    from draftloop.measure import bench as measuring
+
+    (print_json if as_json else print_bench)(measuring.bench(config))
+
+
+def print_bench(rows: list["Row"]) -> None:
+    headings = "Tokens/s", "With prefill", "Speed-up", "By repeat", "Tokens/step", "Same text"
+    _table(
+        rows,
+        headings,
+        lambda row: (
+            row.tokens_per_second,
+            row.end_to_end_tokens_per_second,
+            row.speedup,
+            _spread(row),
+            row.tokens_per_step,
+            row.identical,
+        ),
+    )
+    latencies = "First token, ms: p50 p90 p99", "Per token, ms: p50 p90 p99"
+    _table(
+        rows,
+        latencies,
+        lambda row: [
+            _listed(times.values(), ".1f") for times in (row.first_token_ms, row.per_token_ms)
+        ],
+    )
+    if timed := [row for row in rows if row.step_shares]:
+        parts = [part.capitalize() for part in timed[0].step_shares]
+        _table(
+            timed,
+            (*parts, "Accepted, by position"),
+            lambda row: (
+                *(f"{share:.0%}" for share in row.step_shares.values()),
+                _listed(row.acceptance_by_position[:_POSITIONS], ".0%"),
+            ),
+        )
+    if categories := list(rows[0].categories):
+        _table(rows, categories, lambda row: [own.speedup for own in row.categories.values()])
+
+
+def _table(
+    rows: list["Row"], headings: Sequence[str], cells: Callable[["Row"], Sequence[Any]]
+) -> None:
+    print_table(
+        ("Drafter", "At once", *headings), ((x.name, x.concurrency, *cells(x)) for x in rows)
+    )
+    print()
+
+
+def _spread(row: "Row") -> str:
+    speedups = [repeat.speedup for repeat in row.repeats]
+    return f"{min(speedups):.2f} to {max(speedups):.2f}" if len(speedups) > 1 else ""
+
+
+def _listed(values: Iterable[float], form: str) -> str:
+    return " ".join(format(value, form) for value in values)

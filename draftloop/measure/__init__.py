@@ -1,0 +1,1 @@
+"""`bench`: contestants take turns on the same prompts."""
