@@ -8,13 +8,14 @@ import subprocess
 import sys
 import tarfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from draftloop.errors import UserError
 from draftloop.measure.remote import Remote
+from draftloop.measure.turns import Answer, Case, Contestant, Turn
 from draftloop.network import free_port
 
 VERSION = "0.3.38"
@@ -27,12 +28,13 @@ def _ngram(kind: str, match: int, length: int) -> str:
 
 # The settings that each mode may choose from.
 PLAIN = ["--flash-attn on", "--flash-attn off"]
+BATCHED = [f"{flags} {kv}" for flags in PLAIN for kv in ("--kv-unified", "--no-kv-unified")]
 NGRAM = [
     _ngram("ngram-simple", 2, 3),
     _ngram("ngram-simple", 3, 3),
     _ngram("ngram-simple", 3, 7),
     _ngram("ngram-map-k", 2, 3),
-    "--spec-type ngram-cache --spec-draft-n-max 3",
+    "--spec-type ngram-cache",
     "--spec-type ngram-mod --spec-ngram-mod-n-match 3 "
     "--spec-ngram-mod-n-min 1 --spec-ngram-mod-n-max 3",
 ]
@@ -84,7 +86,7 @@ class LlamaCpp:
         path = self._work / f"{name.replace('/', '--')}-{kind}.gguf"
         if not path.exists():
             partial = path.with_suffix(".partial")
-            if kind == "f16":
+            if kind in ("f16", "bf16"):
                 converter = sys.executable, self._source / "convert_hf_to_gguf.py"
                 flags = "--outtype", kind, "--outfile", partial
                 _run(*converter, folder, *flags, PYTHONPATH=str(self._work / "python"))
@@ -117,3 +119,30 @@ class LlamaCpp:
         finally:
             server.terminate()
             server.wait()
+
+
+def self_timed(remote: Remote) -> Contestant:
+    """One whole answer at a time, by the server's own clock, so that no streaming slows it."""
+
+    def turn(cases: Sequence[Case], repeat: int) -> Turn:
+        [case], start = cases, time.perf_counter()
+        reply = (
+            remote.http.post("chat/completions", json=remote.body(case)).raise_for_status().json()
+        )
+        seconds, timings = time.perf_counter() - start, reply["timings"]
+        text, decoding = reply["choices"][0]["message"]["content"], timings["predicted_ms"] / 1e3
+        answer = Answer(text, timings["predicted_n"], seconds - decoding, seconds)
+        return Turn([answer], seconds, timings["predicted_per_second"] * decoding, decoding)
+
+    return turn
+
+
+def reading(remote: Remote) -> Contestant:
+    """A prompt's tokens, with none reused, by the server's own clock."""
+
+    def turn(cases: Sequence[Case], repeat: int) -> Turn:
+        body = {"prompt": cases[0].tokens, "max_tokens": 1, "cache_prompt": False}
+        reply = remote.http.post("completions", json=body).raise_for_status().json()
+        return Turn(seconds=reply["timings"]["prompt_ms"] / 1e3)
+
+    return turn

@@ -3,7 +3,7 @@
     python benchmarks/peers.py --target MODEL --small MODEL --data FOLDER --work DIR \\
         --math DRAFTER --sql DRAFTER
 
-FOLDER holds `math.jsonl`, `sql.jsonl` and their `_test` files. The peers' settings are chosen on
+FOLDER holds `math.jsonl`, `sql.jsonl` and their `_test` files. llama.cpp's settings are chosen on
 the former, and all is measured on the latter. `--small` is the peers' draft model. DIR keeps the
 build, the converted weights and the chosen settings. Each result is a line of JSON.
 """
@@ -15,6 +15,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ import torch  # isort: skip
 from peer_transformers import Transformers, process  # isort: skip
 
 SECTIONS = "plain", "rows", "prefill", "math", "sql", "streams", "transformers", "lessons"
+KINDS = "f16", "bf16", "q8_0"  # of llama.cpp's weights. The last is for reference: it changes texts
 STREAMS, PREFILL, LESSONS = 16, 512, 32
 
 
@@ -53,10 +55,11 @@ def race(
 ) -> None:
     """Ours is the first contestant. `by_turn` is its worst and best ratio on one batch."""
     turns = take_turns(field, cases, streams)
-    rows = summarise(turns, streams)
+    rows = summarise(turns)
     for row in rows:
         pairs = zip(turns[rows[0].name], turns[row.name], strict=True)
         each = [summarise({"it": [it], "ours": [ours]})[1].speedup for ours, it in pairs]
+        comparable = len({type(turns[x.name][0].answers[0].text) for x in (row, rows[0])}) == 1
         whole = row.end_to_end_tokens_per_second
         report(
             section,
@@ -67,7 +70,7 @@ def race(
             by_turn=[round(min(each), 2), round(max(each), 2)],
             ours_over_it_with_prefill=rows[0].end_to_end_tokens_per_second / whole,
             tokens_per_step=row.tokens_per_step,
-            identical=row.identical,
+            identical=row.identical if comparable else None,
         )
 
 
@@ -102,13 +105,21 @@ class Peers:
         remote = held.enter_context(self.llama.serving(weights, flags, streams))
         return warmed(remote)
 
+    def contestant(
+        self, held: ExitStack, flags: str, kind: str = "f16", streams: int = 1
+    ) -> Contestant:
+        server = self.server(held, flags, kind, streams)
+        return llama.self_timed(server) if streams == 1 else server
+
     def best(self, choices: list[str], prompts: str = "math", streams: int = 1) -> str:
         """The fastest of some settings, on training prompts."""
         file = self.args.work / "settings.json"
+        args = self.args
+        given_with = args.target, args.small, args.max_tokens, args.tuning, self.threads
         known = json.loads(file.read_text()) if file.exists() else {}
-        if (key := json.dumps([self.args.target, prompts, streams, choices])) not in known:
+        if (key := json.dumps([*given_with, prompts, streams, choices])) not in known:
             with ExitStack() as held:
-                field = {flags: self.server(held, flags, streams=streams) for flags in choices}
+                field = {flags: self.contestant(held, flags, streams=streams) for flags in choices}
                 cases = self.cases(prompts, max(streams, self.args.tuning))
                 rows = summarise(take_turns(field, cases, streams))
             known[key] = {row.name: row.tokens_per_second for row in rows}
@@ -118,7 +129,7 @@ class Peers:
     def modes(self, prompts: str) -> dict[str, str]:
         plain = self.best(llama.PLAIN)
         ngram = self.best([f"{plain} {flags}" for flags in llama.NGRAM], prompts)
-        draft = self.best([f"{plain} {flags}" for flags in llama.DRAFT])
+        draft = self.best([f"{plain} {flags}" for flags in llama.DRAFT], prompts)
         return {"plain": plain, "n-gram": ngram, "draft": draft}
 
     # The sections
@@ -135,9 +146,7 @@ class Peers:
             return turn
 
         with ExitStack() as held:
-            field = {
-                f"llama.cpp {kind}": self.server(held, flags, kind) for kind in ("f16", "q8_0")
-            }
+            field = {f"llama.cpp {kind}": self.contestant(held, flags, kind) for kind in KINDS}
             race(
                 "plain",
                 {"draftloop": beside_memory} | field,
@@ -159,27 +168,14 @@ class Peers:
         """Time to the first token. Both are given the same tokens, and reuse none."""
         text = [token for case in self.cases("math_test", 100) for token in case.tokens]
         one, prompt = Sampling(max_tokens=1), Prompt(origin="")
-        starts = range(0, min(len(text), 6 * PREFILL) - PREFILL + 1, PREFILL)
+        starts = range(0, min(len(text), 4 * PREFILL) - PREFILL + 1, PREFILL)
         cases = [Case(prompt, text[start : start + PREFILL], one) for start in starts]
         ours = self.local()
 
-        def completing(remote: Remote) -> Contestant:
-            def turn(cases: Sequence[Case], repeat: int) -> Turn:
-                start, fresh = time.perf_counter(), {"cache_prompt": False}
-                remote.client.completions.create(
-                    model=remote.model, prompt=cases[0].tokens, max_tokens=1, extra_body=fresh
-                )
-                return Turn(seconds=time.perf_counter() - start)
-
-            return turn
-
         field: dict[str, Contestant] = {"draftloop": lambda cases, _: ours(cases, time.time_ns())}
         with ExitStack() as held:
-            for kind, flags in [
-                *(("f16", flags) for flags in llama.PLAIN),
-                ("q8_0", llama.PLAIN[0]),
-            ]:
-                field[f"llama.cpp {kind} {flags}"] = completing(self.server(held, flags, kind))
+            for kind, flags in product(KINDS, llama.PLAIN):
+                field[f"llama.cpp {kind} {flags}"] = llama.reading(self.server(held, flags, kind))
             turns = take_turns(field, cases)
         for name, own in turns.items():
             report(
@@ -194,12 +190,14 @@ class Peers:
         with ExitStack() as held:
             field = {"draftloop": self.endpoint(held, drafter)}
             field |= {
-                f"llama.cpp f16 {mode}": self.server(held, flags) for mode, flags in modes.items()
+                f"llama.cpp f16 {mode}": self.contestant(held, flags)
+                for mode, flags in modes.items()
             }
-            field["llama.cpp q8_0 n-gram"] = self.server(held, modes["n-gram"], "q8_0")
+            for kind in KINDS[1:]:
+                field[f"llama.cpp {kind} n-gram"] = self.contestant(held, modes["n-gram"], kind)
             race(prompts, field, self.cases(f"{prompts}_test", self.args.limit))
 
-    def endpoint(self, held: ExitStack, drafter: str) -> Remote:
+    def endpoint(self, held: ExitStack, drafter: str) -> Contestant:
         client = held.enter_context(
             serving(self.args.target, self.config.home, "--drafter", drafter)
         )
@@ -212,13 +210,13 @@ class Peers:
         self.over_http("sql", self.args.sql)
 
     def streams(self) -> None:
-        flags = self.best([*llama.PLAIN, f"{llama.PLAIN[0]} {llama.NGRAM[1]}"], streams=STREAMS)
+        flags = self.best(llama.BATCHED, streams=STREAMS)
         report("streams", settings=flags)
         with ExitStack() as held:
             field = {"draftloop": self.endpoint(held, self.args.math)}
-            for kind in "f16", "q8_0":
+            for kind in KINDS:
                 field[f"llama.cpp {kind}"] = self.server(held, flags, kind, STREAMS)
-            race("streams", field, self.cases("math_test", 3 * STREAMS), STREAMS)
+            race("streams", field, self.cases("math_test", 2 * STREAMS), STREAMS)
 
     def transformers(self) -> None:
         folder, field = str(self.target.source.folder), {"draftloop": self.local(self.args.math)}

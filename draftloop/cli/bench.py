@@ -8,6 +8,7 @@ from typer import Option
 from draftloop.cli import options as o
 from draftloop.cli import reading as r
 from draftloop.cli.output import print_json, print_table
+from draftloop.errors import UserError
 
 if TYPE_CHECKING:
     from draftloop.measure.rows import Row
@@ -48,6 +49,8 @@ def bench(
     sets: o.Sets = None,
 ) -> None:
     """Measure plain decoding beside each drafter, or any OpenAI server."""
+    if url and (drafter or budget is not None):
+        raise UserError("--url: a server has its own drafter and budget, so give neither.")
     flags = {
         "target": target,
         "route": route,
@@ -85,13 +88,14 @@ def print_bench(rows: list["Row"]) -> None:
             row.identical,
         ),
     )
-    latencies = "First token, ms: p50 p90 p99", "Per token, ms: p50 p90 p99"
+    latencies = "First token, ms: p50 p90 p99", "Per token, ms: p50 p90 p99", "Prompt cached"
     _table(
         rows,
         latencies,
-        lambda row: [
-            _listed(times.values(), ".1f") for times in (row.first_token_ms, row.per_token_ms)
-        ],
+        lambda row: (
+            *(_listed(times.values(), ".1f") for times in (row.first_token_ms, row.per_token_ms)),
+            None if row.prompt_reused is None else f"{row.prompt_reused:.0%}",
+        ),
     )
     if timed := [row for row in rows if row.step_shares]:
         parts = [part.capitalize() for part in timed[0].step_shares]

@@ -5,6 +5,7 @@ proposed even outside the draft vocabulary, and `copy_head` learns how far to tr
 length.
 """
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from draftloop.kernels.reference import Kernels
 from draftloop.models.blocks import Projection, RMSNorm, Shape
 from draftloop.models.target import Target
 from draftloop.settings import limited
+
+log = logging.getLogger(__name__)
 
 
 class Copying(Learned):
@@ -80,9 +83,7 @@ class Copying(Learned):
         if self.config.copy:
             self.copy_head.to(kernels.device, kernels.dtype)
             if kernels.name == "cpu" and self.full_head.dtype == torch.bfloat16:
-                from draftloop.kernels.cpu.shortlist import Shortlist
-
-                self.shortlist = Shortlist(self.vocabulary, self.full_head.data)
+                self.shortlist = _compiled_shortlist(self.vocabulary, self.full_head.data)
 
     def likeliest(self, searches: list[Search], outputs: Tensor) -> Iterator[Shortlisted]:
         if self.shortlist is None:
@@ -112,3 +113,17 @@ class Copying(Learned):
             candidates.favour(candidates.logits(common, own, self.full_head), bonuses)
             for (candidates, _), common, own, bonuses in zip(groups, *parts, strict=True)
         ]
+
+
+def _compiled_shortlist(vocabulary: np.ndarray, head: Tensor) -> Callable[..., Any] | None:
+    """Compiled now, so that no stream waits for it after a swap."""
+    try:
+        from draftloop.kernels.cpu.shortlist import Shortlist
+
+        shortlist = Shortlist(vocabulary, head)
+        scored = [np.zeros((1, size), np.float32) for size in (len(vocabulary), head.shape[1], 2)]
+        shortlist(scored, np.zeros(1, np.int64), [[]], 1)
+    except Exception as error:
+        log.warning("The drafter's tuned head is off: %s", error)
+        return None
+    return shortlist

@@ -15,11 +15,15 @@ from draftloop.models.target import Target
 from draftloop.progress import progress
 
 _MOST_ANSWERS = 256  # more would add time, not knowledge
+_MOST_CPU_NODES = 7
 
 
 def scoring_budget(target: Target, config: EngineConfig) -> Budget:
     """Fixed, so that versions compare, and about what one stream gets."""
-    return Budget(config.budget or target.kernels.cheap_rows - 1, branches=config.branches)
+    nodes = target.kernels.cheap_rows - 1
+    if target.device.type == "cpu":  # stored scores stay comparable when a kernel's tile grows
+        nodes = min(nodes, _MOST_CPU_NODES)
+    return Budget(config.budget or nodes, branches=config.branches)
 
 
 class Scorer:

@@ -11,11 +11,13 @@ from draftloop.config import Config
 from draftloop.delegation import delegate
 from draftloop.engine.capacity import context_length
 from draftloop.engine.engine import Engine
+from draftloop.errors import UserError
 from draftloop.measure.cases import read_cases
 from draftloop.measure.local import Local
-from draftloop.measure.remote import Remote
+from draftloop.measure.remote import Remote, address
 from draftloop.measure.rows import Row, summarise
-from draftloop.measure.turns import Case, Contestant, take_turns
+from draftloop.measure.turns import Case, Contestant, batches, take_turns
+from draftloop.notices import log
 from draftloop.progress import progress
 from draftloop.registry.resolve import open_target, resolve_drafter
 from draftloop.registry.runs import open_run
@@ -26,6 +28,10 @@ from draftloop.registry.versions import Route
 def bench(config: Config) -> list[Row]:
     settings = config.bench
     if settings.urls:
+        if settings.api_key and len({address(url).netloc for url in settings.urls}) > 1:
+            raise UserError(
+                "--api-key: it would go to several servers. Measure them one at a time."
+            )
         cases = read_cases(config, lambda prompt: [])
         servers = {url: Remote.at(url, settings.model, settings.api_key) for url in settings.urls}
         name, result = next(iter(servers.values())).model, _over_http(config, cases, servers)
@@ -72,8 +78,10 @@ def _sweep(
             update(done := done + count)
 
         for concurrency in settings.concurrencies:
+            if any(len(batch) < concurrency for batch in batches(cases, concurrency)):
+                log.warning("Not every batch is of %d. Make --limit a multiple of it.", concurrency)
             turns = take_turns(contestants(), cases, concurrency, settings.repeats, on_done)
-            result += summarise(turns, concurrency)
+            result += summarise(turns)
     return result
 
 

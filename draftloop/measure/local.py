@@ -45,7 +45,15 @@ class Local:
                     turn.parts[part] += spent
                 turn.parts["other"] += seconds - sum(engine.step_seconds.values())
         turn.answers = [
-            Answer(tuple(r.answer), len(r.answer), first[r], last[r], r.steps, r.accepted)
+            Answer(
+                tuple(r.answer),
+                len(r.answer),
+                first[r],
+                last[r],
+                r.steps,
+                r.accepted,
+                r.reused / r.prompt_length,
+            )
             for r in requests
         ]
         return turn

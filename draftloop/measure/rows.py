@@ -30,18 +30,19 @@ class Row:
     concurrency: int
     first_token_ms: dict[str, float]  # by percentile
     per_token_ms: dict[str, float]
+    prompt_reused: float | None  # a cached prefix shortens the time to the first token
     acceptance_by_position: list[float]
     step_shares: dict[str, float]
     repeats: list[Speed]
     categories: dict[str, Speed]
 
 
-def summarise(turns: Mapping[str, list[Turn]], concurrency: int = 1) -> list[Row]:
+def summarise(turns: Mapping[str, list[Turn]]) -> list[Row]:
     baseline = next(iter(turns.values()))
-    return [_row(name, own, baseline, concurrency) for name, own in turns.items()]
+    return [_row(name, own, baseline) for name, own in turns.items()]
 
 
-def _row(name: str, turns: list[Turn], baseline: list[Turn], concurrency: int) -> Row:
+def _row(name: str, turns: list[Turn], baseline: list[Turn]) -> Row:
     def by(key: str) -> dict[str, Speed]:
         def having(value: object, among: list[Turn]) -> list[Turn]:
             return [turn for turn in among if getattr(turn, key) == value]
@@ -52,15 +53,17 @@ def _row(name: str, turns: list[Turn], baseline: list[Turn], concurrency: int) -
     answers = [answer for turn in turns for answer in turn.answers]
     gaps = [(x.last - x.first) / (x.tokens - 1) for x in answers if x.tokens > 1]
     runs = [Acceptance(x.tokens - 1, list(x.accepted)) for x in answers]
+    reused = [x.reused for x in answers if x.reused is not None]
     decoding = sum(turn.decoding_seconds for turn in turns)
     parts = dict.fromkeys(part for turn in turns for part in turn.parts)
     return Row(
         name=name,
         **vars(speed(turns, baseline)),
         identical=[x.text for x in answers] == [x.text for turn in baseline for x in turn.answers],
-        concurrency=concurrency,
+        concurrency=max(len(turn.answers) for turn in turns),
         first_token_ms=_percentiles([answer.first for answer in answers]),
         per_token_ms=_percentiles(gaps),
+        prompt_reused=float(np.mean(reused)) if reused else None,
         acceptance_by_position=acceptance_by_position(runs),
         step_shares={p: sum(turn.parts.get(p, 0) for turn in turns) / decoding for p in parts},
         repeats=list(by("repeat").values()),

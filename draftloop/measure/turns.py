@@ -25,6 +25,7 @@ class Answer:
     last: float
     steps: int | None = None  # after the prefill, if that is known
     accepted: Sequence[int] = ()  # drafts kept, per step
+    reused: float | None = None  # the share of its prompt that was cached
 
 
 @dataclass

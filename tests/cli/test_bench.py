@@ -21,11 +21,11 @@ def asking(tmp_path):
 
 
 def test_each_drafter_stands_beside_plain_decoding_at_each_load(cli, config, checkpoint, asking):
-    flags = "--target", config.target, *asking, "--concurrency", 1, "--concurrency", 3
+    flags = "--target", config.target, *asking, "--concurrency", 1, "--concurrency", 4
     drafters = "--drafter", "lookup", "--drafter", checkpoint, "--budget", 5
     rows = json.loads(cli("bench", *flags, *drafters, "--json"))
     names = "plain", "lookup", str(checkpoint)
-    assert [(x["concurrency"], x["name"]) for x in rows] == [(n, x) for n in (1, 3) for x in names]
+    assert [(x["concurrency"], x["name"]) for x in rows] == [(n, x) for n in (1, 4) for x in names]
     for plain, lookup, trained in rows[:3], rows[3:]:
         assert plain["speedup"] == plain["tokens_per_step"] == 1
         assert 1 < lookup["tokens_per_step"] < trained["tokens_per_step"]
@@ -68,6 +68,7 @@ def test_our_own_server_is_measured_beside_its_plain_decoding(cli, config, check
         )
     assert (plain["name"], served["name"], served["identical"]) == ("plain", url, True)
     assert plain["tokens_per_step"] == 1 < served["tokens_per_step"]
+    assert served["prompt_reused"] > 0  # on the second repeat
 
 
 @contextmanager
@@ -112,7 +113,7 @@ def test_another_server_gets_standard_fields_and_only_its_own_key(cli, asking, m
         [row] = json.loads(cli("bench", *asking, "--url", url, "--json"))
         assert url in cli("bench", *asking, "--url", url, "--api-key", "given")
     assert (row["tokens_per_step"], row["step_shares"]) == (None, {})
-    assert {key for key, _ in seen} == {"Bearer -", "Bearer given"}
+    assert {key for key, _ in seen} == {None, "Bearer given"}
     standard = {"model", "messages", "temperature", "max_tokens", "stream", "stream_options"}
     assert all(set(body) == standard and body["model"] == "theirs" for _, body in seen)
 

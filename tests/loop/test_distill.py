@@ -63,7 +63,11 @@ def test_a_stopped_run_resumes_and_reports_what_the_engine_then_gets(
     held_out = [prompt for prompt in asked if split_key(prompt) <= config.distill.held_out]
     drafter = resolve_drafter("champion", target, route)
     served = tiny.run(
-        target, held_out, Sampling(max_tokens=32), drafter, budget=target.kernels.cheap_rows - 1
+        target,
+        held_out,
+        Sampling(max_tokens=32),
+        drafter,
+        budget=min(7, target.kernels.cheap_rows - 1),
     )
     runs = [run for request in served for run in request.accepted]
     assert result["tokens_per_step"] == sum(len(r.answer) - 1 for r in served) / len(runs) > 1.5

@@ -7,7 +7,7 @@ from typing import Any
 
 import numba
 
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
 _EDITION = hashlib.sha256(_SOURCES).hexdigest()[:8]
 
 
