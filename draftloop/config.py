@@ -109,12 +109,16 @@ class TrainingConfig(Settings):
     epochs: int = limited(default=2, gt=0)
     steps: int | None = limited(default=None, gt=0)
     batch_size: int = limited(default=4, gt=0)
-    learning_rate: float = limited(default=3e-3, gt=0)
+    learning_rate: float | None = limited(default=None, gt=0)
     seed: int = limited(default=0, ge=0)
     checkpoint_seconds: float = limited(default=60.0, ge=0)
     optimizer: Literal["shampoo", "adamw"] | None = None
     deepspeed: Text | None = None
     stream_taps: bool = False
+
+    def rate_for(self, hidden: int) -> float:
+        """A step changes a layer's output in proportion to its width, so a wider one needs less."""
+        return self.learning_rate or min(3e-3, 1.75 / hidden)
 
 
 class BenchConfig(Settings):

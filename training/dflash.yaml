@@ -3,7 +3,7 @@ training:
   kind: dflash
   epochs: 2
   batch_size: 4 # answers per step
-  learning_rate: 0.003
+  learning_rate: null # 1.75 over the target's hidden size, and 0.003 at most
   options:
     taps: null # layer boundaries to read; null is 2, L // 2 and L - 3, for L layers
     layers: 1

@@ -3,7 +3,7 @@ training:
   kind: hydra
   epochs: 2
   batch_size: 4 # answers per step
-  learning_rate: 0.003
+  learning_rate: null # 1.75 over the target's hidden size, and 0.003 at most
   options:
     heads: 4 # the depth of a tree
     mlp_ratio: 1 # the MLP's width, in hidden sizes

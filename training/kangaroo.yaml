@@ -3,7 +3,7 @@ training:
   kind: kangaroo
   epochs: 2
   batch_size: 4 # answers per step
-  learning_rate: 0.003
+  learning_rate: null # 1.75 over the target's hidden size, and 0.003 at most
   options:
     exit_layer: 2 # how many of the target's layers it runs
     mlp_ratio: 1 # the MLP's width, in hidden sizes

@@ -3,7 +3,7 @@ training:
   kind: lm
   epochs: 2
   batch_size: 4 # answers per step
-  learning_rate: 0.003
+  learning_rate: null # 1.75 over the target's hidden size, and 0.003 at most
   options:
     model: null # a small model with the target's tokenizer; null cuts one from the target:
     layers: 2 # its first layers and its last, this many in all

@@ -3,7 +3,7 @@ training:
   kind: medusa
   epochs: 2
   batch_size: 4 # answers per step
-  learning_rate: 0.003
+  learning_rate: null # 1.75 over the target's hidden size, and 0.003 at most
   options:
     heads: 3 # the depth of a tree
     layers: 1 # per head

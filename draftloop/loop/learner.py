@@ -89,7 +89,8 @@ class Student:
 
     def retrain(self, trigger: str, elsewhere: bool = False) -> Retrained:
         recipe = self._config.training
-        gentler = replace(recipe, learning_rate=recipe.learning_rate / 4**self._divergences)
+        rate = recipe.rate_for(self._retrainer.target.shape.hidden)
+        gentler = replace(recipe, learning_rate=rate / 4**self._divergences)
         self._retrainer.config = replace(self._config, training=gentler)
         self._trim()
         try:

@@ -16,6 +16,8 @@ from draftloop.engine.request import Request
 
 log = logging.getLogger(__name__)
 
+_FEW_STREAMS = 4
+
 
 class EngineFailed(RuntimeError):
     """The engine thread has ended, or is stuck. The replica fails its health check."""
@@ -132,11 +134,18 @@ class Worker:
         advanced = self._engine.step()
         self._stepping, now = None, time.monotonic()
         news: list[tuple[Listener, Update | EngineFailed]] = []
+        # On a CPU, the proxy handles each chunk on cores that the engine would use.
+        on_cpu = self._engine.target.device.type == "cpu"
+        crowding = max(1, len(self._listeners) / _FEW_STREAMS) if on_cpu else 1
         for request in advanced:
             own = (
                 self._listeners.pop(request) if request.finish_reason else self._listeners[request]
             )
-            if request.finish_reason or own.told is None or now - own.told >= own.interval:
+            if (
+                request.finish_reason
+                or own.told is None
+                or now - own.told >= crowding * own.interval
+            ):
                 own.told = now
                 news.append((own, Update(own.choice, len(request.text), request.finish_reason)))
         _send(news)

@@ -16,8 +16,9 @@ CLIP = 1.0  # the gradient's greatest norm
 _SMALLEST_MATRIX = 16  # AdamW takes parameters that are thinner
 
 
-def adamw(weights: list[Tensor], config: TrainingConfig) -> torch.optim.AdamW:
-    return torch.optim.AdamW(weights, config.learning_rate, betas=(0.9, 0.95), weight_decay=0)
+def adamw(weights: list[Tensor]) -> torch.optim.AdamW:
+    """Each step sets the rate."""
+    return torch.optim.AdamW(weights, betas=(0.9, 0.95), weight_decay=0)
 
 
 def crew() -> tuple[int, int]:
@@ -41,10 +42,10 @@ class Stepper:
             if weight.requires_grad:
                 wide = weight.dim() == 2 and min(weight.shape) >= _SMALLEST_MATRIX
                 (matrices if wide and config.optimizer != "adamw" else others).append(weight)
-        self._optimizers: list[torch.optim.Optimizer] = [adamw(others, config)]
+        self._optimizers: list[torch.optim.Optimizer] = [adamw(others)]
         if matrices:
             hidden = drafter.target.shape.hidden
-            self._optimizers.insert(0, Shampoo(matrices, config.learning_rate, hidden))
+            self._optimizers.insert(0, Shampoo(matrices, config.rate_for(hidden), hidden))
         self._drafter = drafter
         self.model: Callable[..., tuple[Tensor, Metrics]] = drafter
         if crew()[1] > 1:

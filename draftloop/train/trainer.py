@@ -113,7 +113,7 @@ class Trainer:
                 "Training diverged: the loss is not finite. Lower training.learning_rate."
             )
         left = (self.steps - self.step) / (self.steps * _DECAY_SHARE)
-        rate = self.config.learning_rate * self.drafter.pace
+        rate = self.config.rate_for(self.drafter.target.shape.hidden) * self.drafter.pace
         rate *= min((self.step + 1) / _WARMUP_STEPS, 1, left)
         self.stepper.update(loss, rate)
         self.step += 1

@@ -72,7 +72,7 @@ class Zero(Stepper):
         deepspeed = need("deepspeed", "deepspeed", _SETTING)
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile C++
         deepspeed.utils.set_z3_leaf_modules(whole := _Whole(drafter), [_Whole])
-        self._adamw = adamw([x for x in drafter.parameters() if x.requires_grad], config)
+        self._adamw = adamw([x for x in drafter.parameters() if x.requires_grad])
         self._engine, self._zero, *_ = deepspeed.initialize(
             model=whole, optimizer=self._adamw, config=plan | _OURS
         )

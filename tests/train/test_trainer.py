@@ -47,3 +47,10 @@ def test_divergence_stops_the_run_and_names_the_cure(target, lessons):
 def test_a_wrong_recipe_is_refused(settings, cause):
     with pytest.raises(UserError, match=cause):
         drafter_kind(TrainingConfig(**settings))
+
+
+@pytest.mark.parametrize(
+    ("stated", "hidden", "rate"), [(None, 576, 3e-3), (None, 3500, 5e-4), (0.01, 3500, 0.01)]
+)
+def test_a_wider_target_gets_a_lower_rate_unless_one_is_stated(stated, hidden, rate):
+    assert TrainingConfig(learning_rate=stated).rate_for(hidden) == pytest.approx(rate)

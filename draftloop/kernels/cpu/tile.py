@@ -18,7 +18,8 @@ from draftloop.kernels.cpu.simd import F32, I32, I64, LANES, LINE, REGISTERS, in
 
 PANEL = 2 * LANES
 PANEL_ROW_BYTES = 4 * LANES
-HEIGHT = (REGISTERS - 4) // 2  # the most rows whose two sums each stay in registers
+# The most rows whose two sums each stay in registers. NEON keeps its inputs in registers too.
+HEIGHT = min((REGISTERS - 4) // 2, 2 * LANES)
 RUN = LINE // 4
 _TURN = LINE // PANEL_ROW_BYTES  # inputs whose weights fill a cache line
 _NEAR = 8 * LINE  # how far ahead weights move to the first cache
