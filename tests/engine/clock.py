@@ -1,6 +1,7 @@
 """A clock that only passes and drafting move, so that the budget is tested with no real timing."""
 
 import random
+from unittest.mock import patch
 
 from draftloop.engine.engine import Engine
 
@@ -10,7 +11,9 @@ class Simulation:
 
     def __init__(self, target, config, cheap_rows=8):
         self.now, self.cheap_rows, self._noise = 0.0, cheap_rows, random.Random(0)
-        self.engine = Engine(target, config, clock=lambda: self.now)
+        # The budget's first guess follows the processor, and a simulation must not.
+        with patch.object(type(target.kernels), "cheap_rows", 8):
+            self.engine = Engine(target, config, clock=lambda: self.now)
         read = self.engine.runner.read
 
         def timed_read(tokens, *arguments):
