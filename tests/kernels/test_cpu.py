@@ -64,6 +64,13 @@ def test_attention_over_trees_and_scattered_pages_matches_the_reference():
     torch.testing.assert_close(attend(TUNED, qkv, segments), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("group", [1, 2, 3, 4, 7])
+def test_attention_matches_the_reference_for_any_number_of_heads_to_a_kv_head(group):
+    qkv, segments = noise(40, (2 * group + 4) * 16), [Segment([7, 0, 3], range(40))]
+    expected = attend(REFERENCE, qkv, segments)
+    torch.testing.assert_close(attend(TUNED, qkv, segments), expected, atol=1e-4, rtol=1e-4)
+
+
 def test_a_tree_node_gets_the_bits_that_plain_text_would():
     qkv = noise(19, 10 * 16)
     tree = attend(TUNED, qkv, [Segment([2, 6], range(15), [[15], [16], [15, 17], [16, 18]])])
@@ -119,6 +126,20 @@ def test_a_second_start_compiles_nothing():
         "print(found.name, len(seen.buffer))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "cpu 0\n"
+
+
+def test_a_start_goes_on_from_a_compilation_that_was_cut_short(tmp_path):
+    program = (
+        "import numba; from draftloop.kernels.cpu import team\n"
+        "@numba.njit\n"
+        "def never_stored():\n"
+        "    return [task for task in team.tasks(team.join(team.new_board(1, 1), 0), 3)]\n"
+        "print(never_stored())"
+    )
+    variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    for _ in range(2):
+        printed = subprocess.check_output([sys.executable, "-c", program], env=variables, text=True)
+        assert printed == "[0, 1, 2]\n"
 
 
 def layers(kernels, parts, hidden, intermediate, dim, extras):

@@ -1,6 +1,7 @@
 """How kernels are compiled, and kept between starts."""
 
 import hashlib
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[
 _EDITION = hashlib.sha256(_SOURCES).hexdigest()[:8]
 
 
-_USUAL: dict[str, Any] = {"nogil": True, "cache": True, "error_model": "numpy"}
+_USUAL: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
 _USUAL |= {"_nrt": True, "no_cfunc_wrapper": True}
 
 Decorator = Callable[[Callable[..., Any]], Any]
@@ -25,7 +26,9 @@ def compiled(variant: object = "", **options: Any) -> Decorator:
 
     def decorate(function: Callable[..., Any]) -> Any:
         function.__qualname__ = f"{function.__name__}{variant}_{_EDITION}"
-        return numba.njit(function, **_USUAL | options)
+        # Numba cannot compile a caller of a generator that came from its cache.
+        cache = not inspect.isgeneratorfunction(function)
+        return numba.njit(function, cache=cache, **_USUAL | options)
 
     return decorate
 
