@@ -21,6 +21,7 @@ class Scratch(NamedTuple):
 
     starts: np.ndarray  # [keys] where each is in the cache, in floats
     weights: np.ndarray  # [group, keys]
+    totals: np.ndarray  # [group]
     mixed: np.ndarray  # [group * dim]
 
 
@@ -28,7 +29,7 @@ class Scratch(NamedTuple):
 def new_scratch(rows: RowArrays, group: int, dim: int) -> Scratch:
     keys = (rows.positions.max() // _BLOCK + 2) * _BLOCK
     weights = floats(group * keys).reshape(group, keys)
-    return Scratch(np.empty(keys, np.int64), weights, floats(group * dim))
+    return Scratch(np.empty(keys, np.int64), weights, floats(group), floats(group * dim))
 
 
 @inner()
@@ -62,10 +63,19 @@ def _find_keys(rows: RowArrays, row: int, window: int, dim: int, starts: np.ndar
     pages, prefix, branch = rows.pages[rows.owner[row]], rows.prefix[row], rows.branch[row]
     length = rows.positions[row] + 1
     count = min(length, window) if window else length
-    for i in range(count):
+    i = 0
+    while i < count:
         position = length - count + i
         offset = position if position < prefix else branch[position - prefix]
-        starts[i] = (pages[offset // PAGE_SIZE] * PAGE_SIZE + offset % PAGE_SIZE) * dim
+        start = (pages[offset // PAGE_SIZE] * PAGE_SIZE + offset % PAGE_SIZE) * dim
+        if offset % PAGE_SIZE == 0 and position + PAGE_SIZE <= prefix:
+            page = starts[i:]
+            for within in range(PAGE_SIZE):
+                page[within] = start + within * dim
+            i += PAGE_SIZE
+        else:
+            starts[i] = start
+            i += 1
     for i in range(count, min(len(starts), count + 2 * _BLOCK)):
         starts[i] = starts[count - 1]
     return count
@@ -90,7 +100,7 @@ def _soften(scores: np.ndarray, count: int, scale: np.float32) -> np.float32:
 
 def _mixer(width: int) -> Callable[..., None]:
     """For heads whose size is a multiple of `width`."""
-    lanes = min(width, simd.LANES)
+    lanes, run = min(width, simd.LANES), min(width, 4 * simd.LANES)  # 3 runs fit in registers
 
     @inner(width)
     def mix(
@@ -101,7 +111,7 @@ def _mixer(width: int) -> Callable[..., None]:
         cold: bool,
         scratch: Scratch,
     ) -> None:
-        (group, dim), (starts, weights, mixed) = queries.shape, scratch
+        (group, dim), (starts, weights, totals, mixed) = queries.shape, scratch
         padded = count + -count % _BLOCK
         for first in range(0, padded, _BLOCK):
             for i in range(first, first + _BLOCK if cold else 0):
@@ -112,20 +122,20 @@ def _mixer(width: int) -> Callable[..., None]:
                 for i in range(first, first + _BLOCK, DOTS):
                     simd.store(weights[head], i, simd.dots(queries[head], keys, starts, i, lanes))
         for head in range(group):
-            total = _soften(weights[head, :padded], count, np.float32(1 / np.sqrt(dim)))
-            shares = weights[head]
-            for part in range(0, dim, width):
-                # Two chains of sums, since each multiply-add has to wait for the one before.
-                even = odd = zero = simd.splat(0.0, width)
-                for i in range(0, padded, 2):
-                    value, other = (
-                        simd.load(values, starts[i] + part, width),
-                        simd.load(values, starts[i + 1] + part, width),
-                    )
-                    even = simd.multiply_add(simd.splat(shares[i], width), value, even)
-                    odd = simd.multiply_add(simd.splat(shares[i + 1], width), other, odd)
-                mean = simd.multiply_add(simd.add(even, odd), simd.splat(1 / total, width), zero)
-                simd.store(mixed, head * dim + part, mean)
+            totals[head] = _soften(weights[head, :padded], count, np.float32(1 / np.sqrt(dim)))
+        # Reading a value takes longer than weighing it, so three heads share each read.
+        for head in range(0, group, 3):
+            second, third = min(head + 1, group - 1), min(head + 2, group - 1)
+            for part in range(0, dim, run):
+                a = b = c = zero = simd.splat(0.0, run)
+                for i in range(count):
+                    value = simd.load(values, starts[i] + part, run)
+                    a = simd.multiply_add(simd.splat(weights[head, i], run), value, a)
+                    b = simd.multiply_add(simd.splat(weights[second, i], run), value, b)
+                    c = simd.multiply_add(simd.splat(weights[third, i], run), value, c)
+                for own, total in (head, a), (second, b), (third, c):
+                    mean = simd.multiply_add(total, simd.splat(1 / totals[own], run), zero)
+                    simd.store(mixed, own * dim + part, mean)
 
     return mix
 
