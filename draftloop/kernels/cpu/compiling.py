@@ -2,11 +2,15 @@
 
 import hashlib
 import inspect
+import logging
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
 _EDITION = hashlib.sha256(_SOURCES).hexdigest()[:8]
@@ -18,6 +22,31 @@ _USUAL |= {"_nrt": True, "no_cfunc_wrapper": True}
 Decorator = Callable[[Callable[..., Any]], Any]
 
 
+class _Cache(FunctionCache):
+    """A damaged file or a full disk costs a compilation, and not the tuned path."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:  # unpickling can raise anything
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        try:
+            super().save_overload(sig, data)
+        except Exception:  # it reads the index too
+            _warn_of_no_cache()
+
+
+@cache
+def _warn_of_no_cache() -> None:
+    logging.getLogger(__name__).warning(
+        "Every start compiles the kernels. To keep them, set NUMBA_CACHE_DIR to a writable folder."
+    )
+
+
 def compiled(variant: object = "", **options: Any) -> Decorator:
     """Numba finds and links cached code by name, and misses a change to a callee in another file.
 
@@ -26,9 +55,14 @@ def compiled(variant: object = "", **options: Any) -> Decorator:
 
     def decorate(function: Callable[..., Any]) -> Any:
         function.__qualname__ = f"{function.__name__}{variant}_{_EDITION}"
+        kernel: Any = numba.njit(function, **_USUAL | options)
         # Numba cannot compile a caller of a generator that came from its cache.
-        cache = not inspect.isgeneratorfunction(function)
-        return numba.njit(function, cache=cache, **_USUAL | options)
+        if not inspect.isgeneratorfunction(function):
+            try:
+                kernel._cache = _Cache(function)
+            except RuntimeError:  # it found no folder to write in
+                _warn_of_no_cache()
+        return kernel
 
     return decorate
 
