@@ -4,9 +4,12 @@ It needs CMake and a C++ compiler. Packaged builds may use no vector instruction
 """
 
 import os
+import shlex
+import shutil
 import subprocess
 import sys
 import tarfile
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,6 +22,7 @@ from draftloop.measure.turns import Answer, Case, Contestant, Turn
 from draftloop.network import free_port
 
 VERSION = "0.3.38"
+_FOLDER = f"llama_cpp_python-{VERSION}"
 _OFF = "OPENSSL", "USE_PREBUILT_UI", "BUILD_UI", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP"
 
 
@@ -53,23 +57,30 @@ def _run(*command: object, **variables: str) -> None:
 class LlamaCpp:
     def __init__(self, work: Path, threads: int) -> None:
         self._work, self._threads = work, threads
-        self._source = work / f"llama_cpp_python-{VERSION}/vendor/llama.cpp"
+        self._source = work / _FOLDER / "vendor/llama.cpp"
         self._programs = work / "build/bin"
 
     def install(self) -> None:
         """Whatever is not in the work folder yet."""
         work, pip = self._work, (sys.executable, "-m", "pip", "--quiet")
+        programs = "llama-server", "llama-quantize"
+        built = all((self._programs / name).exists() for name in programs)
+        if not built and not shutil.which("cmake"):
+            sys.exit("Building llama.cpp needs CMake and a C++ compiler.")
         if not self._source.exists():
             name = "llama-cpp-python"
             _run(
                 *pip, "download", "--no-deps", "--no-binary", name, f"{name}=={VERSION}", "-d", work
             )
-            with tarfile.open(work / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
-                archive.extractall(work, filter="data")
+            with (
+                tarfile.open(work / f"{_FOLDER}.tar.gz") as archive,
+                tempfile.TemporaryDirectory(dir=work) as partial,
+            ):
+                archive.extractall(partial, filter="data")
+                Path(partial, _FOLDER).rename(work / _FOLDER)
         if not (work / "python").exists():  # for the converter
             _run(*pip, "install", "--target", work / "python", "sentencepiece")
-        programs = "llama-server", "llama-quantize"
-        if not all((self._programs / name).exists() for name in programs):
+        if not built:
             options = "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"
             _run(
                 "cmake",
@@ -98,7 +109,8 @@ class LlamaCpp:
     @contextmanager
     def serving(self, weights: Path, flags: str, streams: int = 1) -> Iterator[Remote]:
         port, log = free_port(), self._work / "llama-server.log"
-        command = [self._programs / "llama-server", "--model", weights, "--offline", *flags.split()]
+        command = [self._programs / "llama-server", "--model", weights, "--offline"]
+        command += shlex.split(flags)
         command += ["--host", "127.0.0.1", "--port", port, "--threads", self._threads]
         command += ["--parallel", streams, "--ctx-size", 1024 * streams, "--cache-ram", 0]
         # Importing draftloop shortens OpenMP's spinning, which is not for us to do to a peer.

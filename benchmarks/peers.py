@@ -10,6 +10,7 @@ build, the converted weights and the chosen settings. Each result is a line of J
 
 import argparse
 import json
+import shlex
 import statistics
 import time
 from collections.abc import Mapping, Sequence
@@ -100,7 +101,8 @@ class Peers:
     def server(self, held: ExitStack, flags: str, kind: str = "f16", streams: int = 1) -> Remote:
         source = self.target.source
         if "draft-simple" in flags:
-            flags += f" --model-draft {self.llama.weights(self.small.name, self.small.folder)}"
+            small = self.llama.weights(self.small.name, self.small.folder)
+            flags += f" --model-draft {shlex.quote(str(small))}"
         weights = self.llama.weights(source.name, source.folder, kind)
         remote = held.enter_context(self.llama.serving(weights, flags, streams))
         return warmed(remote)
@@ -223,6 +225,7 @@ class Peers:
         modes: dict[str, dict[str, Any]] = {
             "plain": {},
             "lookup": {"prompt_lookup_num_tokens": 4, "max_matching_ngram_size": 3},
+            "longer lookup": {"prompt_lookup_num_tokens": 10, "max_matching_ngram_size": 2},
             "assisted": {"assistant_model": str(self.small.folder)},
         }
         with process() as pool:
