@@ -4,10 +4,10 @@ import re
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
-from operator import methodcaller
 from pathlib import Path
 
 from draftloop.config import Config
+from draftloop.data.prompts import Prompt
 from draftloop.delegation import delegate
 from draftloop.engine.capacity import context_length
 from draftloop.engine.engine import Engine
@@ -27,6 +27,8 @@ from draftloop.registry.versions import Route
 
 def bench(config: Config) -> list[Row]:
     settings = config.bench
+    if settings.mlflow:
+        _ = Store(config).client  # so that one that is down is found before the measuring
     if settings.urls:
         if settings.api_key and len({address(url).netloc for url in settings.urls}) > 1:
             raise UserError(
@@ -38,9 +40,12 @@ def bench(config: Config) -> list[Row]:
     else:
         target = open_target(config)[0]
         context = context_length(target, config.engine)
-        cases = read_cases(
-            config, methodcaller("encode", target.source, settings.max_tokens, context)
-        )
+
+        def first_turn(prompt: Prompt) -> list[int]:
+            alone = replace(prompt, follow_ups=[])
+            return alone.encode(target.source, settings.max_tokens, context)
+
+        cases = read_cases(config, first_turn)
         name, result = target.source.name, delegate(config, "evaluate", _in_process, cases)
     if settings.mlflow:
         route = Route(Store(config), name, config.route)

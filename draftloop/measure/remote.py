@@ -1,6 +1,7 @@
 """A contestant behind any OpenAI-compatible API."""
 
 import json
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -33,12 +34,14 @@ class Remote:
     def at(cls, url: str, model: str | None = None, key: str | None = None) -> "Remote":
         """`url` ends where the API's routes begin. `/v1` is understood if it has no path."""
         parts = address(url)
-        http = openai.DefaultHttpxClient(
-            base_url=url if parts.path.strip("/") else f"{url.rstrip('/')}/v1",
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            trust_env=parts.hostname not in _LOOPBACK,
-        )
+        if key and not re.fullmatch(r"[!-~]+", key):  # the HTTP library's refusal would quote it
+            raise UserError("--api-key: it holds a space, a line break or a non-ASCII character.")
         with _explained(url):
+            http = openai.DefaultHttpxClient(
+                base_url=url if parts.path.strip("/") else f"{url.rstrip('/')}/v1",
+                headers={"Authorization": f"Bearer {key}"} if key else {},
+                trust_env=parts.hostname not in _LOOPBACK,
+            )
             owners = {
                 x["id"]: x.get("owned_by") for x in _accepted(http.get("models")).json()["data"]
             }
@@ -76,7 +79,7 @@ class Remote:
                     if (text := _written(choice.get("delta") or {})) or choice.get("finish_reason"):
                         pieces.append((time.perf_counter() - start, text))
         usage = totals.get("usage", {})
-        if not pieces or "completion_tokens" not in usage:
+        if not pieces or not usage.get("completion_tokens"):
             raise UserError(f"{self.url}: its stream ended with no count of tokens.")
         reused = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         answer = Answer(

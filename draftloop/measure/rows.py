@@ -75,10 +75,12 @@ def speed(turns: Sequence[Turn], baseline: Sequence[Turn]) -> Speed:
     answers = [answer for turn in turns for answer in turn.answers]
     tokens, steps = sum(x.tokens for x in answers), sum(x.steps or 0 for x in answers)
     per_step = (tokens - len(answers)) / steps if steps else 1.0
+    # Answers of one token, or that come in one chunk, show no decoding to compare.
+    compared = _rate if _rate(turns) and _rate(baseline) else _rate_with_prefill
     return Speed(
         tokens_per_second=_rate(turns),
-        end_to_end_tokens_per_second=tokens / sum(turn.seconds for turn in turns),
-        speedup=_rate(turns) / _rate(baseline) if _rate(baseline) else 1.0,
+        end_to_end_tokens_per_second=_rate_with_prefill(turns),
+        speedup=compared(turns) / compared(baseline),
         tokens_per_step=None if any(x.steps is None for x in answers) else per_step,
     )
 
@@ -86,6 +88,11 @@ def speed(turns: Sequence[Turn], baseline: Sequence[Turn]) -> Speed:
 def _rate(turns: Sequence[Turn]) -> float:
     seconds = sum(turn.decoding_seconds for turn in turns)
     return sum(turn.decoding_tokens for turn in turns) / seconds if seconds else 0.0
+
+
+def _rate_with_prefill(turns: Sequence[Turn]) -> float:
+    tokens = sum(answer.tokens for turn in turns for answer in turn.answers)
+    return tokens / sum(turn.seconds for turn in turns)
 
 
 def _percentiles(seconds: list[float]) -> dict[str, float]:

@@ -126,6 +126,27 @@ def test_a_stream_that_cannot_be_measured_is_refused_with_the_cause(cli, asking,
         assert cause in cli("bench", *asking, "--url", url, status=2)
 
 
+@pytest.mark.parametrize("key", ["secret\r", "secret\n", "secret ", "secreté"])
+def test_a_key_that_cannot_be_sent_is_refused_and_not_shown(cli, asking, key):
+    with other_server(*WORDS, USAGE) as (url, _):
+        printed = cli("bench", *asking, "--url", url, "--api-key", key, status=2)
+    assert "--api-key" in printed
+    assert "secret" not in printed
+
+
+def test_a_registry_that_cannot_be_opened_is_found_before_anything_is_measured(cli, asking):
+    flags = "--mlflow", "--set", "registry.uri=nonsense://"
+    with other_server(*WORDS, USAGE) as (url, seen):
+        assert "registry.uri" in cli("bench", *asking, "--url", url, *flags, status=2)
+    assert not seen
+
+
+def test_a_turn_that_is_not_asked_needs_no_room(cli, config, tmp_path):
+    (prompts := tmp_path / "turns.jsonl").write_text(json.dumps({"turns": ["Hi", "Why? " * 5000]}))
+    flags = "--target", config.target, "--prompts", prompts, "--drafter", "lookup"
+    assert json.loads(cli("bench", *flags, "--max-tokens", 4, "--json"))[1]["identical"]
+
+
 def test_a_server_that_is_down_is_named(cli, asking):
     url = f"http://127.0.0.1:{free_port()}"
     assert url in cli("bench", *asking, "--url", url, status=2)

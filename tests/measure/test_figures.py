@@ -37,6 +37,14 @@ def test_figures_are_pooled_over_time_and_split_by_repeat_and_category():
     assert second.per_token_ms == pytest.approx({"p50": 75, "p90": 170, "p99": 197})
 
 
+def test_answers_that_come_whole_are_compared_with_their_prefill():
+    whole = Turn([Answer("same", 11, 6.0, 6.0)], 6.0)
+    assert summarise({"whole": [whole], "streamed": [turn(2, [0])]})[1].speedup == pytest.approx(2)
+    assert summarise({"streamed": [turn(2, [0])], "whole": [whole]})[1].speedup == pytest.approx(
+        0.5
+    )
+
+
 def test_one_changed_text_is_reported():
     turns = {"plain": [turn(1, [0])] * 2, "other": [turn(1, [0]), turn(1, [0], "changed")]}
     assert [row.identical for row in summarise(turns)] == [True, False]
