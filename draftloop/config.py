@@ -216,6 +216,7 @@ def _default_home() -> Path:
 class Config(Settings):
     home: Annotated[Path, AfterValidator(_absolute)] = field(default_factory=_default_home)
     target: Text | None = None
+    revision: Text | None = None
     route: Text = limited(default="default", pattern=ROUTE_PATTERN)
     drafter: Text = "champion"
     steps: list[Literal["distill", "bench", "retrain", "serve"]] = field(default_factory=list)

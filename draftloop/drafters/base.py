@@ -24,6 +24,8 @@ class Origin:
     store: bool = True  # it may be remembered
     user: str | None = None  # a hash
     created: float = 0.0
+    safety_identifier: str | None = None  # a hash, as `user` is
+    cache_scope: str = ""  # a hash of the API key and `cache_salt`: who may share a prefix cache
 
 
 class Checked(NamedTuple):

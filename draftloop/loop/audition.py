@@ -96,7 +96,7 @@ def audition(
 
 
 def try_out(config: Config, training: Narrowed, held_out: Narrowed) -> Trial:
-    target = Target(Source(config.need_target()), config.for_worker("train").engine)
+    target = Target(Source(config.need_target(), config.revision), config.for_worker("train").engine)
     trainer = Trainer(target, training, config.training)
     list(trainer.run())
     with tempfile.TemporaryDirectory() as folder:

@@ -39,7 +39,7 @@ class Answerer:
         self.route, self.corpus = config.route, corpus
         # No prompt is asked twice, so little more than a shared opening is worth keeping.
         settings = replace(config.engine, prefix_gib=config.engine.prefix_gib or 0.02)
-        self.engine = Engine(Target(Source(config.need_target()), settings), settings)
+        self.engine = Engine(Target(Source(config.need_target(), config.revision), settings), settings)
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         shard, sampling, taps = (

@@ -38,10 +38,11 @@ class Stored(NamedTuple):
 class Source:
     """Finds a model by hub name or folder, and refuses one that would be run wrongly."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
         local = Path(name).expanduser()
         self.name = str(local.resolve()) if local.is_dir() else name
-        self.folder = Path(self.name) if local.is_dir() else download(name, SETTINGS)
+        self.folder = Path(self.name) if local.is_dir() else download(name, SETTINGS, revision)
+        self.revision = None if local.is_dir() else self.folder.name  # the hub's commit
         try:
             self._config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
             self.architecture: str = self._config.model_type

@@ -21,7 +21,7 @@ FALLBACK = "lookup"  # what `champion` means while there is none
 
 def open_target(config: Config) -> tuple[Target, Route]:
     """The configured target, and the route that holds its drafters."""
-    target = Target(Source(config.need_target()), config.engine)
+    target = Target(Source(config.need_target(), config.revision), config.engine)
     return target, Route(Store(config), target.source.name, config.route)
 
 

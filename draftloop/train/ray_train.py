@@ -107,7 +107,7 @@ def _work(arguments: dict[str, Any]) -> None:
 def _train(
     config: Config, lessons: Narrowed, plan: dict[str, Any] | None, report: Callable[[Any], None]
 ) -> None:
-    target = Target(Source(config.need_target()), config.for_worker("train").engine)
+    target = Target(Source(config.need_target(), config.revision), config.for_worker("train").engine)
     if plan or ray.train.get_context().get_world_size() > 1:
         join(target.device)
     stepper = partial(Zero, plan) if plan else Stepper

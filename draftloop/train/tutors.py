@@ -24,7 +24,7 @@ _AHEAD = 4  # lessons under way, per tutor and reader
 class Tutor:
     def __init__(self, config: Config, taps: tuple[int, ...]) -> None:
         settings = replace(config.for_worker("taps").engine, max_requests=1, prefix_gib=0)
-        self._engine = Engine(Target(Source(config.need_target()), settings), settings)
+        self._engine = Engine(Target(Source(config.need_target(), config.revision), settings), settings)
         self._taps = taps
 
     def lesson(self, place: Place) -> tuple[Any, ...]:

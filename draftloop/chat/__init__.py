@@ -1,0 +1,1 @@
+"""Conversations: reading them, rendering them for a model, and parsing its tool calls."""
