@@ -1,6 +1,7 @@
 """What a release stored must open in every later one. Never edit a fixture: add the next."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -36,6 +37,15 @@ def test_traces_of_format_2():
     ]
 
 
+def test_traces_of_format_3():
+    [trace] = read_traces(FIXTURES / "traces-3.parquet")
+    assert trace == replace(
+        read_traces(FIXTURES / "traces-2.parquet")[0],
+        safety_identifier=user_key("bob"),
+        drafted_steps=1,
+    )
+
+
 def test_a_rollout_and_a_lineage_of_format_1(route, checkpoint):
     stored, mlflow = json.loads((FIXTURES / "rollout-1.json").read_text()), route.store.client
     version = register(route, checkpoint, data_until=1)
@@ -52,8 +62,8 @@ def test_a_rollout_and_a_lineage_of_format_1(route, checkpoint):
 
 def test_traces_from_a_later_release_are_refused(tmp_path):
     table = pq.read_table(FIXTURES / "traces-1.parquet")
-    pq.write_table(table.replace_schema_metadata({"draftloop.traces": "3"}), tmp_path / "t")
-    with pytest.raises(UserError, match="format 3"):
+    pq.write_table(table.replace_schema_metadata({"draftloop.traces": "4"}), tmp_path / "t")
+    with pytest.raises(UserError, match="format 4"):
         read_traces(tmp_path / "t")
 
 

@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 from draftloop.errors import UserError
 from draftloop.files import replacing
 
-FORMAT = 2
-_READABLE = ("1", "2")  # format 1 lacks the last four columns
+FORMAT = 3
+_READABLE = ("1", "2", "3")  # format 1 ends at `created`, and format 2 at `passes`
 _FORMAT_KEY = b"draftloop.traces"
 _SCHEMA = pa.schema(
     {
@@ -29,6 +29,8 @@ _SCHEMA = pa.schema(
         "user": pa.string(),
         "arm": pa.string(),
         "passes": pa.float64(),
+        "safety_identifier": pa.string(),
+        "drafted_steps": pa.int32(),
     },
     metadata={_FORMAT_KEY: str(FORMAT)},
 )
@@ -47,6 +49,8 @@ class Trace:
     user: str | None = None  # a hash
     arm: str | None = None  # champion, challenger or previous
     passes: float | None = None  # the decoding time, drafting included, in plain passes
+    safety_identifier: str | None = None  # a hash
+    drafted_steps: int | None = None  # how many of its steps verified a draft
 
 
 class DamagedTraces(UserError):

@@ -35,7 +35,7 @@ _FORGOTTEN = "forgotten.json"
 
 
 def user_key(user: str) -> str:
-    """What a trace holds in place of a request's `user`."""
+    """What a trace holds in place of a request's `user` or `safety_identifier`."""
     return hashlib.sha256(user.encode(errors="surrogatepass")).hexdigest()[:32]
 
 
@@ -54,7 +54,8 @@ class Selection:
         return self.route in (None, route) and self.model in (None, model)
 
     def holds(self, trace: Trace | Origin) -> bool:
-        return self.after <= trace.created <= self.before and self.user in (None, trace.user)
+        identifiers = None, trace.user, trace.safety_identifier
+        return self.after <= trace.created <= self.before and self.user in identifiers
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +73,7 @@ class Entry:
     arm: str | None
     version: int | None
     length: int = 0  # with the prompt
+    drafted_steps: int | None = None  # of its `steps`. None in traces of formats 1 and 2
 
 
 class Traffic:
@@ -247,6 +249,7 @@ def _summarise(file: Path, traces: list[Trace]) -> list[Entry]:
             arm=trace.arm,
             version=trace.drafter_version,
             length=len(trace.text),
+            drafted_steps=trace.drafted_steps,
         )
         for row, trace in enumerate(traces)
         if trace.accepted  # an answer of one token leaves nothing to draft

@@ -9,6 +9,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from numbers import Real
 from typing import NamedTuple
 
 from draftloop import storage
@@ -124,7 +125,8 @@ class Capture:
         lesson = None
         if ticket.record and sum(x.lesson_bytes for x in waiting) < _MOST_LESSON_BYTES:
             lesson = apart(lesson_of, self._engine.target, request)
-        options = {k: v for k, v in asdict(request.sampling).items() if v and k != "stop"}
+        # Numbers alone: any other option, such as a stop string, can spell a user's text.
+        options = {k: v for k, v in asdict(request.sampling).items() if v and isinstance(v, Real)}
         trace = Trace(
             text=request.text,
             prompt_length=request.prompt_length,
@@ -137,6 +139,8 @@ class Capture:
             user=request.origin.user,
             arm=ticket.arm,
             passes=request.steps + request.drafting_passes,
+            safety_identifier=request.origin.safety_identifier,
+            drafted_steps=request.drafted_steps,
         )
         self._batches[request.route, ticket.taps].append(Captured(trace, lesson))
 
