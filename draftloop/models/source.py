@@ -16,11 +16,12 @@ import jinja2
 import torch
 from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from draftloop.errors import RequestError, UserError
 from draftloop.models.architecture import is_native, read_shape
+from draftloop.models.generation import end_tokens, read_generation_config, sampling_defaults
 from draftloop.models.llama import EMBEDDING, HEAD, tensor_sizes
 from draftloop.models.text import BROKEN
 
@@ -51,7 +52,9 @@ class Source:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(
                 self.folder, trust_remote_code=False
             )
-            self.end_tokens = self._read_end_tokens()
+            generation = read_generation_config(self.folder, self._config)
+            self.end_tokens = end_tokens(generation, self._config, self.tokenizer)
+            self.generation_defaults = sampling_defaults(generation)
         except Exception as error:  # a damaged file surfaces as many types
             raise UserError(f"{name}: cannot load this model: {error}") from error
         if not local.is_dir():
@@ -111,12 +114,11 @@ class Source:
         with safe_open(stored.file, "pt") as tensors:
             return tensors.get_tensor(name)
 
-    def _read_end_tokens(self) -> frozenset[int]:
-        settings = [getattr(self._config.get_text_config(), "eos_token_id", None)]
-        if (self.folder / "generation_config.json").exists():
-            settings.append(GenerationConfig.from_pretrained(self.folder).eos_token_id)
-        lists = [ids if isinstance(ids, list) else [ids] for ids in settings if ids is not None]
-        return frozenset(token for ids in lists for token in ids)
+    @property
+    def end_token(self) -> int | None:
+        """The one that closes an answer: the tokenizer's, else the last of `end_tokens`."""
+        own = self.tokenizer.eos_token_id
+        return own if own in self.end_tokens else max(self.end_tokens, default=None)
 
     @cached_property
     def fingerprint(self) -> str:
