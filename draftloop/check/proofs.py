@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from draftloop.check.distribution import Experiment
 from draftloop.check.guessers import Knowing, Opinionated, Useless
@@ -21,6 +20,7 @@ from draftloop.engine.request import Request
 from draftloop.engine.sampling import adjust, weights
 from draftloop.kernels.choose import Unsuited, compare
 from draftloop.kernels.rows import Segment
+from draftloop.models.foreign import from_pretrained
 from draftloop.models.memory import free_bytes
 from draftloop.models.pages import new_cache, page_bytes, pages_for
 from draftloop.models.runner import NativeRunner, Runner
@@ -90,14 +90,10 @@ class Proofs:
 
     def transformers(self) -> str:
         target, plain = self._target, self._plain
-        weights = sum(path.stat().st_size for path in target.source.folder.glob("*.safetensors"))
-        needed = weights * target.kernels.dtype.itemsize / target.source.dtype.itemsize
+        needed = target.source.weights.count * target.kernels.dtype.itemsize
         if 1.2 * needed > free_bytes(target.device):
             raise Skipped("a second copy of the model does not fit")
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            target.source.folder, dtype=target.kernels.dtype
-        )
-        theirs, gaps = loaded.to(target.device).requires_grad_(False), []
+        theirs, gaps = from_pretrained(target.source, target.kernels.dtype).to(target.device), []
         for request in plain:
             logits = theirs(torch.tensor([request.text[:-1]], device=target.device)).logits[0]
             scores = logits[request.prompt_length - 1 :].float().log_softmax(1).cpu()

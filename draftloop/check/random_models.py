@@ -66,7 +66,8 @@ class RandomSource(Source):
         self.name, self.shape = name, shape
         self.architecture, self.native, self.ties_head = "llama", True, False
         self.dtype, self.end_tokens = torch.bfloat16, frozenset()
-        self.generation_defaults = {}
+        self.mixed, self.revision = False, None
+        self.generation_defaults, self.special_tokens = {}, {}
         self._sizes, self._noise = tensor_sizes(shape), torch.Generator(device).manual_seed(0)
 
     def tensor(self, name: str) -> torch.Tensor:

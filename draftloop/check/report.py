@@ -1,7 +1,6 @@
 """Run every check, and print what was found."""
 
 import json
-import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -24,6 +23,7 @@ from draftloop.errors import UserError
 from draftloop.models.memory import free_bytes
 from draftloop.models.source import Source
 from draftloop.models.target import Target
+from draftloop.scratch import scratch_folder
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ def check_and_print(
         if not as_json:
             print(line, flush=True)
 
-    with tempfile.TemporaryDirectory() as folder:
-        checked = target or Target(_small_source(Path(folder)), config)
+    with scratch_folder() as folder:
+        checked = target or Target(_small_source(folder), config)
         checked.load()
         device, results = checked.device, []
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type

@@ -39,8 +39,6 @@ class Copying(Learned):
         self.head = Projection(self.lm_head)
         if self.config.copy:
             self.copy_head = nn.Linear(shape.hidden, self.config.longest_match + 1)
-        if windows := [window for window in shape.windows if window]:
-            self.context = min(self.context, *windows)  # up to there, a window hides nothing
 
     @property
     def embedding(self) -> Tensor:

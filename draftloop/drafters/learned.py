@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftloop.drafters.base import Drafter, Lesson, Metrics, Origin
@@ -229,7 +228,7 @@ class Learned(Drafter):
         return self.columns(text[:end] for end in range(lesson.prompt_length + 1, len(text)))
 
     def _teacher(self, hidden: Tensor, columns: Columns) -> Tensor:
-        logits = F.linear(hidden, self.target.head_weight[columns.tokens].to(hidden))
+        logits = self.target.logits(hidden, columns.tokens)
         return (columns.restrict(logits) / self.config.teacher_temperature).log_softmax(1)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from draftloop.models.blocks import Shape
 
@@ -18,6 +19,7 @@ def is_native(config: Any) -> bool:
     """Whether our own decoder runs it. Transformers runs the rest."""
     return (
         config.model_type in _FAMILY
+        and not getattr(config, "is_heterogeneous", False)  # it has a per_layer_config
         and config.hidden_act == "silu"
         and config.rope_parameters.get("partial_rotary_factor", 1) == 1
     )
@@ -29,6 +31,8 @@ def read_shape(config: Any) -> Shape:
         if scheme := getattr(config, key, None):
             method = scheme.get("quant_method", key) if isinstance(scheme, dict) else scheme
             raise ValueError(f"it is quantized ({method}), and only float weights are supported")
+    if not getattr(config.get_text_config(), "is_causal", True):
+        raise ValueError("its config sets is_causal to false, so each token sees later ones")
     if is_native(config):
         return _native_shape(config)
     if fault := _foreign_fault(config):
@@ -47,7 +51,10 @@ def _foreign_fault(config: Any) -> str | None:
         return "it is not a causal language model"
     model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     text = config.get_text_config()
-    if config.architectures and model.__name__ not in config.architectures:
+    classes = {model.__name__}
+    if getattr(text, "tie_word_embeddings", False) and getattr(text, "is_decoder", True):
+        classes.add(MODEL_MAPPING_NAMES.get(config.model_type))  # a base model lacks only the head
+    if config.architectures and classes.isdisjoint(config.architectures):
         return f"it was saved as {config.architectures[0]}, not as {model.__name__}"
     kinds = set(getattr(text, "layer_types", None) or ()) - {FULL, SLIDING}
     kinds |= set(getattr(text, "attention_layers", None) or ()) - {"global"}
@@ -67,7 +74,9 @@ def _common_shape(config: Any) -> Shape:
     context, rope = config.max_position_embeddings, getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # past this length it changes keys that are cached
         context = min(context, rope["original_max_position_embeddings"])
-    window = getattr(config, "sliding_window", None) or 0
+    # An architecture with no such setting has no window, whatever a converted config says.
+    slides = any(hasattr(type(config), key) for key in ("sliding_window", "layer_types"))
+    window = (slides and getattr(config, "sliding_window", None)) or 0
     kinds = getattr(config, "layer_types", None) or [SLIDING] * layers
     return Shape(
         vocab=config.vocab_size,
@@ -84,6 +93,8 @@ def _common_shape(config: Any) -> Shape:
 
 def _native_shape(config: Any) -> Shape:
     kind, rope = config.model_type, config.rope_parameters
+    if other := set(getattr(config, "layer_types", None) or ()) - {FULL, SLIDING}:
+        raise ValueError(f"it has {min(other)} layers, which '{kind}' does not")
     biased = kind in ("llama", "qwen3") and config.attention_bias
     shape = replace(
         _common_shape(config),
@@ -94,8 +105,6 @@ def _native_shape(config: Any) -> Shape:
         mlp_bias=kind == "llama" and config.mlp_bias,
         head_norms=kind == "qwen3",
     )
-    if kind == "llama":  # it has no window, whatever a converted config says
-        shape = replace(shape, windows=(0,) * shape.layers)
     if (scaling := rope["rope_type"]) == "default":
         return shape
     if scaling not in ROPE_INIT_FUNCTIONS:

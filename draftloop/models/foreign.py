@@ -25,20 +25,25 @@ from draftloop.models.source import Source
 _MOST_KEYS = 4096  # per call, unless one sequence has more: every row pays for every key
 
 
+def from_pretrained(source: Source, dtype: torch.dtype) -> Any:
+    """The model as transformers loads it, unless it would make up weights that are missing."""
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        source.folder,
+        dtype=dtype,
+        variant=source.variant,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    model, report = loaded
+    if report["missing_keys"]:
+        raise ValueError(f"the weights lack the tensor {min(report['missing_keys'])}")
+    return model.requires_grad_(False)
+
+
 def load_model(source: Source, kernels: Kernels) -> Any:
     """The model, once it has shown that it reads a tree as it reads plain text."""
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            source.folder,
-            dtype=kernels.dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-        model, report = loaded
-        if report["missing_keys"]:
-            raise ValueError(f"the weights lack the tensor {min(report['missing_keys'])}")
-        model = model.to(kernels.device).requires_grad_(False)
+        model = from_pretrained(source, kernels.dtype).to(kernels.device)
         _compare(model, source.shape, kernels)
     except Exception as error:  # each architecture fails in its own way
         raise UserError(

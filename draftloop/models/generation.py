@@ -15,6 +15,7 @@ _OPTIONS = (
     "presence_penalty",
     "frequency_penalty",
     "max_new_tokens",
+    "skip_special_tokens",
 )
 
 

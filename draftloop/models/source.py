@@ -1,105 +1,68 @@
 """A target's files: everything that can be known about it without loading its weights."""
 
+import glob
 import hashlib
 import json
-import math
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import huggingface_hub
 import jinja2
 import torch
-from huggingface_hub.utils import tqdm
-from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from draftloop.errors import RequestError, UserError
 from draftloop.models.architecture import is_native, read_shape
 from draftloop.models.generation import end_tokens, read_generation_config, sampling_defaults
-from draftloop.models.llama import EMBEDDING, HEAD, tensor_sizes
+from draftloop.models.hub import SETTINGS, download, list_files, local_folder
+from draftloop.models.llama import tensor_sizes
 from draftloop.models.text import BROKEN
+from draftloop.models.weight_files import check_whole_model, find_weight_files
+from draftloop.models.weights import Weights
 
-SETTINGS = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
-_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _BYTES = {letter: byte for byte, letter in bytes_to_unicode().items()}
-
-
-class Stored(NamedTuple):
-    file: Path
-    size: tuple[int, ...]
-    dtype: str
 
 
 class Source:
     """Finds a model by hub name or folder, and refuses one that would be run wrongly."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
-        local = Path(name).expanduser()
-        self.name = str(local.resolve()) if local.is_dir() else name
-        self.folder = Path(self.name) if local.is_dir() else download(name, SETTINGS, revision)
-        self.revision = None if local.is_dir() else self.folder.name  # the hub's commit
+        local = local_folder(name, revision)
+        self.name = str(local or name)
+        self.folder = local or download(name, SETTINGS, revision)
+        self.revision = None if local else self.folder.name  # the hub's commit
         try:
-            self._config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-            self.architecture: str = self._config.model_type
-            self.native, self.shape = is_native(self._config), read_shape(self._config)
-            self.ties_head = bool(getattr(self._config, "tie_word_embeddings", False))
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(
-                self.folder, trust_remote_code=False
-            )
-            generation = read_generation_config(self.folder, self._config)
-            self.end_tokens = end_tokens(generation, self._config, self.tokenizer)
-            self.generation_defaults = sampling_defaults(generation)
+            files = [x.name for x in local.iterdir()] if local else list_files(name, self.folder)
+            check_whole_model(files)
+            self._read_settings()
+            stated = getattr(self._config, "transformers_weights", None)
+            names, self.variant = find_weight_files(self.folder, files, stated)
         except Exception as error:  # a damaged file surfaces as many types
             raise UserError(f"{name}: cannot load this model: {error}") from error
-        if not local.is_dir():
-            download(name, ["model*.safetensors"], revision=self.folder.name)
-        self._stored = self._locate_tensors()
-        self._spellings: dict[int, bytes] = {}
-        self.dtype = self._read_dtype()
+        if not local:
+            download(name, [glob.escape(x) for x in names], self.revision, progress=True)
+        self.weights = Weights(self.name, [self.folder / x for x in names])
         if self.native:
-            self._check_sizes()
+            self.weights.match(tensor_sizes(self.shape), self._config.tie_word_embeddings)
+        self.dtype, self.mixed = self.weights.dtype, self.weights.mixed
+        self._spellings: dict[int, bytes] = {}
 
-    def _locate_tensors(self) -> dict[str, Stored]:
-        stored = {}
-        for path in sorted(self.folder.glob("model*.safetensors")):
-            try:
-                with safe_open(path, "pt") as tensors:
-                    for name in list(tensors.keys()):
-                        entry = tensors.get_slice(name)
-                        stored[name] = Stored(path, tuple(entry.get_shape()), entry.get_dtype())
-            except SafetensorError as error:
-                raise UserError(f"{path}: damaged weights: {error}") from error
-        if not stored:
-            raise UserError(f"{self.name}: found no weights in model*.safetensors.")
-        return stored
+    def _read_settings(self) -> None:
+        self._config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        self.architecture: str = self._config.model_type
+        self.native, self.shape = is_native(self._config), read_shape(self._config)
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        generation = read_generation_config(self.folder, self._config)
+        self.end_tokens = end_tokens(generation, self._config, self.tokenizer)
+        self.generation_defaults = sampling_defaults(generation)
 
-    def _read_dtype(self) -> torch.dtype:
-        weights = {name: x for name, x in self._stored.items() if name.endswith("weight")}
-        for name, stored in weights.items():
-            if stored.dtype not in _FLOATS:
-                raise UserError(f"{self.name}: it is quantized: {name} is {stored.dtype}.")
-        largest = max((weights or self._stored).values(), key=lambda x: math.prod(x.size))
-        return _FLOATS.get(largest.dtype, torch.float32)
-
-    def _check_sizes(self) -> None:
-        for name, size in tensor_sizes(self.shape).items():
-            if (found := self._find(name)[1].size) != size:
-                raise UserError(
-                    f"{self.name}: weights and config disagree: {name} is {found}, not {size}."
-                )
-
-    def _find(self, name: str) -> tuple[str, Stored]:
-        if name == HEAD and self.ties_head and self.native:
-            name = EMBEDDING
-        if name not in self._stored:
-            raise UserError(f"{self.name}: the weights lack the tensor {name}.")
-        return name, self._stored[name]
+    @cached_property
+    def ties_head(self) -> bool:
+        """Whether our decoder's head is its embedding."""
+        return self.weights.tied
 
     def settings(self) -> dict[str, Any]:
         """What its config.json means, with every default."""
@@ -110,9 +73,12 @@ class Source:
             raise UserError(f"{self.name}: {reason}, which needs a Llama, Mistral or Qwen.")
 
     def tensor(self, name: str) -> torch.Tensor:
-        name, stored = self._find(name)
-        with safe_open(stored.file, "pt") as tensors:
-            return tensors.get_tensor(name)
+        return self.weights.tensor(name)
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """By id: those that `decode` leaves out."""
+        return {at: x.content for at, x in self.tokenizer.added_tokens_decoder.items() if x.special}
 
     @property
     def end_token(self) -> int | None:
@@ -137,9 +103,9 @@ class Source:
         if self.shape.rope_frequencies:
             rope = self._config.rope_parameters
             yield json.dumps([rope["rope_type"], float(rope.get("factor") or 1)]).encode()
-        for name in sorted(self._stored.keys() | ({HEAD} if self.native else set())):
-            values = self.tensor(name).flatten()
-            yield values[:: max(1, len(values) // 16) | 1].float().numpy().tobytes()
+        # Nor may a folder's hash lose the unused tensors of its other model*.safetensors.
+        beside = [] if self.revision else sorted(self.folder.glob("model*.safetensors"))
+        yield from self.weights.samples(beside)
 
     def encode_chat(
         self,
@@ -198,23 +164,3 @@ class Source:
     @cached_property
     def _lead(self) -> list[int]:
         return self.encode("a", add_special_tokens=False)
-
-
-class _NoBar(tqdm):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})
-
-
-def download(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    try:
-        bars = None if sys.stderr.isatty() and revision else _NoBar
-        return Path(
-            huggingface_hub.snapshot_download(
-                name, allow_patterns=patterns, revision=revision, tqdm_class=bars
-            )
-        )
-    except Exception as error:  # the hub client lets errors of its HTTP library through
-        reason = str(error).strip().splitlines()[0]
-        raise UserError(
-            f"{name}: not a folder, and not a model that the hub will serve ({reason})"
-        ) from error

@@ -12,6 +12,7 @@ from draftloop.kernels.reference import Kernels, Matrix
 from draftloop.kernels.rows import PAGE_SIZE
 from draftloop.models.foreign import ForeignRunner, load_model
 from draftloop.models.graphs import checked_graphs
+from draftloop.models.head import Tokens, TransformersHead, product
 from draftloop.models.llama import EMBEDDING, FINAL_NORM, HEAD, Llama
 from draftloop.models.runner import NativeRunner, Runner
 from draftloop.models.source import Source
@@ -52,7 +53,10 @@ class Target:
     @cached_property
     def kernels(self) -> Kernels:
         tuned = self._tuned and self.source.native
-        return choose_kernels(self.device, self.source.dtype, self.shape.sizes, tuned)
+        # A CPU computes in float32, so there no matrix is rounded to the type of the others.
+        widened = self.source.mixed and self.device.type == "cpu"
+        dtype = torch.float32 if widened else self.source.dtype
+        return choose_kernels(self.device, dtype, self.shape.sizes, tuned)
 
     @cached_property
     def embedding(self) -> Tensor:
@@ -81,6 +85,23 @@ class Target:
     def head_input(self, last_boundary: Tensor) -> Tensor:
         """Transformers gives its last boundary with the norm already applied."""
         return self.decoder.norm(last_boundary) if self.source.native else last_boundary
+
+    def logits(self, hidden: Tensor, tokens: Tokens = slice(None)) -> Tensor:
+        """[rows, tokens] in float32, from `head_input`, with any bias, scaling or soft cap."""
+        if self.source.native:
+            return product(hidden, self.head_weight, None, tokens)
+        return self._transformers_head(hidden, tokens)
+
+    @cached_property
+    def _transformers_head(self) -> TransformersHead:
+        model = self.foreign
+        try:
+            return TransformersHead(model)
+        except Exception as error:  # each architecture fails in its own way
+            raise UserError(
+                f"{self.source.name}: no drafter can be trained for this"
+                f" '{self.source.architecture}' model: {error}"
+            ) from error
 
     @cached_property
     def decoder(self) -> Llama:

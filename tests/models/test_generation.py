@@ -51,6 +51,7 @@ STATED = {"temperature": 1.0, "top_k": 50, "top_p": 0.9, "min_p": 0.05, "repetit
             {"max_new_tokens": 9, "presence_penalty": 1.5},
             {"max_tokens": 9, "presence_penalty": 1.5},
         ),
+        ({"skip_special_tokens": False}, {"skip_special_tokens": False}),
         ({"do_sample": False, "temperature": 0.6}, {"temperature": 0.6}),
         ({"temperature": 0, "top_k": -1}, {"temperature": 0, "top_k": 0}),
     ],
