@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from draftloop.config import Config
     from draftloop.loop.distill import Distilled, Generated
     from draftloop.loop.retrain import Retrained
     from draftloop.measure.rows import Row
@@ -30,12 +31,11 @@ def distill(
     The arguments are the flags of `draftloop distill`. `config` names YAML files, and `settings`
     maps dotted keys to values, as `--set` does. Bad input raises `UserError`.
     """
-    from draftloop.config import load_arguments
     from draftloop.loop import distill as pipeline
 
     flags = {"target": target and str(target), "route": route, "home": home}
     flags |= _prompt_flags("distill", prompts, limit, max_tokens) | {"training.kind": drafter}
-    return pipeline.distill(load_arguments(flags, config, settings))
+    return pipeline.distill(_configure(flags, config, settings))
 
 
 def retrain(
@@ -47,11 +47,10 @@ def retrain(
     settings: Mapping[str, Any] | None = None,
 ) -> "Retrained":
     """One cycle on captured traffic. A version that passes the gate becomes the challenger."""
-    from draftloop.config import load_arguments
     from draftloop.loop import learner
 
     flags = {"target": target and str(target), "route": route, "home": home}
-    return learner.retrain(load_arguments(flags, config, settings))
+    return learner.retrain(_configure(flags, config, settings))
 
 
 def generate_traces(
@@ -66,12 +65,11 @@ def generate_traces(
     settings: Mapping[str, Any] | None = None,
 ) -> "Generated":
     """Only the target's answers, which `distill` then finds if it is given the same arguments."""
-    from draftloop.config import load_arguments
     from draftloop.loop.distill import generate_only
 
     flags = {"target": target and str(target), "route": route, "home": home}
     flags |= _prompt_flags("distill", prompts, limit, max_tokens)
-    return generate_only(load_arguments(flags, config, settings))
+    return generate_only(_configure(flags, config, settings))
 
 
 def bench(
@@ -87,12 +85,11 @@ def bench(
     settings: Mapping[str, Any] | None = None,
 ) -> list["Row"]:
     """Plain decoding first, and then each drafter."""
-    from draftloop.config import load_arguments
     from draftloop.measure import bench as measuring
 
     flags = {"target": target and str(target), "route": route, "home": home}
     listed = _prompt_flags("bench", prompts, limit, max_tokens) | {"bench.drafters": drafters}
-    return measuring.bench(load_arguments(flags | listed, config, settings))
+    return measuring.bench(_configure(flags | listed, config, settings))
 
 
 def promote(
@@ -106,11 +103,21 @@ def promote(
     settings: Mapping[str, Any] | None = None,
 ) -> "Version":
     """Check a version, and make it the champion."""
-    from draftloop.config import load_arguments
     from draftloop.loop import by_hand
 
     flags = {"target": target and str(target), "route": route, "home": home}
-    return by_hand.promote(load_arguments(flags, config, settings), version, pin)
+    return by_hand.promote(_configure(flags, config, settings), version, pin)
+
+
+def _configure(
+    flags: Mapping[str, Any], files: Files, settings: Mapping[str, Any] | None
+) -> "Config":
+    """As a command does, each function begins by deleting the traffic that has expired."""
+    from draftloop.config import load_arguments
+    from draftloop.loop.retention import expire
+
+    expire(config := load_arguments(flags, files, settings))
+    return config
 
 
 def _prompt_flags(

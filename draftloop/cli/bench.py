@@ -18,6 +18,7 @@ _POSITIONS = 8  # of acceptance, that a table shows
 
 def bench(
     target: o.Target = None,
+    revision: o.Revision = None,
     prompts: o.Prompts = None,
     drafter: Annotated[list[str] | None, Option(help=f"{o.DRAFTER_HELP} May be repeated.")] = None,
     limit: o.Limit = None,
@@ -53,6 +54,7 @@ def bench(
         raise UserError("--url: a server has its own drafter and budget, so give neither.")
     flags = {
         "target": target,
+        "revision": revision,
         "route": route,
         "engine.budget": budget,
         "bench.prompts": prompts,

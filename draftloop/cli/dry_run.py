@@ -32,7 +32,7 @@ def show_and_stop(config: Config, steps: Sequence[str], as_json: bool = False) -
         estimates["distill"] = {k: round(x, 3) for k, x in asdict(estimate(config)).items()}
     if "serve" in steps and (config.serve.capture or config.serve.learn):
         lessons = 0 if config.storage.uri else config.capture.lessons_gib
-        estimates["capture"] = {"most_gib_per_route": config.capture.traces_gib + lessons}
+        estimates["capture"] = {"most_gib": config.capture.traces_gib + lessons}
     plan = {"config": settings, "estimates": estimates}
     print_json(plan) if as_json else print(yaml.safe_dump(plan, sort_keys=False), end="")
     raise Exit

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 def serve(
     target: o.Target = None,
+    revision: o.Revision = None,
     drafter: o.Drafter = None,
     port: Annotated[int | None, Option(help="8000 by default.")] = None,
     host: Annotated[str | None, Option(help="Loopback by default.")] = None,
@@ -38,12 +39,12 @@ def serve(
     sets: o.Sets = None,
 ) -> None:
     """Serve an OpenAI-compatible API, and swap in each new champion."""
-    flags = {"target": target, "drafter": drafter, "route": route}
+    flags = {"target": target, "revision": revision, "drafter": drafter, "route": route}
     listening = {"serve.port": port, "serve.host": host, "serve.replicas": replicas}
     listed = [{"key": key} for key in api_key] if api_key else None
     keys = {"serve.keys": listed, "serve.keys_file": api_key_file}
     learning = {"serve.capture": capture or None, "serve.learn": learn or None}
-    config = o.configure(home, address, files, sets, flags | listening | keys | learning)
+    config = o.configure(home, address, files, sets, flags | listening | keys | learning, dry)
     if dry:
         dry_run.show_and_stop(config, ["serve"])
     serve_until_stopped(config)
@@ -65,6 +66,7 @@ def serve_until_stopped(config: Config) -> None:
 def generate(
     prompt: Annotated[str, Argument(help="A user's message.")],
     target: o.Target = None,
+    revision: o.Revision = None,
     drafter: o.Drafter = None,
     max_tokens: o.MaxTokens = 256,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
@@ -83,8 +85,8 @@ def generate(
     sets: o.Sets = None,
 ) -> None:
     """Write one answer, with no server."""
-    flags = {"target": target, "drafter": drafter, "route": route, "engine.budget": budget}
-    config = o.configure(home, address, files, sets, flags)
+    flags = {"target": target, "revision": revision, "drafter": drafter, "route": route}
+    config = o.configure(home, address, files, sets, flags | {"engine.budget": budget})
     from draftloop.engine.options import Sampling
 
     draws = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
@@ -136,6 +138,7 @@ def _answer(
 
 def check(
     target: Annotated[str | None, Option(help="A random model by default.")] = None,
+    revision: o.Revision = None,
     drafter: o.Drafter = None,
     route: o.Route = None,
     as_json: o.Json = False,
@@ -145,9 +148,8 @@ def check(
     sets: o.Sets = None,
 ) -> None:
     """Prove losslessness and the fast paths on this machine. Exits 1 if a check fails."""
-    config = o.configure(
-        home, address, files, sets, {"target": target, "drafter": drafter, "route": route}
-    )
+    flags = {"target": target, "revision": revision, "drafter": drafter, "route": route}
+    config = o.configure(home, address, files, sets, flags)
     raise Exit(_printing(config, _check, drafter, as_json))
 
 

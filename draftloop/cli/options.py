@@ -7,10 +7,14 @@ from typing import Annotated, Any
 from typer import Option
 
 from draftloop.config import Config, given, parse_assignment, stated
+from draftloop.loop.retention import expire
 
 DRAFTER_HELP = "champion (the default), a version number, a folder, a kind, A+B, or none."
 
 Target = Annotated[str | None, Option("--target", help="The model: a hub name or a folder.")]
+Revision = Annotated[
+    str | None, Option("--revision", help="A branch, tag or commit of a model on the hub.")
+]
 Route = Annotated[str | None, Option("--route", help="A slice of traffic with its own drafter.")]
 Drafter = Annotated[str | None, Option("--drafter", help=DRAFTER_HELP)]
 Prompts = Annotated[str | None, Option("--prompts", help="A file, folder, glob or hub dataset.")]
@@ -30,9 +34,18 @@ Sets = Annotated[list[str] | None, Option("--set", help="Any setting, as a.b=c."
 
 
 def configure(
-    home: Home, address: Address, files: Files, sets: Sets, flags: Mapping[str, Any]
+    home: Home,
+    address: Address,
+    files: Files,
+    sets: Sets,
+    flags: Mapping[str, Any],
+    dry: bool = False,
 ) -> Config:
-    return Config.checked(said(home, address, files, sets, flags))
+    """Unless it is a `dry` run, every command begins by deleting the traffic that has expired."""
+    config = Config.checked(said(home, address, files, sets, flags))
+    if not dry:
+        expire(config)
+    return config
 
 
 def said(

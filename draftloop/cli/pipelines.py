@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 def distill(
     target: o.Target = None,
+    revision: o.Revision = None,
     prompts: o.Prompts = None,
     drafter: Annotated[str | None, Option(help="The kind to train, A+B, or auto.")] = None,
     limit: o.Limit = None,
@@ -44,6 +45,7 @@ def distill(
     """Train a drafter on the target's answers, and register it. Run it again to resume."""
     flags = {
         "target": target,
+        "revision": revision,
         "route": route,
         "training.kind": drafter,
         "distill.prompts": prompts,
@@ -52,7 +54,7 @@ def distill(
         "distill.keep_answers": keep_answers or None,
         **r.flags(column, split, form, encoding, skip_bad),
     }
-    config = o.configure(home, address, files, sets, flags)
+    config = o.configure(home, address, files, sets, flags, dry)
     if dry:
         dry_run.show_and_stop(config, ["distill"], as_json)
     from draftloop.loop import distill as pipeline
@@ -73,6 +75,7 @@ def _print_distilled(result: "Distilled") -> None:
 def run(
     pipeline: Annotated[Path, Argument(help="A config file that lists steps.")],
     target: o.Target = None,
+    revision: o.Revision = None,
     dry: dry_run.Flag = False,
     as_json: o.Json = False,
     home: o.Home = None,
@@ -81,7 +84,8 @@ def run(
     sets: o.Sets = None,
 ) -> None:
     """Run the steps of a pipeline file, in order."""
-    config = o.configure(home, address, [pipeline, *(files or [])], sets, {"target": target})
+    flags = {"target": target, "revision": revision}
+    config = o.configure(home, address, [pipeline, *(files or [])], sets, flags, dry)
     if not config.steps:
         raise UserError(f"{pipeline}: it lists no steps. Add, for example, steps: [distill].")
     endless = {"serve", "retrain"} if config.learn.every_seconds else {"serve"}

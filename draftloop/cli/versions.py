@@ -17,6 +17,7 @@ from draftloop.cli.output import print_json, print_table
 from draftloop.config import Config
 from draftloop.errors import UserError
 from draftloop.loop import by_hand
+from draftloop.loop.retention import expire
 from draftloop.network import check_port, url
 from draftloop.progress import console
 from draftloop.registry.store import NO_TELEMETRY, Store
@@ -34,7 +35,7 @@ def status(
 ) -> None:
     """List the registered versions."""
     said = o.said(home, address, files, sets, {"target": target, "route": route})
-    config = Config.checked(said)
+    expire(config := Config.checked(said))
     named = config.route if "route" in said else None
     routes = find_routes(Store(config), config.target, named)
     versions = [version for found in routes for version in found.versions()]
@@ -51,6 +52,7 @@ def promote(
     version: Annotated[int, Argument(help="A number from draftloop status.")],
     pin: Annotated[bool, Option("--pin", help="Stop the loop until the next promote.")] = False,
     target: o.Target = None,
+    revision: o.Revision = None,
     route: o.Route = None,
     as_json: o.Json = False,
     home: o.Home = None,
@@ -59,12 +61,14 @@ def promote(
     sets: o.Sets = None,
 ) -> None:
     """Make a version the champion. Running replicas swap it in."""
-    config = o.configure(home, address, files, sets, {"target": target, "route": route})
+    flags = {"target": target, "revision": revision, "route": route}
+    config = o.configure(home, address, files, sets, flags)
     _report(by_hand.promote(config, version, pin), as_json)
 
 
 def rollback(
     target: o.Target = None,
+    revision: o.Revision = None,
     route: o.Route = None,
     as_json: o.Json = False,
     home: o.Home = None,
@@ -73,7 +77,8 @@ def rollback(
     sets: o.Sets = None,
 ) -> None:
     """Return to the previous champion."""
-    config = o.configure(home, address, files, sets, {"target": target, "route": route})
+    flags = {"target": target, "revision": revision, "route": route}
+    config = o.configure(home, address, files, sets, flags)
     _report(by_hand.rollback(config), as_json)
 
 
@@ -97,6 +102,7 @@ def report(
     """Write a page on each route's speed, acceptance and promotions."""
     said = o.said(home, address, files, sets, {"target": target, "route": route})
     storage.check(config := Config.checked(said))
+    expire(config)
     from draftloop.report import figures, page
 
     sections = figures.sections(config, config.route if "route" in said else None)
@@ -132,6 +138,7 @@ def ui(
         env=os.environ | NO_TELEMETRY | settings,
         cwd=store.home,
         start_new_session=True,
+        umask=0o077,  # it writes in the home
     )
     try:
         with suppress(SystemExit):  # a signal is how a server is meant to end

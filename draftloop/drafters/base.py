@@ -26,6 +26,7 @@ class Origin:
     created: float = 0.0
     safety_identifier: str | None = None  # a hash, as `user` is
     cache_scope: str = ""  # a hash of the API key and `cache_salt`: who may share a prefix cache
+    known_route: bool = False  # the operator named it, or it has a champion: none can crowd it out
 
 
 class Checked(NamedTuple):

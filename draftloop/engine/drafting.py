@@ -11,6 +11,7 @@ from draftloop.drafters.tree import Budget, Tree
 from draftloop.engine.request import Request
 from draftloop.engine.taps import TapStore
 from draftloop.engine.verify import Walk
+from draftloop.redaction import describe
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ def show_guesses(walks: Sequence[Walk], logits: Tensor) -> None:
 
 
 def remember(request: Request) -> None:
-    if request.drafter is not None and request.origin.store:
+    if request.drafter is not None and request.origin.store and request.answer:
         with _guard(request.drafter, []):
             request.drafter.remember(request.origin, request.answer, request.draft_state)
 
@@ -77,7 +78,7 @@ def _guard(drafter: Drafter, requests: Sequence[Request]) -> Iterator[None]:
         yield
     except Exception as error:
         message = "The %s drafter failed, so decoding goes on plain: %s"
-        log.warning(message, drafter.kind, repr(error), exc_info=True)
+        log.warning(message, drafter.kind, describe(error), exc_info=True)
         for request in requests:
             request.drafter_failed = True
             stop(request)

@@ -1,8 +1,9 @@
 """The one loop: schedule, propose, choose, one target pass, walk the trees, emit."""
 
 import logging
+import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -84,6 +85,7 @@ class Engine:
         record: tuple[int, ...] = (),
         chat: bool = False,
         grammar: Grammar | None = None,
+        call: Hashable = None,
     ) -> Request:
         """Check a prompt and its options against the limits. Any thread may call this."""
         source, vocab = self.target.source, self.target.shape.vocab
@@ -92,17 +94,30 @@ class Engine:
         if not 0 <= min(prompt) <= max(prompt) < vocab:
             raise RequestError(f"Token ids must be at least 0 and below {vocab}.", "prompt")
         room = self.context - len(prompt)
-        if room < (sampling.max_tokens or 1):
+        longest = max(1, room) if sampling.max_tokens is None else sampling.max_tokens
+        if room < longest:
             raise RequestError(
-                f"The prompt's {len(prompt)} tokens and an answer of {sampling.max_tokens or 1} "
+                f"The prompt's {len(prompt)} tokens and an answer of {longest} "
                 f"exceed the context of {self.context} tokens.",
                 "max_tokens" if room > 0 else "prompt",
             )
-        longest, ends = sampling.max_tokens or room, sampling.end_tokens(source.end_tokens)
+        ends = sampling.end_tokens(source.end_tokens)
         sampling.check_against(vocab, ends, longest)
-        limit, origin = len(prompt) + longest, origin or Origin()
-        options = choice, origin, record, chat, grammar and grammar.copy()
-        return Request(list(prompt), sampling, drafter, limit, ends, source.decode, *options)
+        return Request(
+            text=list(prompt),
+            sampling=sampling,
+            drafter=drafter,
+            max_length=len(prompt) + longest,
+            end_tokens=ends,
+            decode=source.decode,
+            special_tokens=source.special_tokens,
+            choice=choice,
+            call=call,
+            origin=origin or Origin(),
+            record=record,
+            chat=chat,
+            grammar=grammar and grammar.copy(),
+        )
 
     def choices(
         self,
@@ -130,7 +145,7 @@ class Engine:
             self._budget.forget(drafter)  # how it guesses at nonsense says nothing
 
     def add(self, request: Request) -> None:
-        self.scheduler.waiting.append(request)
+        self.scheduler.add(request)
 
     def cancel(self, request: Request) -> None:
         if request.finish_reason is None:
@@ -138,11 +153,14 @@ class Engine:
             self._retire(request)
 
     def forget(self, selected: Callable[[Origin], bool], drafters: Iterable[Drafter]) -> None:
-        """Have drafters drop what they remember of those requests, and of any still under way."""
+        """Drop those requests from the prefix cache and the drafters, also any still under way."""
+        self.scheduler.pool.forget(selected)
         live = [*self.scheduler.running, *self.scheduler.waiting]
         for request in live:
             if selected(request.origin):
-                request.origin = replace(request.origin, store=False)
+                alone = secrets.token_hex(16)
+                request.origin = replace(request.origin, store=False, cache_scope=alone)
+                request.page_keys.clear()
         for drafter in {*drafters, *(r.drafter for r in live if r.drafter is not None)}:
             drafter.forget(selected)
 

@@ -1,6 +1,9 @@
 """What a request may ask for, and the limits on it."""
 
 from dataclasses import field
+from functools import cached_property
+
+import numpy as np
 
 from draftloop.errors import RequestError
 from draftloop.settings import Settings, limited
@@ -11,11 +14,11 @@ _STRONGEST_BIAS = 100
 
 
 class Sampling(Settings):
-    max_tokens: int | None = limited(default=None, ge=1)  # None: until the context is full
+    max_tokens: int | None = limited(default=None, ge=0)  # None: until the context is full
     min_tokens: int = limited(default=0, ge=0)
     temperature: float = limited(default=0.0, ge=0)  # 0: greedy
     top_k: int = limited(default=0, ge=0)  # 0: no limit
-    top_p: float = limited(default=1.0, gt=0, le=1)
+    top_p: float = limited(default=1.0, ge=0, le=1)  # 0: greedy
     min_p: float = limited(default=0.0, ge=0, le=1)
     seed: int | None = None
     frequency_penalty: float = limited(default=0.0, ge=-2, le=2)
@@ -23,6 +26,7 @@ class Sampling(Settings):
     repetition_penalty: float = limited(default=1.0, ge=0.01, le=100)
     logit_bias: dict[int, float] = field(default_factory=dict)
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     stop: tuple[str, ...] = limited(default=(), max_length=64)
     stop_token_ids: tuple[int, ...] = limited(default=(), max_length=1024)
     n: int = limited(default=1, ge=1, le=128)
@@ -33,7 +37,12 @@ class Sampling(Settings):
 
     @property
     def greedy(self) -> bool:
-        return self.temperature < 1e-5  # dividing by a smaller one could overflow
+        return self.temperature < 1e-5 or not self.top_p  # a smaller divisor could overflow
+
+    @cached_property
+    def bias_arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        """`logit_bias`'s tokens and values. Converting thousands at each token would slow all."""
+        return np.array(list(self.logit_bias)), np.array(list(self.logit_bias.values()))
 
     def end_tokens(self, of_the_model: frozenset[int]) -> frozenset[int]:
         return frozenset(self.stop_token_ids) | (frozenset() if self.ignore_eos else of_the_model)

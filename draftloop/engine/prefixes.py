@@ -3,8 +3,9 @@
 import hashlib
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from draftloop.drafters.base import Origin
 from draftloop.engine.request import Request
 from draftloop.kernels.rows import PAGE_SIZE
 from draftloop.models.pages import pages_for
@@ -14,13 +15,16 @@ def page_keys(request: Request, count: int) -> list[bytes]:
     """A hash per full page, of all that its content depends on.
 
     That includes the taps stored beside the KV, so a drafter finds all that it needs in a prefix.
+    It also includes who may share the page, since a hit tells that somebody has sent that text.
     """
-    keys = request.page_keys
+    keys, origin = request.page_keys, request.origin
     for page in range(len(keys), count):
         before = (
             keys[-1]
             if keys
-            else hashlib.sha256(repr((request.route, request.taps)).encode()).digest()
+            else hashlib.sha256(
+                repr((origin.route, origin.cache_scope, request.taps)).encode()
+            ).digest()
         )
         tokens = array("q", request.text[page * PAGE_SIZE : (page + 1) * PAGE_SIZE])
         keys.append(hashlib.sha256(before + tokens.tobytes()).digest())
@@ -36,7 +40,7 @@ class SharedPages:
         self._idle: OrderedDict[int, None] = OrderedDict()  # the longest unused first
         self._users: Counter[int] = Counter()
         self._pages: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
+        self._keys: dict[int, tuple[bytes, Origin]] = {}  # with the request that filled the page
 
     @property
     def free(self) -> int:
@@ -54,15 +58,31 @@ class SharedPages:
     def in_use(self, pages: Iterable[int]) -> int:
         return sum(page in self._users for page in pages)
 
+    def freed_by(self, released: Counter[int], pages: Iterable[int]) -> int:
+        """How many of `pages` would have no user left, were each released that many times."""
+        return sum(released[page] == self._users[page] for page in pages)
+
     def share(self, pages: list[int]) -> None:
         for page in pages:
             self._idle.pop(page, None)
         self._users.update(pages)
 
-    def publish(self, key: bytes, page: int) -> None:
+    def publish(self, key: bytes, page: int, origin: Origin) -> None:
         """The page is full, and will never be written again."""
         if self.most_idle and key not in self._pages:
-            self._pages[key], self._keys[page] = page, key
+            self._pages[key], self._keys[page] = page, (key, origin)
+
+    def forget(self, selected: Callable[[Origin], bool]) -> None:
+        """No request will find the pages that those requests filled."""
+        origins = {
+            origin for origin in {origin for _, origin in self._keys.values()} if selected(origin)
+        }
+        for page, (key, origin) in list(self._keys.items()):
+            if origin in origins:
+                del self._pages[key], self._keys[page]
+                if page in self._idle:
+                    del self._idle[page]
+                    self._blank.append(page)
 
     def extend(self, pages: list[int], tokens: int) -> bool:
         """Add to `pages` until it holds `tokens`. If too few are free, add none."""
@@ -91,5 +111,5 @@ class SharedPages:
 
     def _forget_one(self) -> int:
         page, _ = self._idle.popitem(last=False)
-        del self._pages[self._keys.pop(page)]
+        del self._pages[self._keys.pop(page)[0]]
         return page

@@ -1,7 +1,7 @@
 """One generation, from prompt to finish."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -31,8 +31,10 @@ class Request:
     max_length: int  # of `text`
     end_tokens: frozenset[int]
     decode: Callable[[Sequence[int]], str]
+    special_tokens: Mapping[int, str] = field(default_factory=dict)  # `decode` leaves them out
     choice: int = 0  # which of the prompt's `n` answers it is
-    origin: Origin = field(default_factory=Origin)  # prefixes are shared within its route only
+    call: Hashable = None  # the API call that it came in: the scheduler is fair between calls
+    origin: Origin = field(default_factory=Origin)
     record: tuple[int, ...] = ()  # boundaries to hand over, in `recorded`, once it has finished
     chat: bool = False  # its answer is a text of its own, with no leading space from the prompt's
     grammar: Grammar | None = None
@@ -43,6 +45,7 @@ class Request:
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # from its second token on
     recorded: Tensor | None = None  # [len(text) - 1, record, hidden]
 
+    arrival: int = 0  # how many requests the scheduler took before it
     cached: int = 0  # tokens of `text` whose KV and taps are in `pages`
     reused: int = 0  # tokens of the prompt that it found cached
     pages: list[int] = field(default_factory=list)
@@ -78,6 +81,10 @@ class Request:
         return self.cached == len(self.text) - 1 and self.cached >= self.prompt_length
 
     @property
+    def has_room(self) -> bool:
+        return len(self.text) < self.max_length
+
+    @property
     def steps(self) -> int:
         return len(self.accepted)
 
@@ -106,6 +113,9 @@ class Request:
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=[0, 0]))
 
     def emit(self, token: int) -> None:
+        if not self.has_room:  # it asked only for its prompt to be scored
+            self.finish_reason = "length"
+            return
         self.text.append(token)
         if self._stops:
             self._stops.read(len(self.text), finished=False)
@@ -115,7 +125,7 @@ class Request:
             self.finish_reason = "error"
         elif token in self.end_tokens or (self._stops and self._stops.stopped):
             self.finish_reason = "stop"
-        elif len(self.text) == self.max_length:
+        elif not self.has_room:
             self.finish_reason = "length"
 
     def answer_text(self) -> str:
@@ -136,11 +146,15 @@ class Request:
 class AnswerText:
     """Reads an answer as text, piece by piece, without the token or string that ended it."""
 
-    def __init__(self, request: Request) -> None:
-        sampling, self._read = request.sampling, request.prompt_length
+    def __init__(self, request: Request, markers: Collection[str] = ()) -> None:
+        """Special tokens that are among `markers` are spelled out, whatever the request says."""
+        self._sampling, self._read = request.sampling, request.prompt_length
         self._text, self._end_tokens = request.text, request.end_tokens
+        self._special, self._markers = request.special_tokens, markers
         prompt = [] if request.chat else request.text[: request.prompt_length]
-        self._stream = TextStream(request.decode, prompt, sampling.stop, sampling.min_tokens)
+        stops, least = self._sampling.stop, self._sampling.min_tokens
+        self._stream = TextStream(request.decode, prompt, stops, least)
+        self.offsets: list[int] = []  # where each token of the last `read` begins in the answer
 
     @property
     def stopped(self) -> bool:
@@ -149,4 +163,16 @@ class AnswerText:
     def read(self, length: int, finished: bool) -> str:
         """What has become final, now that the request's text has `length` tokens."""
         tokens, self._read = self._text[self._read : length], length
-        return self._stream.push([t for t in tokens if t not in self._end_tokens], finished)
+        pieces, self.offsets = [], []
+        for token in tokens:
+            self.offsets.append(self._stream.length)
+            if token not in self._end_tokens:
+                pieces.append(self._push(token))
+        return "".join(pieces) + self._stream.push([], finished)
+
+    def _push(self, token: int) -> str:
+        if (spelling := self._special.get(token)) is not None:
+            shown = spelling in self._markers or not self._sampling.skip_special_tokens
+            if shown or any(spelling in stop for stop in self._sampling.stop):
+                return self._stream.push_special(spelling, shown)
+        return self._stream.push([token])

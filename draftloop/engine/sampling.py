@@ -19,8 +19,9 @@ def adjust(logits: Tensor, request: Request) -> None:
     def on_device(values: object, dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.as_tensor(values, dtype=dtype, device=device)
 
-    if bias := sampling.logit_bias:
-        logits[on_device(list(bias))] += on_device(list(bias.values()), logits.dtype)
+    if sampling.logit_bias:
+        biased, biases = sampling.bias_arrays
+        logits[on_device(biased)] += on_device(biases, logits.dtype)
     if (penalty := sampling.repetition_penalty) != 1:
         seen = on_device(np.unique(request.text))
         values = logits[seen]

@@ -73,7 +73,7 @@ def _add_logprobs(walks: Sequence[Walk], logits: Tensor, tokens: list[int]) -> N
     asking = [
         (walk, token, count)
         for walk, token in zip(walks, tokens, strict=True)
-        if (count := walk.request.sampling.logprobs) is not None
+        if (count := walk.request.sampling.logprobs) is not None and walk.request.has_room
     ]
     if asking:
         those, theirs, counts = zip(*asking, strict=True)

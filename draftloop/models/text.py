@@ -1,6 +1,7 @@
 """Turn tokens into text as they arrive, and find where a stop string ends it."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 
 BROKEN = "\ufffd"  # what half of a character decodes to
 _LONGEST_LEAD = 8
@@ -27,18 +28,32 @@ class TextStream:
         self._shown = next((x for x in leads if (text := decode(x)) and BROKEN not in text), [])
         self._held: list[int] = []
         self._unsent = ""
+        self._visible: list[bool] = []  # for each character of `_unsent`
+        self._settled_length = self._held_length = 0
         self._searched = 0  # characters from the start of `_unsent` in which no stop string ends
 
+    @property
+    def length(self) -> int:
+        """How many characters the tokens so far spell. Half a character counts as one."""
+        return self._settled_length + self._held_length
+
     def push(self, tokens: Sequence[int], last: bool = False) -> str:
-        pieces = [self._search([token], False) for token in tokens]
-        return "".join(pieces) + (self._search([], True) if last else "")
+        pieces = [self._search(*self._settle([token], False)) for token in tokens]
+        if last:
+            pieces.append(self._search(*self._settle([], True), last=True))
+        return "".join(pieces)
+
+    def push_special(self, spelling: str, shown: bool) -> str:
+        """A token that `decode` leaves out. Stop strings see it even if it is not shown."""
+        before, _ = self._settle([], True)
+        return self._search(before + spelling, hidden=0 if shown else len(spelling))
 
     def _settle(self, tokens: Sequence[int], last: bool) -> tuple[str, str]:
-        """The new text that is final, and the whole characters of that which is still held."""
+        """The new text that is final, and that of the tokens which are still held."""
         held = self._held = [*self._held, *tokens]
         text = self._after(self._shown, held)
         if last or (text and not text.endswith(BROKEN)):
-            self._shown, self._held = held, []
+            self._shown, self._held = held if text else self._shown, []
             return text, ""
         if len(held) > 2 * _LONGEST_LEAD:  # no character has that many parts, so let the first go
             for cut in range(_LONGEST_LEAD, len(held)):
@@ -46,28 +61,33 @@ class TextStream:
                 lead = held[:cut] if early else self._shown
                 if early + (late := self._after(lead, held[cut:])) == text:
                     self._shown, self._held = lead, held[cut:]
-                    return early, late.rstrip(BROKEN)
-        return "", text.rstrip(BROKEN)
+                    return early, late
+        return "", text
 
     def _after(self, lead: list[int], tokens: list[int]) -> str:
         return self._decode(lead + tokens)[len(self._decode(lead)) :]
 
-    def _search(self, tokens: Sequence[int], last: bool) -> str:
+    def _search(self, settled: str, held: str = "", hidden: int = 0, last: bool = False) -> str:
+        """What can be sent, after one more token. `settled` ends in `hidden` unseen characters."""
         if self.stopped:
             return ""
-        settled, pending = self._settle(tokens, last)
+        self._settled_length += len(settled) - hidden
+        self._held_length = len(held)
         text = self._unsent + settled
-        known = text + pending
-        self._too_early -= len(tokens)
-        if self._stops and tokens and self._too_early < 0:
+        known = text + held.rstrip(BROKEN)
+        visible = self._visible + [True] * (len(settled) - hidden) + [False] * hidden
+        self._too_early -= not last
+        if self._stops and not last and self._too_early < 0:
             found = [known.find(s, max(0, self._searched - len(s) + 1)) for s in self._stops]
             if max(found) >= 0:
                 self.stopped = True
-                return known[: min(at for at in found if at >= 0)]
+                before = known[: min(at for at in found if at >= 0)]
+                return "".join(compress(before, visible + [True] * len(held)))
         doubtful = (at for at in range(len(text)) if self._may_start_a_stop(text[at:]))
         safe = len(text) if last else next(doubtful, len(text))
-        self._unsent, self._searched = text[safe:], len(known) - safe
-        return text[:safe]
+        self._unsent, self._visible = text[safe:], visible[safe:]
+        self._searched = len(known) - safe
+        return "".join(compress(text[:safe], visible))
 
     def _may_start_a_stop(self, text: str) -> bool:
         return any(stop.startswith(text) for stop in self._stops)

@@ -5,7 +5,7 @@ import hmac
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from starlette.exceptions import HTTPException
@@ -15,6 +15,12 @@ from draftloop.errors import RequestError, UserError
 
 HEADER = "X-Draftloop-Route"
 VARIABLE = "DRAFTLOOP_API_KEY"
+
+
+@dataclass(frozen=True)
+class Client:
+    route: str
+    key: str | None = field(default=None, repr=False)
 
 
 def with_all_keys(config: Config) -> Config:
@@ -60,11 +66,11 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
 
 
-def route_of(headers: Mapping[str, str], config: Config) -> str:
+def client_of(headers: Mapping[str, str], config: Config) -> Client:
     """With keys set, the key alone decides: a route's caches and traces are its own."""
     if key := key_of(headers, config):
-        return key.route or config.route
+        return Client(key.route or config.route, key.key)
     route = headers.get(HEADER, config.route)
     if not re.fullmatch(ROUTE_PATTERN, route):
         raise RequestError(f"{HEADER}: give up to 64 lower-case letters, digits, - and _.", HEADER)
-    return route
+    return Client(route)

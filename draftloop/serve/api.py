@@ -13,16 +13,18 @@ from starlette.requests import ClientDisconnect
 
 from draftloop.errors import RequestError
 from draftloop.serve import limits
-from draftloop.serve.access import key_of, route_of
+from draftloop.serve.access import client_of, key_of
 from draftloop.serve.body import Body
 from draftloop.serve.endpoint import Endpoint, UnknownModel
 from draftloop.serve.journal import note_refusal, request_id
 from draftloop.serve.metrics import Snapshot, exposition
-from draftloop.serve.protocol import ChatCompletion, Completion, Detokenize, Tokenize, error_body
+from draftloop.serve.protocol import ChatCompletion, Completion, error_body
+from draftloop.serve.tokenizing import Detokenize, Tokenize
 from draftloop.serve.worker import EngineFailed
 
 B = TypeVar("B", bound=Body)
 _SMALL_BODY = 1 << 16  # a larger one is parsed on a thread
+_MOST_LARGE = 16  # bodies that /tokenize and /detokenize hold at once
 
 
 class Fleet(Protocol):
@@ -35,8 +37,18 @@ class Fleet(Protocol):
 
 def build_api(endpoint: Endpoint, fleet: Fleet) -> fastapi.FastAPI:
     config = endpoint.config
-    # No context bounds these texts, so they must not take the threads that completions need.
-    tokenizing = ThreadPoolExecutor(1, "tokenize")
+    source, context = endpoint.source, endpoint.engine.context
+    most_tokens = max(context, limits.TOKENIZED)
+    one_thread, places = ThreadPoolExecutor(1, "tokenize"), asyncio.Semaphore(_MOST_LARGE)
+
+    async def tokenizing(http: fastapi.Request, work: Callable[[bytes], Any]) -> Response:
+        """Large bodies take turns on one thread, so that they hold up only each other."""
+        if len(raw := await _read(http)) < _SMALL_BODY:
+            return JSONResponse(await asyncio.to_thread(work, raw))
+        if places.locked():
+            raise HTTPException(429, "Too many long texts are waiting.", {"Retry-After": "1"})
+        async with places:
+            return await asyncio.wrap_future(one_thread.submit(lambda: JSONResponse(work(raw))))
 
     async def authorise(http: fastapi.Request) -> None:
         key_of(http.headers, config)
@@ -46,9 +58,11 @@ def build_api(endpoint: Endpoint, fleet: Fleet) -> fastapi.FastAPI:
 
     def completing(kind: type[ChatCompletion | Completion]) -> Callable[..., Awaitable[Response]]:
         async def complete(http: fastapi.Request) -> Response:
-            route = route_of(http.headers, config)
+            client = client_of(http.headers, config)
             endpoint.check_room()
-            return await endpoint.complete(await _read(kind, http), route, request_id(http.headers))
+            return await endpoint.complete(
+                await _parse(kind, http), client, request_id(http.headers)
+            )
 
         return complete
 
@@ -66,17 +80,21 @@ def build_api(endpoint: Endpoint, fleet: Fleet) -> fastapi.FastAPI:
 
     @guarded.post("/tokenize")
     async def tokenize(http: fastapi.Request) -> Response:
-        endpoint.check_name((body := await _read(Tokenize, http)).model)
-        body.check()
-        tokens = await asyncio.wrap_future(tokenizing.submit(body.encode, endpoint.source))
-        context = endpoint.engine.context
-        return JSONResponse({"count": len(tokens), "max_model_len": context, "tokens": tokens})
+        def work(raw: bytes) -> dict[str, Any]:
+            endpoint.check_name((body := Tokenize.parse(raw)).model)
+            body.check(source.tokenizer.chat_template)
+            tokens = body.encode(source, most_tokens)
+            return {"count": len(tokens), "max_model_len": context, "tokens": tokens}
+
+        return await tokenizing(http, work)
 
     @guarded.post("/detokenize")
     async def detokenize(http: fastapi.Request) -> Response:
-        endpoint.check_name((body := await _read(Detokenize, http)).model)
-        text = await asyncio.wrap_future(tokenizing.submit(body.decode, endpoint.source))
-        return JSONResponse({"prompt": text})
+        def work(raw: bytes) -> dict[str, Any]:
+            endpoint.check_name((body := Detokenize.parse(raw)).model)
+            return {"prompt": body.decode(source, most_tokens)}
+
+        return await tokenizing(http, work)
 
     @guarded.get("/drafters")
     async def drafters(http: fastapi.Request) -> dict[str, Any]:
@@ -119,12 +137,15 @@ def build_api(endpoint: Endpoint, fleet: Fleet) -> fastapi.FastAPI:
     return api
 
 
-async def _read(kind: type[B], http: fastapi.Request) -> B:
+async def _parse(kind: type[B], http: fastapi.Request) -> B:
+    raw = await _read(http)
+    return kind.parse(raw) if len(raw) < _SMALL_BODY else await asyncio.to_thread(kind.parse, raw)
+
+
+async def _read(http: fastapi.Request) -> bytes:
     raw = bytearray()
     async for part in http.stream():
         raw += part
         if len(raw) > limits.BODY_BYTES:
             raise HTTPException(413, f"The body is larger than {limits.BODY_BYTES} bytes.")
-    if len(raw) < _SMALL_BODY:
-        return kind.parse(bytes(raw))
-    return await asyncio.to_thread(kind.parse, bytes(raw))
+    return bytes(raw)

@@ -1,6 +1,7 @@
 """How a replica answers a completion. It needs no Ray, so it is tested without one."""
 
 import asyncio
+import hashlib
 import json
 import math
 import time
@@ -10,20 +11,27 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
-from fastapi.responses import JSONResponse, Response, StreamingResponse
+from fastapi.responses import Response, StreamingResponse
+from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
-from draftloop.config import Config
+from draftloop.config import Config, ServeConfig
+from draftloop.data.traffic import user_key
 from draftloop.drafters.base import Origin
 from draftloop.engine.engine import Engine
 from draftloop.engine.grammar import Grammar, Grammars
+from draftloop.engine.options import Sampling
 from draftloop.engine.request import Request
-from draftloop.errors import RequestError
+from draftloop.errors import RequestError, UserError
+from draftloop.models.source import Source
 from draftloop.registry.resolve import open_target
+from draftloop.serve.access import Client
+from draftloop.serve.admission import bounded, queue_is_full
 from draftloop.serve.capture import Capture, Ticket
 from draftloop.serve.eraser import Eraser
 from draftloop.serve.follower import Follower
 from draftloop.serve.journal import note_answers
+from draftloop.serve.known_routes import KnownRoutes
 from draftloop.serve.metrics import Metrics
 from draftloop.serve.protocol import ChatCompletion, Generation, error_body
 from draftloop.serve.reply import Reply
@@ -43,13 +51,27 @@ class Job:
     arrived: float
     requests: list[Request]
     tickets: dict[Request, Ticket]
-    unfinished: int
+    unfinished: int  # as far as its client has been told
+
+
+def sampling_defaults(source: Source, config: ServeConfig) -> dict[str, Any]:
+    """For the options that a request leaves out."""
+    defaults = source.generation_defaults if config.generation_config else {}
+    try:
+        Sampling.checked(defaults)
+    except RequestError as error:
+        raise UserError(
+            f"{source.name}: generation_config.json: {error} Mend it, or set "
+            "serve.generation_config to false."
+        ) from None
+    return defaults
 
 
 class Endpoint:
     def __init__(self, config: Config) -> None:
         target, route = open_target(config)
         self.config, self.source = config, target.source
+        self._defaults = sampling_defaults(self.source, config.serve)
         self.engine = Engine(target, config.engine)
         self.metrics = Metrics(self.source.name, self.engine)
         self.follower = Follower(config.drafter, target, route, config.learn)
@@ -62,20 +84,24 @@ class Endpoint:
         self.engine.warm_up(self.follower.champion())
         self.follower.start(config.serve.poll_seconds)
         self.worker = Worker(self.engine, config.serve.stall_seconds)
+        self._compiler = Compiler(Grammars(self.source))
         self.eraser = Eraser(config, self.source.name, self._forget)
+        self.known_routes = KnownRoutes(config, route)
         self.capture = None
         if config.serve.capture or config.serve.learn:
-            self.capture = Capture(config, self.engine, self.metrics.dropped_captures.inc)
-        self._compiler = Compiler(Grammars(self.source))
+            on_drop = self.metrics.dropped_captures.inc
+            self.capture = Capture(config, self.engine, on_drop, self.known_routes)
         self._jobs = WeakSet[Job]()  # weak, since a stream that never starts never ends either
         self._created = int(time.time())
 
     def close(self) -> None:
-        for part in self.follower, self.eraser, self._compiler, self.worker, self.capture:
+        watchers = self.follower, self.known_routes, self.eraser
+        for part in *watchers, self._compiler, self.worker, self.capture:
             if part:
                 part.close()
 
     def _forget(self, selected: Callable[[Origin], bool]) -> None:
+        self._compiler.clear()
         self.worker.call(lambda: self.engine.forget(selected, self.follower.memories()))
 
     def model(self) -> dict[str, Any]:
@@ -88,59 +114,78 @@ class Endpoint:
             message = f"The model '{name[:200]}' is not served here. Use '{self.source.name}'."
             raise UnknownModel(message, "model")
 
-    def check_room(self) -> None:
-        """While there is any, a request is taken, however many answers it asks for."""
+    def check_room(self, answers: int = 1) -> None:
         if failure := self.worker.failure:
             raise HTTPException(503, str(failure), {"Retry-After": "5"})
-        held = sum(job.unfinished for job in self._jobs)
-        if held >= self.config.engine.max_requests + self.config.serve.max_queue:
+        unfinished = (sum(not r.finish_reason for r in job.requests) for job in self._jobs)
+        capacity = self.config.engine.max_requests + self.config.serve.max_queue
+        if queue_is_full(unfinished, answers, capacity):
             raise HTTPException(429, "The queue is full. Try again shortly.", {"Retry-After": "1"})
 
-    async def complete(self, body: Generation, route: str, name: str) -> Response:
+    async def complete(self, body: Generation, client: Client, name: str) -> Response:
         arrived = time.perf_counter()
         self.check_name(body.model)
-        body.check()
+        body.check(self.source.tokenizer.chat_template)
+        sampling, origin = body.sampling(self._defaults), self._origin(body, client)
+        self.check_room(body.answers)
         demand, strict = body.demand(), body.strict_tools()
-        grammars = await self._compiler.compile([*filter(None, [demand]), *strict.values()])
+        demands, scope = [*filter(None, [demand]), *strict.values()], origin.cache_scope
+        grammars = await self._compiler.compile(demands, scope, body.answers if demand else 1)
         grammar = grammars.pop(0) if demand else None
         judges = dict(zip(strict, grammars, strict=True))
         try:
-            requests, tickets = await asyncio.to_thread(self._requests, body, route, grammar)
+            options = body, sampling, origin, grammar
+            requests, tickets = await asyncio.to_thread(self._requests, *options)
         except RequestError as error:
             error.field = body.prompt_field if error.field == "prompt" else error.field
             raise
         reply = Reply(body, requests, self.source, judges)
-        self.check_room()
+        self.check_room(body.answers)
         self._jobs.add(job := Job(name, arrived, requests, tickets, len(requests)))
         if body.stream:
             return StreamingResponse(self._events(job, reply), media_type="text/event-stream")
         async with aclosing(self._generate(job, math.inf)) as updates:
             async for _ in updates:
                 pass
-        return await asyncio.to_thread(lambda: JSONResponse(reply.whole()))
+        whole = await asyncio.to_thread(lambda: to_json(reply.whole()))
+        return Response(whole, media_type="application/json")
+
+    def _origin(self, body: Generation, client: Client) -> Origin:
+        def hashed(name: str | int | None) -> str | None:
+            return None if name in (None, "") else user_key(str(name))
+
+        scope = json.dumps([client.route, client.key, body.cache_salt]).encode()
+        return Origin(
+            route=client.route,
+            store=body.store,
+            user=hashed(body.user),
+            created=time.time(),
+            safety_identifier=hashed(body.safety_identifier),
+            cache_scope=hashlib.sha256(scope).hexdigest(),
+            known_route=client.route in self.known_routes,
+        )
 
     def _requests(
-        self, body: Generation, route: str, grammar: Grammar | None
+        self, body: Generation, sampling: Sampling, origin: Origin, grammar: Grammar | None
     ) -> tuple[list[Request], dict[Request, Ticket]]:
-        capture = self.capture if body.store and self.capture and self.capture.samples() else None
+        stored = body.store and sampling.max_tokens != 0
+        capture = self.capture if stored and self.capture and self.capture.samples() else None
+        route, context = origin.route, self.engine.context
         drafter, arm = (
             self.follower.pick(route, bool(capture)) if body.speculation else (None, None)
         )
-        sampling, origin = body.sampling(), Origin(route, body.store, body.user_key, time.time())
+        prompts, explicit = body.encode(self.source, context), body.token_limit is not None
+        samplings = bounded(sampling, [len(prompt) for prompt in prompts], context, explicit)
+        chat = isinstance(body, ChatCompletion)
+        options = {"origin": origin, "chat": chat, "grammar": grammar, "call": object()}
         requests, tickets = [], {}
-        for prompt in body.encode(self.source, self.engine.context):
+        for prompt, own in zip(prompts, samplings, strict=True):
             ticket = capture and capture.ticket(self.follower.champion(route), arm, len(prompt))
-            options = {
-                "origin": origin,
-                "chat": isinstance(body, ChatCompletion),
-                "grammar": grammar,
-            }
             record = ticket.record if ticket else ()
-            requests += (
-                own := self.engine.choices(prompt, sampling, drafter, record=record, **options)
-            )
+            choices = self.engine.choices(prompt, own, drafter, record=record, **options)
+            requests += choices
             if ticket:  # one trace per prompt: its other choices are no independent evidence
-                tickets[own[0]] = ticket
+                tickets[choices[0]] = ticket
         return requests, tickets
 
     async def _generate(self, job: Job, interval: float) -> AsyncGenerator[Update]:
@@ -177,15 +222,18 @@ class Endpoint:
             self.capture.offer(request, job.tickets[request])
 
     async def _events(self, job: Job, reply: Reply) -> AsyncIterator[str]:
+        def next_event(update: Update) -> str | None:
+            return _event(chunk) if (chunk := reply.chunk(*update)) else None
+
         try:
             async with aclosing(self._generate(job, self.config.serve.chunk_seconds)) as updates:
                 async for update in updates:
-                    if job.requests[0].sampling.prompt_logprobs is None:
-                        chunk = reply.chunk(*update)
-                    else:  # a long prompt's logprobs would hold up every other stream
-                        chunk = await asyncio.to_thread(reply.chunk, *update)
-                    if chunk:
-                        yield _event(chunk)
+                    if job.requests[0].sampling.logprobs is None:
+                        event = next_event(update)
+                    else:  # many logprobs at once would hold up every other stream
+                        event = await asyncio.to_thread(next_event, update)
+                    if event:
+                        yield event
         except (EngineFailed, RequestError) as error:
             status = 400 if isinstance(error, RequestError) else 500
             self.metrics.refused(status)

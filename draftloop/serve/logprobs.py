@@ -1,18 +1,25 @@
 """Logprobs in OpenAI's two shapes."""
 
 from collections.abc import Sequence
+from functools import cache
+from itertools import accumulate
 from typing import Any
 
 from draftloop.engine.request import Logprob
 from draftloop.models.source import Source
+from draftloop.models.text import TextStream
 
 _LOWEST = -9999.0  # JSON has no infinity
 
 
 def for_chat(entries: Sequence[Logprob], source: Source) -> dict[str, Any]:
+    @cache  # a long reply names the same tokens again and again
+    def spelled(token: int) -> tuple[str, list[int]]:
+        return _name(source, token), list(source.token_bytes(token))
+
     def described(token: int, logprob: float) -> dict[str, Any]:
-        raw = source.token_bytes(token)
-        return {"token": _name(raw), "logprob": max(_LOWEST, logprob), "bytes": list(raw)}
+        name, raw = spelled(token)
+        return {"token": name, "logprob": max(_LOWEST, logprob), "bytes": raw}
 
     content = [
         described(token, logprob) | {"top_logprobs": [described(*pair) for pair in top.items()]}
@@ -22,32 +29,40 @@ def for_chat(entries: Sequence[Logprob], source: Source) -> dict[str, Any]:
 
 
 def for_text(
-    entries: Sequence[Logprob], source: Source, offset: int, opening: int | None = None
+    entries: Sequence[Logprob], source: Source, offsets: list[int], opening: int | None = None
 ) -> dict[str, Any]:
     """`opening` is an echoed prompt's first token, which has no logprob."""
     unscored = [] if opening is None else [None]
     tokens = ([] if opening is None else [opening]) + [entry.token for entry in entries]
-    raws, offsets = [source.token_bytes(token) for token in tokens], []
-    for token, raw in zip(tokens, raws, strict=True):
-        offsets.append(offset)
-        if source.decode([token]) or raw.isspace():  # a special token adds no text
-            offset += sum(byte & 0xC0 != 0x80 for byte in raw)  # the characters that it begins
     tops = []
     for entry in entries:
         top: dict[str, float] = {}
         for token, logprob in (entry.top | {entry.token: entry.logprob}).items():
-            top.setdefault(_name(source.token_bytes(token)), max(_LOWEST, logprob))
+            top.setdefault(_name(source, token), max(_LOWEST, logprob))
         tops.append(top)
     return {
-        "tokens": [_name(raw) for raw in raws],
+        "tokens": [_name(source, token) for token in tokens],
         "token_logprobs": [*unscored, *(max(_LOWEST, entry.logprob) for entry in entries)],
         "top_logprobs": [*unscored, *tops],
         "text_offset": offsets,
     }
 
 
-def _name(raw: bytes) -> str:
+def prompt_offsets(prompt: str | list[int], source: Source, add_special_tokens: bool) -> list[int]:
+    """Where each token begins in the echoed prompt, which is where the one before it ends."""
+    if isinstance(prompt, str):
+        options = {"add_special_tokens": add_special_tokens, "return_offsets_mapping": True}
+        spans = source.tokenizer(prompt, verbose=False, **options)["offset_mapping"]
+        return list(accumulate((end for _, end in spans[:-1]), max, initial=0))
+    stream, offsets = TextStream(source.decode), []
+    for token in prompt:
+        offsets.append(stream.length)
+        stream.push([token])
+    return offsets
+
+
+def _name(source: Source, token: int) -> str:
     try:
-        return raw.decode()
+        return source.token_bytes(token).decode()
     except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in source.token_bytes(token))

@@ -113,7 +113,7 @@ class Metrics:
         if len(self._routes) < _MOST_ROUTES:
             self._routes.add(request.route)
         route = request.route if request.route in self._routes else "(other)"
-        amounts = request.steps, len(request.answer) - 1, request.drafted, accepted
+        amounts = request.steps, max(0, len(request.answer) - 1), request.drafted, accepted
         for counter, amount in zip(self._by_version, amounts, strict=True):
             counter(route, facts["drafter"], str(facts["version"] or "")).inc(amount)
 

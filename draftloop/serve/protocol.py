@@ -1,57 +1,23 @@
 """OpenAI's request and response shapes."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from draftloop.data.traffic import user_key
 from draftloop.engine.options import MOST_LOGPROBS, Sampling
 from draftloop.engine.request import Logprob
 from draftloop.errors import RequestError
 from draftloop.models.source import Source
 from draftloop.serve import limits, logprobs
 from draftloop.serve.body import Body
+from draftloop.serve.fields import Options
 from draftloop.serve.messages import Messages, Tools, encode_chat
 from draftloop.serve.structured import Demand, ResponseFormat, StructuredOutputs
-from draftloop.serve.tools import Call, CallReader, Function, call_of, tagged_call_of
+from draftloop.serve.tools import Call, Function, call_of, tagged_call_of
 
-# Options of OpenAI's and vLLM's that would change the answer and that we cannot honour, with the
-# values that ask for nothing. Any other value is refused. Options not known at all are ignored.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "echo": (False,),  # in a chat
-    "add_special_tokens": (False,),  # in a chat
-    "top_logprobs": (0,),  # in a text completion
-    "tools": ([],),  # in a text completion
-    "tool_choice": ("none", "auto"),  # in a text completion
-    "prompt_logprobs": (),  # `echo` gives them
-    "best_of": (1,),
-    "suffix": ("",),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "reasoning_effort": ("none",),
-    "verbosity": ("medium",),
-    "length_penalty": (1,),
-    "use_beam_search": (False,),
-    "include_stop_str_in_output": (False,),
-    "continue_final_message": (False,),
-    "add_generation_prompt": (True,),
-    "skip_special_tokens": (True,),
-    "spaces_between_special_tokens": (True,),
-    "return_tokens_as_token_ids": (False,),
-    "return_token_ids": (False,),
-    "return_token_strs": (False,),
-    "chat_template_kwargs": ({},),
-    **dict.fromkeys(("bad_words", "allowed_token_ids", "logits_processors", "documents"), ([],)),
-    **dict.fromkeys(("audio", "web_search_options", "chat_template", "prompt_embeds"), ()),
-    **dict.fromkeys(("guided_whitespace_pattern", "structural_tag"), ()),
-    **dict.fromkeys(
-        ("guided_grammar", "regex", "json_schema", "ebnf", "truncate_prompt_tokens"), ()
-    ),
-}
-
+_TEXT_TOKENS = 16  # OpenAI's default `max_tokens` for a text completion
 _LONGEST_ERROR = 1000  # characters: it may quote the request
 
 Texts = Annotated[list[str], Field(fail_fast=True)]
@@ -63,7 +29,7 @@ class Piece:
     """An answer, or the next part of a streamed one."""
 
     text: str
-    offset: int  # characters before it
+    offsets: list[int]  # where the token of each logprob begins in the answer
     logprobs: list[Logprob]
     calls: list[dict[str, Any]]  # of tools
     prompt_index: int
@@ -76,21 +42,13 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class Options(Body, extra="allow"):
-    model: str | None = None
-
-    def check(self) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
-                raise RequestError(f"{name}: this server does not support it.", name)
-
-
 class Generation(Options):
     """What both kinds of completion share."""
 
     max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
     temperature: float = Field(default=1.0, ge=0, le=2)
-    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, ge=0, le=1)
     top_k: int = Field(default=0, ge=-1)  # 0 and -1: no limit
     # `Sampling` has the limits on these.
     min_p: float = 0.0
@@ -101,9 +59,11 @@ class Generation(Options):
     logit_bias: dict[str, float] = Field(default={}, max_length=limits.BIASES, fail_fast=True)
     min_tokens: int = 0
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     stop: str | Texts = []
     stop_token_ids: Tokens = []
     n: int = 1
+    parallel_tool_calls: bool = True
 
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs()
@@ -116,6 +76,8 @@ class Generation(Options):
     speculation: bool = True
     store: bool = True
     user: str | int | None = None
+    safety_identifier: str | int | None = None
+    cache_salt: str | None = Field(default=None, min_length=1)
 
     prompt_field: ClassVar[str]
     id_prefix: ClassVar[str]
@@ -145,21 +107,30 @@ class Generation(Options):
         """For the tools that the model may call freely, but only with arguments that fit."""
         return {}
 
-    def call_reader(self, fits: Callable[[str, str], bool]) -> CallReader | None:
-        return None
+    def callable_tools(self) -> list[Function]:
+        return []
 
     @property
-    def user_key(self) -> str | None:
-        return None if self.user in (None, "") else user_key(str(self.user))
+    def answers(self) -> int:
+        return self.n
 
-    def sampling(self) -> Sampling:
-        shared = self.model_dump(
-            include={x.name for x in fields(Sampling)} & set(type(self).model_fields)
-        )
-        stop = [self.stop] if isinstance(self.stop, str) and self.stop else list(self.stop)
-        return Sampling.checked(shared | {"top_k": max(0, self.top_k), "stop": stop} | self.own())
+    @property
+    def token_limit(self) -> int | None:
+        """The longest answer, if the request states it."""
+        return self.max_completion_tokens or self.max_tokens
 
-    def own(self) -> dict[str, Any]:
+    def sampling(self, defaults: Mapping[str, Any]) -> Sampling:
+        """`defaults` are the model's own, for the options that the request leaves out."""
+        given = self.model_fields_set & set(type(self).model_fields)
+        stated = self.model_dump(include=given & {option.name for option in fields(Sampling)})
+        options = {"temperature": self.temperature, **defaults, **stated}
+        if self.token_limit is not None:
+            options["max_tokens"] = self.token_limit
+        options["top_k"] = max(0, options.get("top_k", 0))
+        options["stop"] = [self.stop] if isinstance(self.stop, str) and self.stop else [*self.stop]
+        return Sampling.checked(options | self.own(options))
+
+    def own(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """The sampling options that this kind spells in its own way."""
         raise NotImplementedError
 
@@ -176,30 +147,25 @@ class ChatCompletion(Generation):
     messages: Messages
     tools: Tools = []
     tool_choice: Literal["none", "auto", "required"] | Call = "auto"
-    parallel_tool_calls: bool = True
-    max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MOST_LOGPROBS)
 
     prompt_field = "messages"
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def own(self) -> dict[str, Any]:
+    def own(self, options: Mapping[str, Any]) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs: it needs logprobs to be true.", "top_logprobs")
-        return {
-            "max_tokens": self.max_completion_tokens or self.max_tokens,
-            "logprobs": self.top_logprobs if self.logprobs else None,
-        }
+        return {"logprobs": self.top_logprobs if self.logprobs else None}
 
-    def _callable(self) -> list[Function]:
+    def callable_tools(self) -> list[Function]:
         functions, choice = [tool.function for tool in self.tools], self.tool_choice
         if isinstance(choice, Call):
             return [function for function in functions if function.name == choice.function.name]
         return [] if choice == "none" else functions
 
     def demands(self) -> list[Demand]:
-        functions = self._callable()
+        functions = self.callable_tools()
         if self.tool_choice in ("none", "auto"):
             calls = f" | {tagged_call_of(functions)}" if functions else ""
             return [Demand(field, rule + calls) for field, rule in super().demands()]
@@ -207,17 +173,13 @@ class ChatCompletion(Generation):
             raise RequestError(
                 "tool_choice: it demands a tool that is not in tools.", "tool_choice"
             )
-        return [Demand("tools", call_of(functions))]  # a call is no content, so no format applies
+        # A call is no content, so `response_format` does not apply. Any other demand clashes.
+        others = [demand for demand in super().demands() if demand.field != "response_format"]
+        return [Demand("tools", call_of(functions)), *others]
 
     def strict_tools(self) -> dict[str, Demand]:
-        strict = [f for f in self._callable() if f.strict and self.tool_choice == "auto"]
+        strict = [f for f in self.callable_tools() if f.strict and self.tool_choice == "auto"]
         return {f.name: Demand("tools", f.rule()) for f in strict}
-
-    def call_reader(self, fits: Callable[[str, str], bool]) -> CallReader | None:
-        if not (names := [function.name for function in self._callable()]):
-            return None
-        most = None if self.parallel_tool_calls else 1
-        return CallReader(lambda name, arguments: name in names and fits(name, arguments), most)
 
     def encode(self, source: Source, context: int) -> list[list[int]]:
         return [encode_chat(self.messages, self.tools, source, context)]
@@ -239,16 +201,23 @@ class ChatCompletion(Generation):
 class Completion(Generation):
     prompt: str | Tokens | Texts | Annotated[list[Tokens], Field(fail_fast=True)]
     add_special_tokens: bool = True
-    max_tokens: int | None = Field(default=16, ge=1)
+    max_tokens: int | None = Field(default=None, ge=0)  # 0 only scores or echoes the prompt
     logprobs: int | Literal[False] = False  # 0 still asks for the chosen token's
     echo: bool = False
 
     prompt_field = "prompt"
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def own(self) -> dict[str, Any]:
+    def own(self, options: Mapping[str, Any]) -> dict[str, Any]:
         count = None if self.logprobs is False else self.logprobs
-        return {"logprobs": count, "prompt_logprobs": count if self.echo else None}
+        own = {"logprobs": count, "prompt_logprobs": count if self.echo else None}
+        if self.token_limit is None:
+            own["max_tokens"] = min(_TEXT_TOKENS, options.get("max_tokens", _TEXT_TOKENS))
+        return own
+
+    @property
+    def answers(self) -> int:
+        return self.n * len(self.prompts)
 
     @property
     def prompts(self) -> list[Any]:
@@ -258,51 +227,31 @@ class Completion(Generation):
 
     def encode(self, source: Source, context: int) -> list[list[int]]:
         prompts = self.prompts
-        if len(prompts) > limits.PROMPTS or len(prompts) * self.sampling().n > limits.SEQUENCES:
+        if len(prompts) > limits.PROMPTS or self.answers > limits.SEQUENCES:
             raise RequestError(
                 f"prompt: give at most {limits.PROMPTS} prompts, for {limits.SEQUENCES} answers.",
                 "prompt",
             )
         special = self.add_special_tokens
+        texts = (x if isinstance(x, str) else "" for x in prompts)
+        if self.echo and self.n * sum(map(len, texts)) > limits.ECHOED_CHARACTERS:
+            message = f"echo: n times the prompts exceeds {limits.ECHOED_CHARACTERS} characters."
+            raise RequestError(message, "echo")
         return [source.encode(x, special, context) if isinstance(x, str) else x for x in prompts]
 
     def content(self, piece: Piece, source: Source) -> dict[str, Any]:
         echoes, scores = self.echo and bool(piece.prompt), None
-        prompt = ""
+        given, prompt = self.prompts[piece.prompt_index], ""
         if echoes or self.logprobs is not False:
-            given = self.prompts[piece.prompt_index]
             prompt = given if isinstance(given, str) else source.decode(given)
+        offsets = [len(prompt) + offset for offset in piece.offsets]
         if self.logprobs is not False and echoes:
-            scores = logprobs.for_text(
-                piece.prompt_logprobs + piece.logprobs, source, 0, piece.prompt[0]
-            )
+            offsets = logprobs.prompt_offsets(given, source, self.add_special_tokens) + offsets
+            entries = piece.prompt_logprobs + piece.logprobs
+            scores = logprobs.for_text(entries, source, offsets, piece.prompt[0])
         elif self.logprobs is not False:
-            scores = logprobs.for_text(piece.logprobs, source, len(prompt) + piece.offset)
+            scores = logprobs.for_text(piece.logprobs, source, offsets)
         return {"text": prompt + piece.text if echoes else piece.text, "logprobs": scores}
-
-
-class Tokenize(Options):
-    prompt: str | None = None
-    add_special_tokens: bool = True
-    messages: Messages | None = None
-    tools: Tools = []
-
-    def encode(self, source: Source) -> list[int]:
-        if self.messages and self.prompt is None:
-            return encode_chat(self.messages, self.tools, source)
-        if self.prompt is None or self.messages:
-            raise RequestError("prompt: give either prompt or messages.", "prompt")
-        return source.encode(self.prompt, self.add_special_tokens)
-
-
-class Detokenize(Body):
-    model: str | None = None
-    tokens: Tokens
-
-    def decode(self, source: Source) -> str:
-        if not all(0 <= token < source.shape.vocab for token in self.tokens):
-            raise RequestError(f"tokens: ids must be from 0 to {source.shape.vocab - 1}.", "tokens")
-        return source.tokenizer.decode(self.tokens, clean_up_tokenization_spaces=False)
 
 
 def error_body(message: str, status: int, field: str | None = None) -> dict[str, Any]:

@@ -5,13 +5,13 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from draftloop.chat.tool_calls import MARKERS, CallReader, open_thinking
 from draftloop.engine.grammar import Grammar
 from draftloop.engine.request import AnswerText, Request
-from draftloop.errors import RequestError
 from draftloop.models.source import Source
-from draftloop.serve import limits
 from draftloop.serve.protocol import Generation, Piece
-from draftloop.serve.tools import CallReader
+
+_PROMPT_END = 16  # tokens, in which a template may have opened the thinking
 
 
 class Choice:
@@ -22,26 +22,28 @@ class Choice:
     ) -> None:
         self.request, self._prompt, self._calls = requests[index], prompt, calls
         self._first = requests[index - self.request.choice]  # it alone scores the prompt
-        self._text = AnswerText(self.request)
-        self.tokens = self._characters = 0  # sent so far
+        self._text = AnswerText(self.request, MARKERS if calls else ())
+        self._offsets: list[int] = []  # of the tokens that are yet to be sent
+        self.tokens = 0  # sent so far
 
     def advance(self, length: int, finished: bool) -> Piece | None:
         """What there is to send, now that the request's text has `length` tokens."""
         request, text = self.request, self._text.read(length, finished)
+        self._offsets += self._text.offsets
         text, calls = self._calls.push(text, finished) if self._calls else (text, [])
         if not (text or finished):
             return None
         tokens, opens = length - request.prompt_length, not self.tokens
         piece = Piece(
             text=text,
-            offset=self._characters,
+            offsets=self._offsets,
             logprobs=request.logprobs[self.tokens : tokens],
             calls=calls,
             prompt_index=self._prompt,
             prompt=request.text[: request.prompt_length] if opens else [],
             prompt_logprobs=self._first.prompt_logprobs if opens else [],
         )
-        self.tokens, self._characters = tokens, self._characters + len(text)
+        self.tokens, self._offsets = tokens, []
         return piece
 
 
@@ -54,18 +56,10 @@ class Reply:
         judges: Mapping[str, Grammar],
     ) -> None:
         """`judges` has a grammar for the arguments of each strict tool."""
-        listed, most = requests[0].sampling.prompt_logprobs, limits.ECHOED_LOGPROBS
-        if listed is not None and sum(r.prompt_length for r in requests) * (1 + listed) > most:
-            message = f"echo: n times the prompt's tokens times (logprobs + 1) exceeds {most}."
-            raise RequestError(message, "echo")
-
-        def fits(tool: str, arguments: str) -> bool:
-            return tool not in judges or judges[tool].accepts(arguments)
-
         self._body, self._requests, self._source = body, requests, source
         self._choices = [
-            Choice(index, requests, body.call_reader(fits), index // body.n)
-            for index in range(len(requests))
+            Choice(index, requests, self._call_reader(request, judges), index // body.n)
+            for index, request in enumerate(requests)
         ]
         self._head = {
             "id": f"{body.id_prefix}-{uuid.uuid4().hex}",
@@ -73,6 +67,18 @@ class Reply:
             "created": int(time.time()),
             "model": source.name,
         }
+
+    def _call_reader(self, request: Request, judges: Mapping[str, Grammar]) -> CallReader | None:
+        if not (names := {function.name for function in self._body.callable_tools()}):
+            return None
+
+        def valid(name: str, arguments: str) -> bool:
+            return name in names and (name not in judges or judges[name].accepts(arguments))
+
+        skips, ending = request.sampling.skip_special_tokens, request.text[-_PROMPT_END:]
+        hidden = MARKERS.intersection(self._source.special_tokens.values()) if skips else ()
+        thinking = None if request.grammar else open_thinking(self._source.tokenizer.decode(ending))
+        return CallReader(valid, None if self._body.parallel_tool_calls else 1, hidden, thinking)
 
     def whole(self) -> dict[str, Any]:
         choices = [

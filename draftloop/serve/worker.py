@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from draftloop.engine.engine import Engine
 from draftloop.engine.request import Request
+from draftloop.redaction import describe
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +118,7 @@ class Worker:
                 self._step()
         except Exception as error:
             log.exception("The engine failed.")
-            self._failure = failure = EngineFailed(f"The engine failed: {error}")
+            self._failure = failure = EngineFailed(f"The engine failed: {describe(error)}")
             _send([(listener, failure) for listener in self._listeners.values()])
 
     def _read_inbox(self) -> bool:

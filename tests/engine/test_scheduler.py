@@ -1,9 +1,15 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from draftloop.drafters.base import Origin
 from draftloop.engine import capacity
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
+from draftloop.engine.options import Sampling
+from draftloop.engine.prefixes import SharedPages
+from draftloop.engine.request import Request
+from draftloop.engine.scheduler import Scheduler
 from draftloop.errors import RequestError, UserError
 from tests import tiny
 
@@ -105,3 +111,92 @@ def test_the_pool_follows_the_free_memory_and_can_limit_the_context(target, monk
         engine_with(2**20).request(LONG, tiny.greedy(1), None)
     with pytest.raises(UserError, match="no room for KV"):
         engine_with(1000)
+
+
+def steps_until_finished(engine, request):
+    engine.add(request)
+    steps = 0
+    while not request.finish_reason:
+        engine.step()
+        steps += 1
+    return steps
+
+
+@pytest.mark.parametrize(
+    ("settings", "prompt", "options"),
+    [
+        ({"max_requests": 4}, [1], {"n": 8}),
+        ({"kv_gib": 12}, LONG[:40], {"n": 8}),
+        ({"prefill_rows": 8}, LONG * 2, {}),
+    ],
+    ids=["places", "pages", "prefill rows"],
+)
+def test_one_call_does_not_keep_a_short_request_waiting(target, settings, prompt, options):
+    settings = {k: tiny.gib(target, v) if k == "kv_gib" else v for k, v in settings.items()}
+    sampling = tiny.greedy(30, temperature=1, seed=1, **options)
+    engine = Engine(target, EngineConfig(**settings))
+    large = engine.choices(prompt, sampling, None, call="large")
+    for request in large:
+        engine.add(request)
+    for _ in range(12):
+        engine.step()
+    small = engine.request(
+        [7] * (4 if "prefill_rows" in settings else 60), tiny.greedy(2), None, call="small"
+    )
+    assert steps_until_finished(engine, small) == 2
+    list(engine.run([]))
+    alone = Engine(target, EngineConfig())
+    list(alone.run(expected := alone.choices(prompt, sampling, None)))
+    assert [request.text for request in large] == [request.text for request in expected]
+
+
+def test_a_prompt_that_waits_for_pages_is_overtaken_but_never_starved(target):
+    engine = Engine(target, EngineConfig(kv_gib=tiny.gib(target, 14)))
+    first, huge, small = (
+        engine.request(prompt, tiny.greedy(tokens), None, call=len(prompt))
+        for prompt, tokens in ((LONG[:40], 10), ([9] * 210, 1), ([3], 100))
+    )
+    for request in first, huge, small:
+        engine.add(request)
+    engine.step()
+    assert (len(small.answer), huge.started) == (1, None)
+    assert list(engine.run([])) == [first, huge, small]
+
+
+@given(st.data())
+def test_any_mix_of_calls_ends_and_frees_every_page(data):
+    pool = SharedPages(data.draw(st.integers(5, 14)), data.draw(st.sampled_from([0, 3, 14])))
+    scheduler = Scheduler(pool, 80, data.draw(st.integers(1, 5)), data.draw(st.integers(1, 50)))
+    sizes = st.tuples(st.integers(1, 50), st.integers(1, 30), st.integers(1, 5), st.integers(0, 1))
+    calls = data.draw(st.lists(sizes, min_size=1, max_size=6))
+    for step in range(20_000):
+        if calls and step % 3 == 0:
+            length, tokens, n, token = calls.pop()
+            for _ in range(n):
+                text, limit = [token] * length, length + tokens
+                scheduler.add(Request(text, Sampling(), None, limit, frozenset(), str, call=step))
+        work = scheduler.plan().work
+        assert len(scheduler.running) <= scheduler.max_requests
+        assert (
+            sum(len(rows) for r, rows in work.items() if not r.decoding) <= scheduler.prefill_rows
+        )
+        for request, rows in work.items():
+            assert len(request.pages) * 16 >= rows.stop
+            if rows.stop == len(request.text):
+                request.emit(step)
+            scheduler.advance(request, rows.stop)
+            if request.finish_reason:
+                scheduler.remove(request)
+        if not (calls or scheduler.running or scheduler.waiting):
+            break
+    assert (scheduler.running, scheduler.waiting, pool.free) == ([], [], pool.size)
+
+
+def test_a_request_that_is_forgotten_while_it_runs_leaves_no_prefix(target):
+    engine = Engine(target, EngineConfig(prefill_rows=40))
+    engine.add(request := engine.request(LONG, tiny.greedy(40), None, origin=Origin(user="ann")))
+    engine.step()
+    engine.forget(lambda origin: origin.user == "ann", [])
+    list(engine.run([]))
+    assert tiny.finish(engine, request.text, tiny.greedy(1)).reused == 0
+    assert engine.scheduler.pool.free == engine.scheduler.pool.size

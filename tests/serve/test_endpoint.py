@@ -121,7 +121,7 @@ def test_models_and_health(server):
         ({"messages": [{"role": "user", "content": "x" * 300}]}, "messages"),
         ({"temperature": "hot"}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),
-        ({"top_p": 0}, "top_p"),
+        ({"top_p": -0.1}, "top_p"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": 250}, "max_tokens"),
         ({"n": 0}, "n"),

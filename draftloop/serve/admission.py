@@ -1,0 +1,45 @@
+"""Whether a replica takes a request: the size of its reply, and the room in the queue."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from draftloop.engine.options import Sampling
+from draftloop.errors import RequestError
+from draftloop.serve import limits
+
+
+def queue_is_full(unfinished: Iterable[int], answers: int, capacity: int) -> bool:
+    """For a request of that many `answers`, given what each earlier one has `unfinished`.
+
+    A larger request counts only as much as the newcomer, so that it cannot shut small ones out.
+    """
+    return sum(min(count, answers) for count in unfinished) >= capacity
+
+
+def bounded(
+    sampling: Sampling, prompts: Sequence[int], context: int, explicit: bool
+) -> list[Sampling]:
+    """The options for each of the `prompts`, given by length, so that the reply fits in memory.
+
+    A `max_tokens` that the client gave (`explicit`) and that does not fit is refused. A default one
+    is lowered.
+    """
+    answers, read = len(prompts) * sampling.n, sum(prompts) * sampling.n
+    most, field, what = (limits.TOKENS - read) // answers, "n", f"{limits.TOKENS} tokens"
+    if sampling.logprobs is not None:
+        echoed = 0 if sampling.prompt_logprobs is None else read
+        scored = (limits.LOGPROBS // (1 + sampling.logprobs) - echoed) // answers
+        if scored < most:
+            most, what = scored, f"{limits.LOGPROBS} logprobs, alternatives included"
+            field = "echo" if echoed else "logprobs"
+    wanted = context if sampling.max_tokens is None else sampling.max_tokens
+    if most < (min(wanted, context) if explicit else 1):
+        advice = f"Lower n or {field}" if field == "logprobs" else "Lower n"
+        advice += f", or max_tokens to {most}." if most > 0 else ", or send less text."
+        raise RequestError(f"{field}: one request can have {what}. {advice}", field)
+    if explicit:
+        return [sampling] * len(prompts)
+    return [
+        replace(sampling, max_tokens=max(1, min(wanted, most, context - length)))
+        for length in prompts
+    ]
