@@ -1,17 +1,22 @@
 """What a release stored must open in every later one. Never edit a fixture: add the next."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 
+from draftloop.config import CaptureConfig
+from draftloop.data.policy import Policy, read_policy
+from draftloop.data.retention import Failures, Sweep
 from draftloop.data.traces import Trace, read_traces, split_key
-from draftloop.data.traffic import user_key
+from draftloop.data.traffic import Selection, user_key
 from draftloop.errors import UserError
+from draftloop.loop.taint import taint
 from draftloop.registry.checkpoint import load_drafter
-from draftloop.registry.lineage import read_sources
+from draftloop.registry.lineage import Lineages, read_sources
 from draftloop.registry.resolve import resolve_drafter
 from draftloop.registry.standing import Trial
 from draftloop.registry.versions import Version, find_routes
@@ -58,6 +63,22 @@ def test_a_rollout_and_a_lineage_of_format_1(route, checkpoint):
         Trial(2, None, 10.5),
     )
     assert read_sources(route, version) == {"a" * 32}
+
+
+def test_a_lineage_of_format_2(tmp_path):
+    shutil.copytree(FIXTURES / "lineage-2", tmp_path / "lineage")
+    records = Lineages(tmp_path)
+    assert [records.read(key).parent for key in ("first", "second")] == [None, "first"]
+    assert taint(records, Selection(0, 2e9, user_key("bob")), set()) == {"second"}
+    assert taint(records, Selection(0, 2e9, user_key("ann")), set()) == {"first", "second"}
+
+
+def test_a_policy_of_format_1_and_the_names_of_trace_files(tmp_path):
+    shutil.copytree(FIXTURES / "policy-1", tmp_path / "traffic")
+    assert read_policy(tmp_path, "acme--tiny") == Policy(30, 2, 0, ("default", "sql"))
+    sweep, folder = Sweep(tmp_path, CaptureConfig(), Failures()), Path("acme--tiny.sql")
+    assert sweep.deadline(folder, "f-1000-0123456789ab-86400s.parquet") == 1000 + 86400
+    assert sweep.deadline(folder, "f-1000-0123456789ab.parquet") == 1000 + 30 * 86400
 
 
 def test_traces_from_a_later_release_are_refused(tmp_path):

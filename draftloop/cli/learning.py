@@ -76,7 +76,9 @@ def print_retrained(result: "Retrained") -> None:
 def forget(
     target: o.Target = None,
     route: o.Route = None,
-    user: Annotated[str | None, Option(help="The `user` that the requests gave.")] = None,
+    user: Annotated[
+        str | None, Option(help="The `user` or `safety_identifier` that they gave.")
+    ] = None,
     before: Annotated[str | None, Option(help=_MOMENT)] = None,
     after: Annotated[str | None, Option(help=_MOMENT)] = None,
     everything: Annotated[bool, Option("--all", help="With no other choice: all of it.")] = False,
@@ -96,15 +98,16 @@ def forget(
     span = _moment("--after", after, 0.0), min(now, _moment("--before", before, now))
     from draftloop.data.traffic import Selection, user_key
     from draftloop.loop import forget as forgetting
-    from draftloop.registry.store import model_name, target_name
+    from draftloop.loop.retention import expire, folder_model
 
-    model = config.target and model_name(target_name(config.target), "").removesuffix(".")
+    model = config.target and folder_model(config.target)
     named = config.route if "route" in said else None
     result = forgetting.forget(config, Selection(*span, user and user_key(user), named, model))
+    expire(config)
     if as_json:
         print_json(result)
         return
-    print(f"Deleted {result.traces} traces, and their lessons.")
+    print(f"Deleted {result.traces} traces, and their training samples.")
     for entry in result.versions:
         aliases = f" ({', '.join(entry.aliases)})" if entry.aliases else ""
         print(

@@ -3,6 +3,7 @@
 import hashlib
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -69,13 +70,27 @@ def write_traces(path: Path, traces: Sequence[Trace]) -> None:
         pq.write_table(table, scratch, compression="zstd")
 
 
+def trace_format(path: Path) -> str | None:
+    """The format that a file states, or None if it is damaged."""
+    with suppress(DamagedTraces):
+        return _format(_table(path))
+    return None
+
+
 def read_traces(path: Path) -> list[Trace]:
-    content = pa.BufferReader(path.read_bytes())  # first, so that no outage passes for damage
-    try:
-        table = pq.ParquetFile(content).read()
-    except (pa.ArrowException, OSError) as error:
-        raise DamagedTraces(f"{path}: damaged traces ({error}). Delete the file.") from error
-    found = (table.schema.metadata or {}).get(_FORMAT_KEY, b"none").decode()
-    if found not in _READABLE:
+    table = _table(path)
+    if (found := _format(table)) not in _READABLE:
         raise UserError(f"{path}: trace format {found}, but this release reads up to {FORMAT}.")
     return [Trace(**row) for row in table.to_pylist()]
+
+
+def _table(path: Path) -> pa.Table:
+    content = pa.BufferReader(path.read_bytes())  # first, so that no outage passes for damage
+    try:
+        return pq.ParquetFile(content).read()
+    except (pa.ArrowException, OSError) as error:
+        raise DamagedTraces(f"{path}: damaged traces ({error}). Delete the file.") from error
+
+
+def _format(table: pa.Table) -> str:
+    return (table.schema.metadata or {}).get(_FORMAT_KEY, b"none").decode()

@@ -1,42 +1,56 @@
 """Captured traffic: a folder per target and route, and a file of traces per batch.
 
-A file is named `<fingerprint>-<first arrival>-<id>.parquet`, and never changes. Its lessons, a
-cache, lie beside it, unless it is in a bucket.
-Whoever adds or deletes a file holds the folder's lock.
+`traffic_files` has their names. Whoever writes a file holds the folder's lock.
 """
 
 import hashlib
 import json
 import logging
 import time
-import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
+from typing import Protocol
 
-from filelock import Timeout
 from safetensors import SafetensorError
 
+from draftloop import storage
 from draftloop.config import CaptureConfig
-from draftloop.data.lessons import trim_cache, write_lessons
+from draftloop.data import traffic_files as files
+from draftloop.data.lessons import write_lessons
+from draftloop.data.retention import Failures, Sweep
 from draftloop.data.traces import DamagedTraces, Trace, read_traces, split_key, write_traces
-from draftloop.drafters.base import Lesson, Origin
-from draftloop.files import in_bucket, make_folder, remove_partial_files, replacing
-from draftloop.storage import is_folder, listing, locked, sizes
+from draftloop.data.traffic_files import DAMAGED, DAY, SAMPLES, TRACES, lessons_file
+from draftloop.drafters.base import Lesson
+from draftloop.files import make_folder, replacing
 
 log = logging.getLogger(__name__)
 
-_DAY = 86400
 _PATIENCE = 5.0  # seconds that a replica waits for the lock, before it turns to other work
+_FORGET_PATIENCE = 300.0
+_RETRAIN_SECONDS = 3600  # a generous guess
 _READERS = 8
 _FORGOTTEN = "forgotten.json"
+_SELECTIONS_KEPT = 1000
 
 
 def user_key(user: str) -> str:
     """What a trace holds in place of a request's `user` or `safety_identifier`."""
     return hashlib.sha256(user.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+class Attributed(Protocol):
+    """A request's arrival and its sender, as a `Trace` and an `Origin` have them."""
+
+    @property
+    def created(self) -> float: ...
+    @property
+    def user(self) -> str | None: ...
+    @property
+    def safety_identifier(self) -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -50,10 +64,10 @@ class Selection:
     model: str | None = None  # a folder's name, without its route
 
     def covers(self, folder: Path) -> bool:
-        model, _, route = folder.name.rpartition(".")
+        model, route = files.model_and_route(folder.name)
         return self.route in (None, route) and self.model in (None, model)
 
-    def holds(self, trace: Trace | Origin) -> bool:
+    def holds(self, trace: Attributed) -> bool:
         identifiers = None, trace.user, trace.safety_identifier
         return self.after <= trace.created <= self.before and self.user in identifiers
 
@@ -74,6 +88,7 @@ class Entry:
     version: int | None
     length: int = 0  # with the prompt
     drafted_steps: int | None = None  # of its `steps`. None in traces of formats 1 and 2
+    senders: tuple[str, ...] = ()  # its `user` and `safety_identifier`, as hashes
 
 
 class Traffic:
@@ -83,24 +98,22 @@ class Traffic:
 
     @classmethod
     def all(cls, root: Path) -> list["Traffic"]:
-        folders = (path for path in listing(root / "traffic") if is_folder(path))
-        return [cls(root, path.name) for path in folders]
+        return [cls(root, folder.name) for folder in files.route_folders(root)]
 
     def lock(self, timeout: float = -1) -> AbstractContextManager[object]:
-        return locked(make_folder(self._root, "traffic", self.folder.name) / "lock", timeout)
+        folder = make_folder(self._root, "traffic", self.folder.name)
+        return storage.locked(folder / files.LOCK, timeout)
 
     def retraining(self, timeout: float) -> AbstractContextManager[object]:
         """The lock that a retrain holds."""
-        return locked(make_folder(self._root, "work", self.folder.name) / "retrain.lock", timeout)
-
-    @property
-    def empty(self) -> bool:
-        return not self._files()
+        folder = make_folder(self._root, "work", self.folder.name)
+        return storage.locked(folder / files.RETRAIN_LOCK, timeout)
 
     def newest_fingerprint(self) -> str | None:
         """That of the weights which the replicas ran last."""
-        files = self._files()
-        return max(files, key=_first_arrival).name.split("-")[0] if files else None
+        names = [name for name in storage.names(self.folder) if name.endswith(TRACES)]
+        newest = max(sorted(names), key=lambda name: files.first_arrival(name) or 0, default=None)
+        return newest and newest.partition("-")[0]
 
     def add(
         self,
@@ -108,70 +121,92 @@ class Traffic:
         traces: Sequence[Trace],
         lessons: Sequence[Lesson],
         taps: Sequence[int],
+        retention_seconds: float | None = None,
     ) -> None:
         """`lessons` are those of all the traces, or there are none."""
         with self.lock(_PATIENCE):
             barred = [s for s in forgotten(self._root) if s.covers(self.folder)]
             kept = [trace for trace in traces if not any(s.holds(trace) for s in barred)]
             if kept:
-                file = self._write(fingerprint, kept)
+                file = self._write(fingerprint, kept, retention_seconds)
                 if len(lessons) == len(kept) == len(traces):
                     with suppress(OSError, SafetensorError):  # they can be rebuilt
                         write_lessons(lessons_file(file, taps), lessons)
 
     def entries(self, fingerprint: str) -> list[Entry]:
         """Oldest first. A file never changes, so each is read once."""
-        files = listing(self.folder, f"{fingerprint}-*.parquet")
-        new = [file for file in files if not self._known.get(file)]
+        listed = storage.listing(self.folder, f"{fingerprint}-*{TRACES}")
+        new = [file for file in listed if file not in self._known]
         with ThreadPoolExecutor(_READERS) as readers:
             read = readers.map(lambda file: _summarise(file, self._read(file)), new)
             known = self._known | dict(zip(new, read, strict=True))
-        self._known = {file: known[file] for file in files}
+        self._known = {file: known[file] for file in listed}
         # A `forget` that was killed leaves a trace in both its old file and its new one.
         by_id = {entry.id: entry for file in self._known.values() for entry in file}
         return sorted(by_id.values(), key=lambda entry: entry.created)
 
     def traces(self) -> Iterator[Trace]:
         """Of every target's weights, in no order."""
-        return (trace for file in self._files() for trace in self._read(file))
+        listed = storage.listing(self.folder, f"*{TRACES}")
+        return (trace for file in listed for trace in self._read(file))
 
-    def forget(self, selection: Selection) -> list[str]:
-        """Returns the ids of what it deleted."""
-        deleted = []
-        with self.lock():
-            remove_partial_files(self.folder)
-            for file in self._files():
-                traces = self._read(file)
-                if gone := [str(trace.id) for trace in traces if selection.holds(trace)]:
-                    _delete_lessons(file)  # first, which also makes room on a full disk
-                    if kept := [trace for trace in traces if not selection.holds(trace)]:
-                        self._write(file.name.partition("-")[0], kept)
-                    _delete(file)
-                    deleted += gone
-            for damaged in listing(self.folder, "*.damaged"):  # nobody can tell whose text is in it
-                damaged.unlink()
-        return deleted
+    def forget(self, selection: Selection, deleted: set[str], failures: Failures) -> None:
+        """Adds to `deleted` the id of each trace that it deletes, and goes on after a failure."""
+        with self.lock(_FORGET_PATIENCE):
+            names = storage.names(self.folder)
+            samples: dict[str, list[str]] = {}
+            for name in names:
+                if name.endswith(SAMPLES):
+                    samples.setdefault(files.traces_of(name), []).append(name)
+            for name in names:
+                if name.endswith(TRACES) and (files.first_arrival(name) or 0) <= selection.before:
+                    with failures.noted(file := self.folder / name):
+                        deleted.update(self._forget_in(file, samples.get(name, []), selection))
+            # Nobody can tell whose text is in the rest.
+            names = storage.names(self.folder)
+            unfit = [name for name in names if name.endswith(DAMAGED) or files.is_partial(name)]
+            failures.delete(self.folder, unfit + files.orphans(names, names))
+
+    def _forget_in(self, file: Path, samples: list[str], selection: Selection) -> list[str]:
+        try:
+            traces = read_traces(file)
+        except FileNotFoundError:
+            return []
+        except DamagedTraces:
+            storage.delete(file)
+            return []
+        if gone := [str(trace.id) for trace in traces if selection.holds(trace)]:
+            for name in samples:  # first, which also makes room on a full disk
+                with suppress(OSError):  # as an orphan, it is tried again and reported
+                    storage.delete(self.folder / name)
+            kept = [trace for trace in traces if not selection.holds(trace)]
+            fingerprint, retention = file.name.partition("-")[0], files.stated_retention(file.name)
+            if kept:
+                self._write(fingerprint, kept, retention)
+            storage.delete(file)
+        return gone
 
     def trim(self, config: CaptureConfig) -> None:
-        """To the retention time and the size bounds, oldest first. Not under a retrain's feet."""
-        with suppress(Timeout), self.retraining(timeout=0), self.lock(_PATIENCE):
-            remove_partial_files(self.folder)
-            listed = sizes(self.folder)
-            files = [file for file in listed if file.suffix in (".parquet", ".damaged")]
-            room, oldest = config.traces_gib * 2**30, time.time() - config.retention_days * _DAY
-            for file in sorted(files, key=_first_arrival, reverse=True):
-                room -= listed[file]
-                if room < 0 or _first_arrival(file) < oldest:
-                    _delete(file)
-            if not in_bucket(self.folder):
-                trim_cache(self.folder, config.lessons_gib * 2**30)
+        """Apply retention to this route alone."""
+        failures = Failures()
+        Sweep(self._root, config, failures).run([self.folder])
+        failures.check()
 
-    def _files(self) -> list[Path]:
-        return listing(self.folder, "*.parquet")
+    def lasting(self, entries: Sequence[Entry], config: CaptureConfig) -> list[Entry]:
+        """The entries that retention will not delete under a retrain that starts now."""
+        sweep, now = Sweep(self._root, config, Failures()), time.time()
 
-    def _write(self, fingerprint: str, traces: Sequence[Trace]) -> Path:
-        first = int(min(trace.created for trace in traces))
-        file = self.folder / f"{fingerprint}-{first}-{uuid.uuid4().hex[:12]}.parquet"
+        @cache
+        def lasts(file: Path) -> bool:
+            deadline = sweep.deadline(self.folder, file.name)
+            lifetime = deadline - (files.first_arrival(file.name) or 0)
+            return deadline - now > min(_RETRAIN_SECONDS, lifetime / 10)
+
+        return [entry for entry in entries if lasts(entry.file)]
+
+    def _write(self, fingerprint: str, traces: Sequence[Trace], retention: float | None) -> Path:
+        first = min(trace.created for trace in traces)
+        file = self.folder / files.traces_name(fingerprint, first, retention)
         write_traces(file, traces)
         return file
 
@@ -181,58 +216,57 @@ class Traffic:
         except FileNotFoundError:  # trimmed or forgotten just now
             return []
         except DamagedTraces:
-            log.warning("%s is damaged. It is set aside, as *.damaged.", file)
-            _delete_lessons(file)
-            file.rename(file.with_suffix(".damaged"))
+            log.warning("%s is damaged. It is set aside, as *%s.", file, DAMAGED)
+            with suppress(OSError):  # under either name, `forget` and retention find it
+                file.rename(file.with_suffix(DAMAGED))
             return []
 
 
 def forget(root: Path, selection: Selection) -> set[str]:
-    """Returns the ids deleted. Replicas will also drop what they have yet to write."""
-    folders = [traffic for traffic in Traffic.all(root) if selection.covers(traffic.folder)]
-    deleted: set[str] = set()
+    """Returns the ids deleted, or raises `NotDeleted`."""
+    deleted, failures = set[str](), Failures()
+    delete_selected(root, selection, deleted, failures)
+    failures.check()
+    return deleted
+
+
+def delete_selected(
+    root: Path, selection: Selection, deleted: set[str], failures: Failures
+) -> None:
+    """Replicas will also drop what they remember of it, and what they have yet to write."""
+
+    def delete() -> None:
+        with failures.noted(root / "traffic"):
+            for traffic in Traffic.all(root):
+                if selection.covers(traffic.folder):
+                    with failures.noted(traffic.folder):
+                        traffic.forget(selection, deleted, failures)
+
     try:
         _bar(root, selection)
     except OSError:  # a full disk, on which deleting makes room
-        deleted.update(*(traffic.forget(selection) for traffic in folders))
-        _bar(root, selection)
-    folders = [traffic for traffic in Traffic.all(root) if selection.covers(traffic.folder)]
-    return deleted.union(*(traffic.forget(selection) for traffic in folders))
+        delete()
+        failures.found.clear()  # each is met again below
+        with failures.noted(root / "traffic" / _FORGOTTEN):
+            _bar(root, selection)
+    delete()
 
 
 def _bar(root: Path, selection: Selection) -> None:
     folder = make_folder(root, "traffic")
-    with locked(folder / "lock"), replacing(folder / _FORGOTTEN) as scratch:
-        recent = [s for s in forgotten(root) if s.before > time.time() - _DAY]
-        scratch.write_text(json.dumps([asdict(s) for s in (*recent, selection)]))
-
-
-def lessons_file(traces: Path, taps: Sequence[int]) -> Path:
-    return traces.with_name(f"{traces.stem}-{'_'.join(map(str, taps))}.safetensors")
+    with storage.locked(folder / files.LOCK), replacing(folder / _FORGOTTEN) as scratch:
+        asked = [*forgotten(root), selection]
+        recent = [s for s in asked[:-_SELECTIONS_KEPT] if s.before > time.time() - DAY]
+        scratch.write_text(json.dumps([asdict(s) for s in recent + asked[-_SELECTIONS_KEPT:]]))
 
 
 def forgotten(root: Path) -> list[Selection]:
-    """What `forget` has been asked for, within the last day at least."""
+    """What `forget` has been asked for: the last day's, and the last thousand."""
     path = root / "traffic" / _FORGOTTEN
     try:
         return [Selection(**fields) for fields in json.loads(path.read_text())]
-    except FileNotFoundError:
+    except (FileNotFoundError, json.JSONDecodeError):  # a power cut, which no replica outlives
         return []
-
-
-def _first_arrival(file: Path) -> float:
-    parts = file.name.split("-")
-    return float(parts[1]) if parts[1:] and parts[1].isdecimal() else file.stat().st_mtime
-
-
-def _delete_lessons(file: Path) -> None:
-    for path in () if in_bucket(file) else file.parent.glob(f"{file.stem}-*.safetensors"):
-        path.unlink(missing_ok=True)
-
-
-def _delete(file: Path) -> None:
-    _delete_lessons(file)
-    file.unlink(missing_ok=True)
 
 
 def _summarise(file: Path, traces: list[Trace]) -> list[Entry]:
@@ -250,6 +284,7 @@ def _summarise(file: Path, traces: list[Trace]) -> list[Entry]:
             version=trace.drafter_version,
             length=len(trace.text),
             drafted_steps=trace.drafted_steps,
+            senders=tuple(filter(None, (trace.user, trace.safety_identifier))),
         )
         for row, trace in enumerate(traces)
         if trace.accepted  # an answer of one token leaves nothing to draft

@@ -52,7 +52,7 @@ class Recycle(Drafter):
 
     def remember(self, origin: Origin, answer: list[int], state: State | None) -> None:
         if state is not None:
-            self._write(self.remembered.write(origin.route), state.table)
+            self._write(self.remembered.write(origin.route, origin.known_route), state.table)
 
     def forget(self, selected: Callable[[Origin], bool]) -> None:
         for table in self.remembered.routes.values():

@@ -11,21 +11,27 @@ _MOST_ROUTES = 64
 
 
 class ByRoute(Generic[T]):
-    """Beyond `_MOST_ROUTES`, the route that was written to longest ago is dropped."""
+    """Known routes are always kept. Of the others, which anyone can make up, `_MOST_ROUTES` are.
+
+    The one that was written to longest ago is dropped first.
+    """
 
     def __init__(self, new: Callable[[], T]) -> None:
         self._new, self._empty = new, new()
-        self.routes: OrderedDict[str, T] = OrderedDict()
+        self.routes: dict[str, T] = {}
+        self._unknown: OrderedDict[str, None] = OrderedDict()
 
     def read(self, route: str) -> T:
         return self.routes.get(route, self._empty)
 
-    def write(self, route: str) -> T:
+    def write(self, route: str, known: bool = False) -> T:
         if route not in self.routes:
             self.routes[route] = self._new()
-        self.routes.move_to_end(route)
-        if len(self.routes) > _MOST_ROUTES:
-            self.routes.popitem(last=False)
+        self._unknown.pop(route, None)
+        if not known and route != "default":
+            self._unknown[route] = None
+        if len(self._unknown) > _MOST_ROUTES:
+            del self.routes[self._unknown.popitem(last=False)[0]]
         return self.routes[route]
 
 

@@ -65,15 +65,17 @@ class Suffix(Lookup):
         self.remembered = ByRoute(lambda: [Shelf(), Shelf()])  # the older half, and the newer
 
     def remember(self, origin: Origin, answer: list[int], state: State | None) -> None:
-        shelves, half = self.remembered.write(origin.route), self.config.max_tokens // 2
+        shelves = self.remembered.write(origin.route, origin.known_route)
+        half = self.config.max_tokens // 2
         if len(shelves[1].tokens) + len(answer) > half:
             shelves[:] = shelves[1], Shelf()
         shelves[1].add(origin, answer[:half])
 
     def forget(self, selected: Callable[[Origin], bool]) -> None:
         for shelves in self.remembered.routes.values():
-            if any(selected(origin) for shelf in shelves for origin, _ in shelf.answers):
-                shelves[:] = [shelf.without(selected) for shelf in shelves]
+            for at, shelf in enumerate(shelves):
+                if any(selected(origin) for origin, _ in shelf.answers):
+                    shelves[at] = shelf.without(selected)
 
     def shares(self, text: np.ndarray, origin: Origin) -> dict[int, float]:
         longest = self.config.longest_match

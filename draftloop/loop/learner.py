@@ -12,8 +12,9 @@ from draftloop import storage
 from draftloop.config import Config
 from draftloop.data.traffic import Entry, Traffic
 from draftloop.delegation import delegate, delegates
-from draftloop.loop import steward
+from draftloop.loop import steward, succession
 from draftloop.loop.curriculum import due
+from draftloop.loop.retention import expire, sweep, sweep_seconds
 from draftloop.loop.retrain import Retrained, Retrainer
 from draftloop.models.target import Target
 from draftloop.notices import Notices
@@ -33,6 +34,7 @@ def retrain(config: Config, trigger: str = "command") -> Retrained:
     """One cycle now, whatever the triggers say, after any rollout move that is due."""
     drafter_kind(config.training)
     storage.check(config)
+    expire(config, authority=True)
     student = Student(config, *open_target(config))
     student.roll_out()
     result, deadline = (
@@ -79,12 +81,15 @@ class Student:
     def roll_out(self) -> None:
         entries = self._traffic.entries(self.fingerprint)
         self._advance(entries)
-        steward.chart(self.route, entries)
+        # A made-up route must leave nothing behind, not even a chart.
+        if self.route.route in ("default", self._config.route) or self.route.all_facts():
+            steward.chart(self.route, entries)
 
     def _advance(self, entries: Sequence[Entry]) -> None:
         served = (
             self.fingerprint if self._traffic.newest_fingerprint() == self.fingerprint else None
         )
+        succession.advance(self.route, self._config.learn.approval)
         steward.advance(self.route, entries, served, self._config.learn)
 
     def retrain(self, trigger: str, elsewhere: bool = False) -> Retrained:
@@ -92,7 +97,7 @@ class Student:
         rate = recipe.rate_for(self._retrainer.target.shape.hidden)
         gentler = replace(recipe, learning_rate=rate / 4**self._divergences)
         self._retrainer.config = replace(self._config, training=gentler)
-        self._trim()
+        succession.advance(self.route, self._config.learn.approval)
         try:
             if elsewhere:
                 result = delegate(self._retrainer.config, "retrain", _cycle, trigger)
@@ -106,12 +111,9 @@ class Student:
             log.info("Version %d of %s: %s.", result.version, self.route, result.decision)
             self._advance(self._retrainer.entries())
             steward.prune(self.route, self._config.learn.keep_versions)
-            self._trim()
+            expire(self._config, authority=True)  # it has rebuilt samples
+            result = replace(result, champion=self.route.champion() == result.version)
         return result
-
-    def _trim(self) -> None:
-        if self._traffic.folder.exists():
-            self._traffic.trim(self._config.capture)
 
     @property
     def resting(self) -> bool:
@@ -138,12 +140,22 @@ class Student:
         settings, standing = self._config.learn, self.route.standing()
         if standing.challenger or standing.pinned:
             return None
-        cursors = (float(facts.get("data_until", 0)) for facts in self.route.all_facts().values())
-        tried = max(cursors, default=0.0)
+        if succession.needs_successor(self.route):
+            return "forget"
+        tried = self._tried_until()
         fresh = [entry for entry in self._retrainer.entries() if entry.created > tried]
         waited = time.time() - (tried or self._started)
         cheap = due(fresh, waited, False, settings)
         return cheap or due(fresh, waited, self._fallen(standing.champion, fresh), settings)
+
+    def _tried_until(self) -> float:
+        """Up to when the last retrain learned. One that was then dropped as tainted is redone."""
+        facts = self.route.all_facts()
+        for version in sorted(facts, key=lambda v: -float(facts[v].get("data_until", 0))):
+            dropped = facts[version].get("stage") == "dropped"
+            if not (dropped and succession.Place(self.route, version).tainted):
+                return float(facts[version].get("data_until", 0))
+        return 0.0
 
     def _fallen(self, champion: int | None, fresh: Sequence[Entry]) -> bool:
         """By replay, since served tokens per step also fall when the load rises."""
@@ -173,9 +185,12 @@ class Learner:
         self._closed, self._enrolling = threading.Event(), threading.Lock()
 
     def start(self) -> None:
-        """Two threads, so that a rollout does not wait for a retrain."""
+        """On threads of their own, so that no rollout and no retention waits for a retrain."""
         threading.Thread(target=self._repeat, args=(self.roll_out,), daemon=True).start()
         threading.Thread(target=self._train_humbly, daemon=True).start()
+        threading.Thread(
+            target=_sweep_until, args=(self._config, self._closed), daemon=True
+        ).start()
 
     def close(self) -> None:
         self._closed.set()
@@ -193,7 +208,10 @@ class Learner:
 
     def _enrolled(self) -> list[Student]:
         with self._enrolling, self.notices.survived("Listing the routes"):
-            for traffic in Traffic.all(self._route.store.root):
+            folders = Traffic.all(self._route.store.root)
+            stored = {traffic.folder.name for traffic in folders}
+            self._students = {k: x for k, x in self._students.items() if x.route.name in stored}
+            for traffic in folders:
                 name = traffic.folder.name.rpartition(".")[2]
                 ours = traffic.folder.name == model_name(self._route.target, name)
                 if ours:
@@ -229,6 +247,7 @@ def retrain_every(config: Config, seconds: float, report: Callable[[Retrained], 
     drafter_kind(config.training)
     storage.check(config)
     notices, student = Notices(), Student(config, *open_target(config))
+    threading.Thread(target=_sweep_until, args=(config, threading.Event()), daemon=True).start()
     while True:
         next_one = time.monotonic() + seconds
         with notices.survived("Retraining"):
@@ -241,6 +260,15 @@ def retrain_every(config: Config, seconds: float, report: Callable[[Retrained], 
             time.sleep(min(left, config.learn.poll_seconds))
             with notices.survived("The rollout"):
                 student.roll_out()
+
+
+def _sweep_until(config: Config, closed: threading.Event) -> None:
+    """There may be no replica to do it, at least on this node."""
+    notices = Notices()
+    while not closed.is_set():
+        with notices.survived("Retention"):
+            sweep(config)
+        closed.wait(sweep_seconds(config))
 
 
 def lower_priority() -> None:

@@ -5,7 +5,8 @@ Nothing in the registry changes before the last step, so a cycle can be killed a
 
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -13,31 +14,34 @@ from pathlib import Path
 
 from filelock import Timeout
 
+from draftloop import storage
 from draftloop.config import Config
 from draftloop.data.activity import Courtesy
 from draftloop.data.lessons import Lessons, holds_lessons, write_lessons
 from draftloop.data.recorder import reread
+from draftloop.data.retention import RETRAIN_GIB
 from draftloop.data.traces import read_traces
-from draftloop.data.traffic import Entry, Traffic, lessons_file
+from draftloop.data.traffic import Entry, Traffic
+from draftloop.data.traffic_files import RETRAIN_LOCK, lessons_file, retrain_folder
 from draftloop.drafters.base import Drafter
 from draftloop.drafters.kinds import KINDS
 from draftloop.engine.engine import Engine
 from draftloop.engine.replay import Acceptance, replay, tokens_per_step
 from draftloop.errors import UserError
+from draftloop.files import make_folder, private_folder
 from draftloop.loop.curriculum import Curriculum, plan
 from draftloop.loop.gate import Decision, Scores, prove
 from draftloop.loop.score import scoring_budget
 from draftloop.loop.steward import GATED
+from draftloop.loop.succession import SUCCESSOR, Place, champions, clean_versions
+from draftloop.loop.taint import ensure_record, sources
 from draftloop.models.target import Target
 from draftloop.registry.checkpoint import load_drafter, save_drafter
-from draftloop.registry.lineage import read_sources, write_sources
+from draftloop.registry.lineage import Lineage, Lineages
 from draftloop.registry.resolve import FALLBACK, usable_version
 from draftloop.registry.runs import Run, close_abandoned_run, open_run
 from draftloop.registry.versions import Route
-from draftloop.storage import lock_lingers
 from draftloop.train.trainer import Trainer, first_taps
-
-_LEAST_GIB = 4  # of lessons that one retrain may use, even where few are kept
 
 
 @dataclass(frozen=True)
@@ -52,12 +56,21 @@ class Retrained:
     champion: bool = False  # by the end of any wait for its trial
 
 
+@dataclass(frozen=True)
+class Footing:
+    """What a retrain starts from, and what the result must beat. None is no trained drafter."""
+
+    start: tuple[Place, Drafter] | None
+    rival: tuple[Place, Drafter] | None
+    replaces: Place | None = None  # the tainted version that serves the route
+
+
 class Retrainer:
     def __init__(self, config: Config, target: Target, route: Route) -> None:
         self.config, self.target, self.route = config, target, route
         self.traffic = Traffic(route.store.root, route.name)
-        self._folder = config.home / "work" / route.name / "retrain"
-        self._marker = route.store.root / "work" / route.name / "retrain" / "run_id"
+        self._folder = retrain_folder(config.home, route.name)
+        self._marker = route.store.root / "work" / route.name / "retrain_run"
         self._courtesy = Courtesy(config.home)
 
     def entries(self) -> list[Entry]:
@@ -70,10 +83,14 @@ class Retrainer:
                 return self._waiting("the champion is pinned")
             if standing.challenger:
                 return self._waiting(f"version {standing.challenger} is still the challenger")
-            facts = self.route.facts(standing.champion) if standing.champion else {}
+            served = next(champions(self.route), None)
+            tainted = served is not None and served.tainted
+            # A tainted champion's successor has yet to learn what that one did.
+            facts = self.route.facts(standing.champion) if standing.champion and not tainted else {}
             since, token_bytes = float(facts.get("data_until", 0)), 8 * self.target.shape.hidden
-            most_tokens = max(_LEAST_GIB, self.config.capture.lessons_gib) * 2**30 / token_bytes
-            curriculum = plan(self.entries(), since, settings, most_tokens)
+            most_tokens = max(RETRAIN_GIB, self.config.capture.lessons_gib) * 2**30 / token_bytes
+            entries = self.traffic.lasting(self.entries(), self.config.capture)
+            curriculum = plan(entries, since, settings, most_tokens)
             if not curriculum.new or len(curriculum.recent) < settings.least_answers:
                 return self._waiting(
                     f"of the new requests, {len(curriculum.new)} are for training and "
@@ -82,48 +99,63 @@ class Retrainer:
             return self._attempt(curriculum, standing.champion, trigger)
 
     def _attempt(self, curriculum: Curriculum, champion: int | None, trigger: str) -> Retrained:
-        home, start = self._incumbent(champion)
-        parent = None if start is None else start.version
+        footing = self._footing()
+        parent, start = footing.start or (None, None)
+        ancestor = ensure_record(*parent, parent.route.facts(parent.version)) if parent else None
+        rival_place, rival = footing.rival or (None, None)
+        own_rival = rival_place.version if rival_place and rival_place.route is self.route else None
         facts: dict[str, object] = {
-            "parent": parent,
-            "parent_route": parent and home.route,
-            "compared_with": champion,
+            "parent": parent and parent.version,
+            "parent_route": parent and parent.route.route,
+            "compared_with": own_rival if footing.replaces else champion,
             "target_fingerprint": self.target.source.fingerprint,
             "trigger": trigger,
             "data": f"{len(curriculum.new)} new and {len(curriculum.replay)} older requests",
             "data_until": curriculum.until,
         }
+        if footing.replaces:
+            facts |= {"replaces": footing.replaces, "fallback": own_rival}
         settings = {f"learn.{key}": value for key, value in asdict(self.config.learn).items()}
         with open_run(self.route, "retrain", facts | settings, self._marker) as run:
             checkpoint = self._train(start, curriculum, run)
             candidate = load_drafter(checkpoint, self.target)
             ours = self._scores(candidate, curriculum)
-            theirs = self._scores(start or KINDS[FALLBACK](self.target), curriculum)
+            theirs = self._scores(rival or KINDS[FALLBACK](self.target), curriculum)
             decision = prove(ours, theirs, self.config.learn)
             speed = tokens_per_step(ours.recent)
             run.log(
                 {"tokens_per_step": speed, "rival_tokens_per_step": tokens_per_step(theirs.recent)}
             )
             facts |= {"kind": candidate.kind, "tokens_per_step": speed, "decision": decision}
-            inherited = set() if parent is None else read_sources(home, parent)
-            version = self._register(checkpoint, run, facts, decision, curriculum, inherited)
+            passed = SUCCESSOR if footing.replaces else GATED
+            facts["stage"] = passed if decision.passed else decision.outcome
+            facts["lineage"] = self._record_lineage(curriculum, ancestor)
+            version = self.route.register(checkpoint, run.id, facts)
         return Retrained(
             self.route.target,
             self.route.route,
             str(decision),
             version,
-            parent,
+            parent.version if parent else None,
             speed,
-            decision.passed,
+            decision.passed and not footing.replaces,
         )
 
-    def _incumbent(self, champion: int | None) -> tuple[Route, Drafter | None]:
-        """The trained drafter that the route is served by, if any, and whose it is."""
-        default = self.route.sibling("default")
-        for route, version in (self.route, champion), (default, default.champion()):
-            if version and (drafter := usable_version(version, self.target, route)) is not None:
-                return route, drafter
-        return self.route, None
+    def _footing(self) -> Footing:
+        """The trained drafter that serves the route, unless it learned from forgotten text."""
+        served = self._first_usable(champions(self.route))
+        replaces = next(champions(self.route), None)
+        if not any(place and place.tainted for place in (replaces, served and served[0])):
+            return Footing(served, served)
+        start = self._first_usable(clean_versions(self.route))
+        rival = self._first_usable(clean_versions(self.route, once_champions=True))
+        return Footing(start, rival, replaces)
+
+    def _first_usable(self, places: Iterable[Place]) -> tuple[Place, Drafter] | None:
+        for place in places:
+            if (drafter := usable_version(place.version, self.target, place.route)) is not None:
+                return place, drafter
+        return None
 
     def _train(self, start: Drafter | None, curriculum: Curriculum, run: Run) -> Path:
         taps = self._taps(start)
@@ -135,7 +167,7 @@ class Retrainer:
             if trainer.step % 10 == 1 or trainer.step == trainer.steps:
                 run.log(metrics, trainer.step)
             self._courtesy.give_way()
-        save_drafter(trainer.drafter, self._folder / "drafter")
+        save_drafter(trainer.drafter, private_folder(self._folder / "drafter"))
         return self._folder / "drafter"
 
     def _scores(self, drafter: Drafter, curriculum: Curriculum) -> Scores:
@@ -188,24 +220,18 @@ class Retrainer:
         """Only for lessons that the replicas did not hand over, or that the cache has dropped."""
         return Engine(self.target, replace(self.config.engine, max_requests=1, prefix_gib=0))
 
-    def _register(
-        self,
-        checkpoint: Path,
-        run: Run,
-        facts: dict[str, object],
-        decision: Decision,
-        curriculum: Curriculum,
-        inherited: set[str],
-    ) -> int:
-        used = {entry.id for entry in curriculum.training}
-        with self.traffic.lock():  # `forget` either comes first, or finds this version
-            if not used <= {entry.id for entry in self.entries()}:
+    def _record_lineage(self, curriculum: Curriculum, ancestor: str | None) -> str:
+        """Returns the record's key. A `forget` either comes first, or finds the record."""
+        records, key = Lineages(self.route.store.root), uuid.uuid4().hex
+        traces = sources(key, curriculum.training)
+        with records.lock():
+            kept = {entry.id for entry in self.entries()}
+            if not traces.keys() <= kept or (ancestor and records.tainted(ancestor)):
                 raise UserError(
-                    "Some of its traces were deleted during training, so it is discarded."
+                    "Some of what it learned from was deleted during training, so it is discarded."
                 )
-            write_sources(self.route, run.id, used | inherited)
-            stage = GATED if decision.passed else decision.outcome
-            return self.route.register(checkpoint, run.id, facts | {"stage": stage})
+            records.write(key, Lineage(self.route.name, curriculum.until, ancestor, traces))
+        return key
 
     def _waiting(self, reason: str) -> Retrained:
         return Retrained(self.route.target, self.route.route, str(Decision("waiting", reason)))
@@ -213,11 +239,15 @@ class Retrainer:
     @contextmanager
     def _workspace(self) -> Iterator[None]:
         with ExitStack() as held:
-            try:  # a replica takes it for a moment, to trim
-                held.enter_context(self.traffic.retraining(1 + lock_lingers(self._marker)))
+            try:  # retention takes these for a moment, to see whether a retrain is running
+                held.enter_context(self.traffic.retraining(1 + storage.lock_lingers(self._marker)))
+                if self.route.store.shared:  # the folder is on this node, and so is its lock
+                    work = make_folder(self.config.home, "work", self.route.name)
+                    held.enter_context(storage.locked(work / RETRAIN_LOCK, 5))
             except Timeout:
                 raise UserError(f"Another retrain is running for {self.route}.") from None
             close_abandoned_run(self.route.store, self._marker)
+            storage.delete_folder(self._folder)  # a killed retrain's
             held.callback(shutil.rmtree, self._folder, ignore_errors=True)
             held.callback(self._marker.unlink, missing_ok=True)
             yield

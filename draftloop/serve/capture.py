@@ -6,8 +6,9 @@ import random
 import threading
 import time
 import uuid
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from numbers import Real
 from typing import NamedTuple
@@ -15,22 +16,28 @@ from typing import NamedTuple
 from draftloop import storage
 from draftloop.config import Config
 from draftloop.data.activity import Heartbeat
+from draftloop.data.policy import Policy, read_policy, write_policy
 from draftloop.data.recorder import lesson_of, recorded_boundaries
+from draftloop.data.retention import evict_routes
 from draftloop.data.traces import Trace
 from draftloop.data.traffic import Traffic
+from draftloop.data.traffic_files import DAY, model_and_route, route_folders
 from draftloop.drafters.base import Drafter, Lesson
 from draftloop.engine.engine import Engine
 from draftloop.engine.request import Request
+from draftloop.loop.retention import folder_model
 from draftloop.notices import Notices, log
-from draftloop.registry.store import model_name
+from draftloop.serve.known_routes import configured_routes
 from draftloop.serve.threads import apart
 from draftloop.train.trainer import first_taps
 
 _BATCH = 32
+# Routes that are not known get half of each of these two, between them.
 _MOST_TRACES = 4096  # unwritten, as on a full disk. Beyond these, new ones are dropped
 _MOST_LESSON_BYTES = 256 << 20  # unwritten. Beyond these, lessons are left to be rebuilt
-_MOST_ROUTES = 64
-_TRIM_SECONDS = 60
+_MOST_ROUTES = 64  # with stored traffic, apart from the known ones
+
+Key = tuple[str, tuple[int, ...]]  # of a batch: its route, and its lessons' taps
 
 
 @dataclass(frozen=True)
@@ -52,18 +59,27 @@ class Captured(NamedTuple):
 
 
 class Capture:
-    def __init__(self, config: Config, engine: Engine, on_drop: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        engine: Engine,
+        on_drop: Callable[[int], None],
+        known: Collection[str] = (),
+    ) -> None:
+        """`known` has the routes whose traffic no other's may displace. It can change."""
+        self._known = known or configured_routes(config)
         self._warned: set[str] = set()
         self._on_drop = on_drop
         self.notices = Notices()
         self._home, self._settings, self._engine = config.home, config.capture, engine
-        self._root, self._routes = storage.root(config), set[str]()  # known to have traffic
+        self._root, self._recorded = storage.root(config), False
         self._keeps_lessons = config.capture.lessons_gib > 0 and not config.storage.uri
         self._first_taps = first_taps(config.training, engine.target)
         source = engine.target.source
-        self._fingerprint, self._target = source.fingerprint, source.name
+        self._fingerprint, self._model = source.fingerprint, folder_model(source.name)
         self._inbox: queue.Queue[tuple[Request, Ticket]] = queue.Queue(_MOST_TRACES)
-        self._batches: dict[tuple[str, tuple[int, ...]], list[Captured]] = defaultdict(list)
+        self._batches: dict[Key, list[Captured]] = defaultdict(list)
+        self._unwritten = self._lesson_bytes = 0  # in the batches
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="capture", daemon=True)
         self._thread.start()
@@ -84,10 +100,10 @@ class Capture:
 
     def offer(self, request: Request, ticket: Ticket) -> None:
         if request.finish_reason in ("stop", "length"):
-            try:
-                self._inbox.put_nowait((request, ticket))
-            except queue.Full:
-                self._drop(1, "they come faster than they are written")
+            with suppress(queue.Full):
+                if self._inbox.qsize() < _MOST_TRACES * self._share(request.route):
+                    return self._inbox.put_nowait((request, ticket))
+            self._drop(1, "they come faster than they are written")
 
     def close(self) -> None:
         """Writes what is left."""
@@ -95,35 +111,37 @@ class Capture:
         self._thread.join()
 
     def _run(self) -> None:
-        heartbeat, flushed, trimmed = Heartbeat(self._home), time.monotonic(), -float("inf")
-        closing = False
+        heartbeat, flushed, closing = Heartbeat(self._home), time.monotonic(), False
+        with self.notices.survived("Listing the routes"):
+            self._record_policy()
         while not closing:
             closing, now = self._closed.wait(0.25), time.monotonic()
             if self._engine.busy:
                 heartbeat.beat()
-            while not self._inbox.empty():
+            for _ in range(self._inbox.qsize()):  # no more, or a flood would put off the writing
                 with self.notices.survived("Capturing"):
                     self._take(*self._inbox.get())
             if overdue := closing or now - flushed >= self._settings.flush_seconds:
                 flushed = now
-            for key, batch in list(self._batches.items()):
-                if overdue or (len(batch) >= _BATCH and not self.notices.faults):
-                    with self.notices.survived(f"Writing traces of route {key[0]}"):
-                        self._write(*key)
-            if now - trimmed >= _TRIM_SECONDS:
-                trimmed = now
-                self._routes.clear()
-                with self.notices.survived("Trimming traces"):
-                    for traffic in self._folders():
-                        traffic.trim(self._settings)
+            least = 1 if overdue else float("inf") if self.notices.faults else _BATCH
+            if due := [key for key, batch in self._batches.items() if len(batch) >= least]:
+                self._flush(due)
+            elif overdue and "Listing the routes" in self.notices.faults:
+                self._flush([])
+            if overdue:
+                self._drop_expired()
+
+    def _share(self, route: str) -> float:
+        """How full the queues may be, for a request on this route to join them."""
+        return 1.0 if route in self._known else 0.5
 
     def _take(self, request: Request, ticket: Ticket) -> None:
-        waiting = [captured for batch in self._batches.values() for captured in batch]
-        if len(waiting) >= _MOST_TRACES:
+        share = self._share(request.route)
+        if self._unwritten >= _MOST_TRACES * share:
             self._drop(1, "too many are unwritten")
             return
         lesson = None
-        if ticket.record and sum(x.lesson_bytes for x in waiting) < _MOST_LESSON_BYTES:
+        if ticket.record and self._lesson_bytes < _MOST_LESSON_BYTES * share:
             lesson = apart(lesson_of, self._engine.target, request)
         # Numbers alone: any other option, such as a stop string, can spell a user's text.
         options = {k: v for k, v in asdict(request.sampling).items() if v and isinstance(v, Real)}
@@ -142,22 +160,82 @@ class Capture:
             safety_identifier=request.origin.safety_identifier,
             drafted_steps=request.drafted_steps,
         )
-        self._batches[request.route, ticket.taps].append(Captured(trace, lesson))
+        self._batches[request.route, ticket.taps].append(captured := Captured(trace, lesson))
+        self._unwritten += 1
+        self._lesson_bytes += captured.lesson_bytes
 
-    def _write(self, route: str, taps: tuple[int, ...]) -> None:
+    def _flush(self, due: list[Key]) -> None:
+        """Known routes first. Others wait until it is clear that they can have a folder."""
+        for key in [key for key in due if key[0] in self._known]:
+            self._write(key)
+        others = [key for key in due if key[0] not in self._known]
+        with self.notices.survived("Listing the routes"):
+            protected = self._record_policy()
+            admitted = self._admit(others, protected) if others else set()
+            for key in others:
+                if key[0] in admitted:
+                    self._write(key)
+                else:
+                    self._discard(key, len(self._batches[key]), "too many routes are new at once")
+
+    def _admit(self, keys: list[Key], protected: Collection[str]) -> set[str]:
+        """The routes that may be written. The busiest new ones displace the least used old ones."""
+        named = {model_and_route(folder.name): folder for folder in route_folders(self._root)}
+        stored = {route: path for (model, route), path in named.items() if model == self._model}
+        waiting = Counter[str]()
+        for key in keys:
+            waiting[key[0]] += len(self._batches[key])
+        new = [route for route, _ in waiting.most_common() if route not in stored]
+        rivals = [path for route, path in stored.items() if route not in protected]
+        # So few at a time, that a burst of made-up routes cannot push out all the routes in use.
+        new = new[: max(_MOST_ROUTES - len(rivals), _MOST_ROUTES // 8)]
+        if new and (excess := len(rivals) + len(new) - _MOST_ROUTES) > 0:
+            self._drop(0, f"over {_MOST_ROUTES} routes have traffic, so the least used give way")
+            with self.notices.survived("Deleting the least used routes"):
+                evicted = evict_routes(self._root, rivals, excess)
+                return {route for route, path in stored.items() if path not in evicted} | {*new}
+            return set(stored)
+        return {*stored, *new}
+
+    def _record_policy(self) -> Collection[str]:
+        """Tell other processes what to keep. Returns the routes that any server knows."""
+        found = read_policy(self._root, self._model)
+        policy = Policy.of(self._settings, {*self._known, *(found.routes if found else ())})
+        if policy != found and not (self._recorded and found and found.routes == policy.routes):
+            write_policy(self._root, self._model, policy)
+        self._recorded = True
+        return policy.routes
+
+    def _write(self, key: Key) -> None:
         """A batch that cannot be written stays, for the next try."""
-        traffic = Traffic(self._root, model_name(self._target, route))
-        new = route not in self._routes and traffic.empty
-        if new and sum(not other.empty for other in self._folders()) >= _MOST_ROUTES:
-            self._drop(len(self._batches.pop((route, taps))), f"{_MOST_ROUTES} routes have traffic")
-            return
-        batch = self._batches[route, taps]
-        while batch:
-            traces, lessons = zip(*batch[:_BATCH], strict=True)
-            traffic.add(self._fingerprint, traces, [x for x in lessons if x], taps)
-            del batch[:_BATCH]
-        del self._batches[route, taps]
-        self._routes.add(route)
+        (route, taps), retention = key, self._settings.retention_days * DAY
+        traffic = Traffic(self._root, f"{self._model}.{route}")
+        with self.notices.survived(_writing(route)):
+            while key in self._batches:
+                traces, lessons = zip(*self._batches[key][:_BATCH], strict=True)
+                traffic.add(self._fingerprint, traces, [x for x in lessons if x], taps, retention)
+                self._remove(key, len(traces))
+
+    def _drop_expired(self) -> None:
+        """Traces that could not be written are held no longer than they would have been stored."""
+        oldest = time.time() - self._settings.retention_days * DAY
+        for key, batch in list(self._batches.items()):
+            if count := sum(captured.trace.created < oldest for captured in batch):
+                batch.sort(key=lambda captured: captured.trace.created)
+                self._discard(key, count, "they were not written within the retention time")
+
+    def _discard(self, key: Key, count: int, reason: str) -> None:
+        self._remove(key, count)
+        self.notices.faults.pop(_writing(key[0]), None)
+        self._drop(count, reason)
+
+    def _remove(self, key: Key, count: int) -> None:
+        batch = self._batches[key]
+        self._unwritten -= count
+        self._lesson_bytes -= sum(captured.lesson_bytes for captured in batch[:count])
+        del batch[:count]
+        if not batch:
+            del self._batches[key]
 
     def _drop(self, count: int, reason: str) -> None:
         if reason not in self._warned:
@@ -165,8 +243,6 @@ class Capture:
         self._warned.add(reason)
         self._on_drop(count)
 
-    def _folders(self) -> list[Traffic]:
-        prefix = model_name(self._target, "")
-        return [
-            t for t in Traffic.all(self._root) if t.folder.name.rpartition(".")[0] + "." == prefix
-        ]
+
+def _writing(route: str) -> str:
+    return f"Writing traces of route {route}"

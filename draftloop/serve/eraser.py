@@ -1,38 +1,68 @@
-"""Carry `forget` to what a replica's drafters remember."""
+"""Carry out `forget` and retention in a replica, whether or not it captures."""
 
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection
 from functools import partial
-from pathlib import Path
 
 from draftloop import storage
 from draftloop.config import Config
 from draftloop.data.traffic import Selection, forgotten
+from draftloop.data.traffic_files import DAY
 from draftloop.drafters.base import Origin
+from draftloop.loop.retention import folder_model, sweep, sweep_seconds
 from draftloop.notices import Notices
-from draftloop.registry.store import model_name
+
+_ROUNDS = 100  # in a retention time. Each pauses the engine, to go through all that it remembers
+_CLOSING_SECONDS = 10
 
 
 class Eraser:
+    """`erase` is given a test of a request's origin, and drops from memory all that passes it."""
+
     def __init__(
         self, config: Config, target: str, erase: Callable[[Callable[[Origin], bool]], None]
     ) -> None:
-        self._config, self._target, self._erase = config, target, erase
-        self._closed = threading.Event()
-        threading.Thread(target=self._run, name="eraser", daemon=True).start()
+        self._config, self._model, self._erase = config, folder_model(target), erase
+        self._closed, self._sweep_now = threading.Event(), threading.Event()
+        # Two threads, so that a slow or absent disk does not keep text in memory.
+        self._sweeper = threading.Thread(target=self._clear_disk, name="retention", daemon=True)
+        self._sweeper.start()
+        threading.Thread(target=self._clear_memory, name="eraser", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
+        self._sweep_now.set()
+        self._sweeper.join(_CLOSING_SECONDS)
 
-    def _run(self) -> None:
-        notices, done = Notices(), set[Selection]()
+    def _clear_disk(self) -> None:
+        notices = Notices()
+        while True:
+            self._sweep_now.clear()
+            with notices.survived("Retention"):
+                sweep(self._config)
+            if not self._closed.is_set():
+                self._sweep_now.wait(sweep_seconds(self._config))
+            if self._closed.is_set():
+                return
+
+    def _clear_memory(self) -> None:
+        notices, done, fresh = Notices(), set[Selection](), set[Selection]()
+        retention, expired = self._config.capture.retention_days * DAY, time.time()
         while not self._closed.wait(self._config.serve.poll_seconds):
-            with notices.survived("Reading what is to be forgotten"):
+            with notices.survived("Forgetting"):
                 asked = set(forgotten(storage.root(self._config)))
-                for selection in asked - done:
-                    self._erase(partial(self._selects, selection))
-                done = asked
+                # Each goes twice, for a request that had yet to reach the engine the first time.
+                if ours := [s for s in (asked - done) | fresh if s.model in (None, self._model)]:
+                    self._erase(partial(_selected, ours))
+                    self._sweep_now.set()  # a retrain's samples may lie on this node
+                done, fresh = asked, asked - done
+            with notices.survived("Dropping old requests from memory"):
+                if (now := time.time()) - expired >= retention / _ROUNDS:
+                    due = now - retention + retention / _ROUNDS  # before the next round
+                    self._erase(partial(_selected, [Selection(0, due)]))
+                    expired = now
 
-    def _selects(self, selection: Selection, origin: Origin) -> bool:
-        folder = Path(model_name(self._target, origin.route))
-        return selection.covers(folder) and selection.holds(origin)
+
+def _selected(selections: Collection[Selection], origin: Origin) -> bool:
+    return any(s.route in (None, origin.route) and s.holds(origin) for s in selections)

@@ -4,8 +4,8 @@ Either way a place is a path. One in a bucket is a `UPath`, which behaves as a `
 these functions cover the few things that differ.
 """
 
+import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from fnmatch import fnmatchcase
@@ -15,7 +15,8 @@ from typing import Any
 from filelock import FileLock
 
 from draftloop.config import Config
-from draftloop.files import in_bucket
+from draftloop.files import PRIVATE_FILE, in_bucket, private_file
+from draftloop.scratch import scratch_folder
 from draftloop.storage import bucket
 from draftloop.storage.lease import SECONDS, leased
 
@@ -33,7 +34,9 @@ def check(config: Config) -> None:
 
 def locked(path: Path, timeout: float = -1) -> AbstractContextManager[object]:
     """Entering it may raise filelock's `Timeout`."""
-    return leased(path, timeout) if in_bucket(path) else FileLock(path, timeout)
+    if in_bucket(path):
+        return leased(path, timeout)
+    return FileLock(private_file(path), timeout, mode=PRIVATE_FILE)
 
 
 def lock_lingers(path: Path) -> float:
@@ -42,36 +45,75 @@ def lock_lingers(path: Path) -> float:
 
 
 def listing(folder: Path, pattern: str = "*") -> list[Path]:
-    """As `glob`, in order. In a bucket, that would take a failed request for an empty folder."""
-    found = sizes(folder) if in_bucket(folder) else folder.glob(pattern)
-    return sorted((path for path in found if fnmatchcase(path.name, pattern)), key=str)
+    """As `glob`, in order. That would take a folder which cannot be read for an empty one."""
+    return [folder / name for name in sorted(names(folder)) if fnmatchcase(name, pattern)]
 
 
-def is_folder(path: Path) -> bool:
-    return (
-        filesystem(path).info(key(path))["type"] == "directory"
-        if in_bucket(path)
-        else path.is_dir()
-    )
+def names(folder: Path) -> list[str]:
+    """What a folder holds. One that is missing holds nothing."""
+    if in_bucket(folder):
+        return list(_objects(folder))
+    return [entry.name for entry in _entries(folder)]
 
 
-def sizes(folder: Path) -> dict[Path, int]:
-    """Of the files in a folder. A bucket tells them all in one listing."""
-    if not in_bucket(folder):
-        return {path: path.stat().st_size for path in folder.iterdir()}
+def subfolders(folder: Path) -> list[Path]:
+    if in_bucket(folder):
+        found = [name for name, entry in _objects(folder).items() if entry["type"] == "directory"]
+    else:
+        found = [entry.name for entry in _entries(folder) if entry.is_dir()]
+    return [folder / name for name in sorted(found)]
+
+
+def sizes(folder: Path) -> dict[str, int]:
+    """The size of each file in a folder, by name. A bucket tells them all in one listing."""
+    if in_bucket(folder):
+        return {name: entry["size"] for name, entry in _objects(folder).items()}
+    found = {}
+    for entry in _entries(folder):
+        with suppress(FileNotFoundError):  # it has just been deleted
+            found[entry.name] = entry.stat().st_size
+    return found
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except FileNotFoundError:
+        return []
+
+
+def _objects(folder: Path) -> dict[str, dict[str, Any]]:
     try:
         listed = filesystem(folder).ls(key(folder), detail=True)
     except FileNotFoundError:
         return {}
-    return {folder / entry["name"].rpartition("/")[2]: entry["size"] for entry in listed}
+    return {name: entry for entry in listed if (name := entry["name"].rpartition("/")[2])}
+
+
+def exists(file: Path) -> bool:
+    """Unlike `Path.exists`, it never takes a failed request for a missing file."""
+    try:
+        bucket.call("head_object", file) if in_bucket(file) else file.stat()
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def delete(file: Path) -> None:
+    """Delete a file that was written once, for good, or raise. One that is missing is no fault."""
+    with suppress(FileNotFoundError):
+        bucket.delete(file) if in_bucket(file) else file.unlink()
 
 
 def delete_folder(folder: Path) -> None:
+    """Delete a folder and all that is in it, or raise. One that is missing is no fault."""
+    if in_bucket(folder):
+        bucket.delete_under(folder)
+        return
     with suppress(FileNotFoundError):
-        if in_bucket(folder):
-            filesystem(folder).rm(key(folder), recursive=True)
-        else:
-            shutil.rmtree(folder)
+        shutil.rmtree(folder)
+    if folder.exists():  # a file that vanished meanwhile has ended the walk early
+        shutil.rmtree(folder)
 
 
 @contextmanager
@@ -80,10 +122,10 @@ def fetched(folder: Path) -> Iterator[Path]:
     if not in_bucket(folder):
         yield folder
         return
-    with tempfile.TemporaryDirectory() as copy:
-        for file in sizes(folder):
-            filesystem(file).get_file(key(file), f"{copy}/{file.name}")
-        yield Path(copy)
+    with scratch_folder() as copy:
+        for file in listing(folder):
+            filesystem(file).get_file(key(file), str(copy / file.name))
+        yield copy
 
 
 def filesystem(path: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,23 @@ def put_if(place: Path, tag: str | None, body: bytes, **metadata: str) -> str | 
         if reply.get("HTTPStatusCode") in (409, 412):
             return None
         raise
+
+
+def delete(place: Path) -> None:
+    """s3fs deletes in bulk, and ignores the keys that a store refuses. A single request raises.
+
+    In a versioned bucket, a request that names no version would only hide the object.
+    """
+    version = call("head_object", place).get("VersionId", "null")
+    call("delete_object", place, **({} if version == "null" else {"VersionId": version}))
+
+
+def delete_under(folder: Any) -> None:
+    """Delete every object under a prefix, and raise if the store has kept any."""
+    with suppress(FileNotFoundError):
+        folder.fs.rm(folder.path, recursive=True)
+    for kept in folder.fs.find(folder.path):  # on its own, a key's refusal is raised
+        call("delete_object", folder / kept.removeprefix(folder.path).lstrip("/"))
 
 
 def check(root: Path) -> None:

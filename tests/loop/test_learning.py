@@ -22,10 +22,12 @@ from draftloop.loop import retrain, steward
 from draftloop.loop.forget import forget
 from draftloop.loop.learner import Learner, Student
 from draftloop.registry.checkpoint import save_drafter
+from draftloop.registry.lineage import Lineages, read_sources
 from draftloop.registry.resolve import load_version, open_target
 from draftloop.registry.standing import CHALLENGER, PINNED, WATCH, Standing, Trial
 from draftloop.registry.store import Store
 from tests import live, tiny
+from tests.loop.lineages import learned
 from tests.processes import DRAFTLOOP
 from tests.serve.running import running
 from tests.stores import register
@@ -107,6 +109,9 @@ def test_from_nothing_a_version_beats_lookup_wins_its_canary_and_is_retrained(
     assert "older requests" in route.facts(2)["data"] and " 0 older" not in route.facts(2)["data"]
     old, new = (set(load_version(v, target, route).vocabulary) for v in (1, 2))
     assert old <= new
+    records = [Lineages(config.home).read(route.facts(v)["lineage"]) for v in (1, 2)]
+    assert records[1].parent == route.facts(1)["lineage"]
+    assert read_sources(route, 2) == {*records[0].traces, *records[1].traces}
     assert "passed" in route.versions()[0].decision and "live speed" in route.versions()[0].decision
 
     mlflow = route.store.client
@@ -343,6 +348,53 @@ def test_forget_deletes_while_the_registry_is_down_and_lists_later(config, stude
         forget(config, selection)
     assert [entry.version for entry in forget(config, selection).versions] == [1]
     assert not leftover.exists()
+
+
+def test_after_forget_a_clean_version_replaces_the_champion_though_it_is_slower(
+    config, route, student, target, checkpoint, tmp_path
+):
+    route.promote(untrained(target, route, tmp_path / "clean"))
+    route.promote(learned(route, checkpoint, ["ann"], until=time.time()))
+    learned(route, checkpoint, ["bob"], parent=(route, 2), until=time.time())
+    route.set_alias(CHALLENGER, 3)
+    listed = forget(config, Selection(0, time.time(), user_key("ann"))).versions
+    assert [entry.version for entry in listed] == [2, 3]
+    student.roll_out()
+    assert (route.standing(), stage(route, 3)) == (Standing(champion=2), "dropped")
+
+    student.retrain_if_due()  # with no new traffic
+    facts = route.facts(4)
+    assert (facts["trigger"], facts["parent"], facts["stage"]) == ("forget", "1", "promoted")
+    assert (route.standing(), route.champions()) == (Standing(champion=4), [1, 4])
+    assert student._trigger() is None
+    kept = {entry.id for entry in Traffic(config.home, route.name).entries(student.fingerprint)}
+    assert set() < read_sources(route, 4) <= kept
+
+
+def test_a_route_does_not_inherit_what_default_learned_from_forgotten_text(
+    config, route, target, checkpoint
+):
+    sql = route.sibling("sql")
+    Traffic(config.home, route.name).folder.rename(Traffic(config.home, sql.name).folder)
+    route.promote(learned(route, checkpoint, ["eve"]))
+    forget(config, Selection(0, time.time(), user_key("eve")))
+    result = Student(config, target, sql).retrain("test")
+    assert (result.version, result.parent, result.champion) == (1, None, True)
+
+
+def test_a_version_whose_parent_was_tainted_in_training_is_not_registered(
+    config, route, student, checkpoint, monkeypatch
+):
+    route.promote(learned(route, checkpoint, ["eve"]))
+
+    def forgetting(*_):
+        forget(config, Selection(0, time.time(), user_key("eve")))
+        return checkpoint
+
+    monkeypatch.setattr(retrain.Retrainer, "_train", forgetting)
+    with pytest.raises(draftloop.UserError, match="discarded"):
+        student.retrain("test")
+    assert len(route.versions()) == 1
 
 
 def test_no_lesson_is_trimmed_under_a_retrain(config, route):

@@ -1,5 +1,8 @@
 import errno
+import json
 import time
+from collections import Counter
+from copy import copy
 from dataclasses import replace
 
 import openai
@@ -12,7 +15,14 @@ from draftloop.data.lessons import Lessons
 from draftloop.data.recorder import reread
 from draftloop.data.traces import Trace, read_traces
 from draftloop.data.traffic import Selection, Traffic, user_key
+from draftloop.drafters.base import Origin
+from draftloop.drafters.kinds import kind_named
 from draftloop.engine.engine import Engine
+from draftloop.loop.retention import sweep
+from draftloop.serve import capture
+from draftloop.serve.capture import Capture, Ticket
+from draftloop.serve.eraser import Eraser
+from draftloop.serve.known_routes import KnownRoutes
 from tests import live, tiny
 from tests.processes import call, wait_until
 from tests.serve.running import running
@@ -117,6 +127,127 @@ def test_what_a_replica_has_yet_to_write_is_forgotten_too(config):
         ask(server, "since then", user="ann")
     assert [trace.user for trace in stored(config)] == [user_key("bob"), user_key("ann")]
     assert stored(config)[1].prompt_length > stored(config)[0].prompt_length
+
+
+def test_no_option_that_can_spell_text_is_stored(config):
+    with capturing(config) as server:
+        ask(server, stop=["a secret"], logit_bias={"7": 1}, seed=3, safety_identifier="bob")
+    [trace] = stored(config)
+    assert all(isinstance(value, int | float) for value in json.loads(trace.sampling).values())
+    assert json.loads(trace.sampling)["seed"] == 3
+    assert 0 < trace.drafted_steps <= len(trace.accepted)
+    assert traffic.forget(config.home, Selection(0, time.time(), user_key("bob"))) == {trace.id}
+
+
+class Feeder:
+    """Offers one finished request to a `Capture`, again and again, under any route."""
+
+    def __init__(self, config, target, known=("default",)):
+        self.engine, self.dropped = Engine(target, config.engine), []
+        [self.request] = self.engine.run([self.engine.request([1, 2, 3], tiny.greedy(3), None)])
+        config = replace(config, capture=CaptureConfig(flush_seconds=1000))
+        self.capture = Capture(config, self.engine, self.dropped.append, known)
+
+    def offer(self, *routes):
+        for route in routes:
+            request = copy(self.request)
+            request.origin = Origin(route, created=time.time())
+            self.capture.offer(request, Ticket(None, (), ()))
+        return self
+
+
+def counts(config):
+    return Counter(trace.route for trace in stored(config))
+
+
+def junk(start, stop):
+    return [f"junk{number}" for number in range(start, stop)]
+
+
+def test_made_up_routes_displace_neither_known_routes_nor_busy_ones(config, target, monkeypatch):
+    monkeypatch.setattr(capture, "_MOST_ROUTES", 8)
+    Feeder(config, target, ["team"]).offer("team", *["busy"] * 20, *junk(0, 30)).capture.close()
+    for start in (100, 200):  # other servers, which do not know `team`
+        Feeder(config, target).offer(*junk(start, start + 30), "default").capture.close()
+    Feeder(config, target).offer(*junk(300, 330), *["new"] * 5).capture.close()
+    found = counts(config)
+    assert [found[route] for route in ("team", "default", "busy", "new")] == [1, 2, 20, 5]
+    assert len(Traffic.all(config.home)) == 8 + 2
+
+
+def test_made_up_routes_cannot_fill_the_queues(config, target, monkeypatch):
+    monkeypatch.setattr(capture, "_MOST_TRACES", 20)
+    feeder = Feeder(config, target)
+    for _ in range(3):
+        feeder.offer(*junk(0, 40))
+        wait_until(feeder.capture._inbox.empty)
+    feeder.offer(*junk(0, 40), *["default"] * 10).capture.close()
+    assert counts(config)["default"] == 10
+    assert sum(feeder.dropped) == 160 - 10
+
+
+def test_a_route_with_a_champion_or_a_key_is_known(config, route, checkpoint):
+    sql = route.sibling("sql")
+    sql.promote(register(sql, checkpoint))
+    known = KnownRoutes(replace(config, route="own"), route)
+    wait_until(lambda: "sql" in known)
+    known.close()
+    keyed = replace(config, serve=replace(config.serve, keys=[ApiKey(key="-", route="team")]))
+    assert set(known) == {"default", "own", "sql"}
+    assert "team" in KnownRoutes(keyed, route)
+
+
+@pytest.mark.parametrize("kind", ["suffix", "recycle"])
+def test_made_up_routes_cannot_push_a_known_one_out_of_memory(target, kind):
+    drafter = kind_named(kind)(target)
+    for origin in Origin("team", known_route=True), *map(Origin, junk(0, 100)):
+        drafter.remember(origin, [1, 2, 3], drafter.new_state(origin))
+    assert set(drafter.remembered.routes) == {"team", *junk(36, 100)}
+
+
+def test_a_replica_erases_what_is_forgotten_or_old_even_with_no_traces(config):
+    now, ann = time.time(), user_key("ann")
+    held = {
+        "old": Origin(created=now - 3600),
+        "ann": Origin(created=now, safety_identifier=ann),
+        "sql": Origin("sql", created=now - 2),
+        "bob": Origin(created=now, user=user_key("bob")),
+    }
+
+    def erase(selected):
+        for name in [name for name, origin in held.items() if selected(origin)]:
+            del held[name]
+
+    for selection in (
+        Selection(0, now - 2 * 86400, route="other"),
+        Selection(0, now, ann),
+        Selection(0, now, route="sql"),
+        Selection(0, now, model="another"),
+    ):
+        traffic.forget(config.home, selection)
+    assert len(traffic.forgotten(config.home)) == 4  # a replica may not have seen the first yet
+    settings = {"serve": replace(config.serve, poll_seconds=0.02)}
+    settings["capture"] = CaptureConfig(retention_days=60 / 86400)
+    eraser = Eraser(replace(config, **settings), config.target, erase)
+    wait_until(lambda: set(held) == {"bob"})
+    eraser.close()
+
+
+def test_a_server_that_captures_nothing_applies_retention_to_every_model(config):
+    for name in ("acme--older.default", "acme--older.sql"):
+        Traffic(config.home, name).add("f", [Trace([1], 1, "{}", "", created=1e9)], [], ())
+    with running(config):
+        wait_until(lambda: not Traffic.all(config.home))
+
+
+def test_a_servers_longer_retention_binds_commands_with_default_settings(config, monkeypatch):
+    with capturing(config, retention_days=30) as server:
+        ask(server)
+    now = time.time()
+    for days, left in (29, 1), (31, 0):
+        monkeypatch.setattr(time, "time", lambda days=days: now + days * 86400)
+        sweep(config)
+        assert len(stored(config)) == left
 
 
 def test_old_traces_go_by_time_and_by_size(tmp_path, lessons):
