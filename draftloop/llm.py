@@ -1,12 +1,14 @@
 """The engine as a library, with no Ray and no server."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import index
 from pathlib import Path
 from typing import Any
 
+from draftloop.chat.prompt import encode_chat
 from draftloop.config import load_arguments
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
@@ -15,7 +17,7 @@ from draftloop.errors import RequestError
 from draftloop.registry.resolve import open_target, resolve_drafter
 
 Prompt = str | Sequence[int]
-Conversation = Sequence[Mapping[str, Any]]
+Conversation = Sequence[Any]  # of mappings, or of an SDK's message objects
 
 
 @dataclass(frozen=True)
@@ -64,19 +66,21 @@ class LLM:
         return self._answer([self._encode(prompt) for prompt in batch], options)
 
     def chat(
-        self, messages: Conversation | Sequence[Conversation], **options: Any
+        self,
+        messages: Conversation | Sequence[Conversation],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        **options: Any,
     ) -> list[Completion]:
-        """Answer a conversation, or each of a list of them, through the model's chat template."""
-        batch: Any = [messages] if any(isinstance(x, Mapping) for x in messages[:1]) else messages
-        for conversation in batch:
-            turns = isinstance(conversation, Sequence) and conversation
-            if not turns or not all(isinstance(t, Mapping) and "role" in t for t in turns):
-                raise RequestError(
-                    "messages: give a list of turns, with role and content.", "messages"
-                )
-        return self._answer(
-            [self._source.encode_chat(turns) for turns in batch], options, chat=True
-        )
+        """Answer a conversation, or each of a list of them, through the model's chat template.
+
+        `messages` and `tools` are as the HTTP API takes them. A call stays in the answer's text.
+        """
+        many = isinstance(messages, Sequence) and all(isinstance(x, list | tuple) for x in messages)
+        batch, prompts = messages if many else [messages], []
+        for number, turns in enumerate(batch):
+            with _numbered(number, len(batch)):
+                prompts.append(encode_chat(self._source, turns, tools, self._engine.context))
+        return self._answer(prompts, options, chat=True)
 
     def _encode(self, prompt: Prompt) -> list[int]:
         try:
@@ -93,11 +97,8 @@ class LLM:
         for number, prompt in enumerate(prompts):
             longest = max(1, min(256, self._engine.context - len(prompt)))
             sampling = Sampling.checked({"max_tokens": longest} | options)
-            try:
+            with _numbered(number, len(prompts)):
                 batch.append(self._engine.choices(prompt, sampling, self._drafter, chat=chat))
-            except RequestError as error:
-                where = f"Prompt {number}: " if len(prompts) > 1 else ""
-                raise RequestError(f"{where}{error}", error.field) from None
         requests = [request for choices in batch for request in choices]
         with self._turn:
             try:
@@ -106,6 +107,16 @@ class LLM:
                 for request in requests:
                     self._engine.cancel(request)
         return [_completion(request, choices[0]) for choices in batch for request in choices]
+
+
+@contextmanager
+def _numbered(number: int, count: int) -> Iterator[None]:
+    """Name the prompt of a batch that an error is about."""
+    try:
+        yield
+    except RequestError as error:
+        where = f"Prompt {number}: " if count > 1 else ""
+        raise RequestError(f"{where}{error}", error.field) from None
 
 
 def _completion(request: Request, first_choice: Request) -> Completion:

@@ -8,6 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from draftloop.chat.prompt import encode_chat
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
@@ -75,7 +76,7 @@ def write_prompts(path, count, seed=0):
 
 
 def encode(target, text):
-    return target.source.encode_chat([{"role": "user", "content": text}])
+    return encode_chat(target.source, [{"role": "user", "content": text}])
 
 
 def run(target, prompts, sampling, drafter=None, **settings):

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
+from draftloop.chat.prompt import encode_chat
 from draftloop.config import ReadingConfig
 from draftloop.data.reading.layouts import Conversation, understand
 from draftloop.data.reading.records import BadRecord
 from draftloop.data.reading.sources import records
 from draftloop.errors import UserError
-from draftloop.models.chat import encode_conversation
 
 if TYPE_CHECKING:
     from draftloop.models.source import Source
@@ -35,9 +35,9 @@ class Prompt(Conversation):
             for role, text in (("assistant", ""), ("user", question))
         ]
         try:
-            tokens = whole = encode_conversation(source, self.messages, self.tools, context)
+            tokens = whole = encode_chat(source, self.messages, self.tools, context)
             if later:
-                whole = encode_conversation(source, self.messages + later, self.tools, context)
+                whole = encode_chat(source, self.messages + later, self.tools, context)
         except UserError as error:
             raise BadRecord(str(error).rstrip(".")) from error
         if len(whole) + (written := max_tokens * (1 + len(self.follow_ups))) > context:

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
+from draftloop.chat.messages import Turn
+from draftloop.chat.prompt import encode_answer, encode_chat
 from draftloop.config import DistillConfig
 from draftloop.data.prompts import Prompt
-from draftloop.data.reading.layouts import Turn
 from draftloop.data.reading.records import BadRecord
 from draftloop.data.recorder import answer, reread
 from draftloop.data.traces import split_key
 from draftloop.drafters.base import Lesson
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
-from draftloop.models.chat import encode_conversation, spoken
 from draftloop.models.source import Source
 
 
@@ -32,8 +32,7 @@ class Task:
             raise BadRecord("it has no answer for --keep-answers to keep")
         # A score must say how well the target's own answers are guessed, so it writes those.
         if settings.keep_answers and record.answer and split_key(prompt) > settings.held_out:
-            kept = source.encode(spoken(record.answer), False) + sorted(source.end_tokens)[-1:]
-            return cls(prompt, kept[: settings.max_tokens])
+            return cls(prompt, encode_answer(source, record.answer)[: settings.max_tokens])
         if record.follow_ups:
             return cls(prompt, [], record.follow_ups, record.messages, record.tools)
         return cls(prompt)
@@ -55,7 +54,7 @@ class Task:
             {"role": "assistant", "content": source.decode(said)},
             {"role": "user", "content": question},
         ]
-        prompt = encode_conversation(source, messages, self.tools)
+        prompt = encode_chat(source, messages, self.tools)
         return replace(self, prompt=prompt, follow_ups=later, messages=messages)
 
 

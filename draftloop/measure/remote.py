@@ -13,6 +13,7 @@ from urllib.parse import SplitResult, urlsplit
 
 import openai
 
+from draftloop.chat.messages import as_openai
 from draftloop.errors import UserError
 from draftloop.measure.turns import Answer, Case, Turn
 
@@ -63,7 +64,7 @@ class Remote:
 
     def body(self, case: Case) -> dict[str, Any]:
         prompt, sampling = case.prompt, case.sampling
-        body = {"model": self.model, "messages": prompt.messages, **self.extra}
+        body = {"model": self.model, "messages": as_openai(prompt.messages), **self.extra}
         body |= {"max_tokens": sampling.max_tokens, "temperature": sampling.temperature}
         body |= {"tools": prompt.tools} if prompt.tools else {}
         return body | ({} if sampling.greedy else {"seed": sampling.seed})

@@ -1,5 +1,6 @@
 import json
 
+from draftloop.chat.prompt import encode_chat
 from draftloop.config import DistillConfig
 from draftloop.data.prompts import read_prompts
 from draftloop.data.tasks import Task, perform
@@ -34,7 +35,7 @@ def test_a_follow_up_is_asked_after_the_targets_own_answer(target, tmp_path):
     first, other, second = lessons_of(target, tmp_path, [{"turns": ["owl", "why"]}, "cat"])
     said = target.source.decode(first.text[first.prompt_length :])
     turns = [("user", "owl"), ("assistant", said), ("user", "why")]
-    expected = target.source.encode_chat([{"role": r, "content": c} for r, c in turns])
+    expected = encode_chat(target.source, [{"role": r, "content": c} for r, c in turns])
     assert second.text[: second.prompt_length] == expected
     assert other.text[: other.prompt_length] == tiny.encode(target, "cat")
 

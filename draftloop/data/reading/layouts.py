@@ -1,25 +1,23 @@
-"""A record as a conversation: OpenAI's chat and batch files, ShareGPT, Alpaca and MT-Bench."""
+"""Where a record keeps its conversation: chat and batch files, logs, ShareGPT, Alpaca, MT-Bench.
+
+`draftloop.chat.messages` reads the turns themselves.
+"""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from draftloop.chat.messages import Tool, Turn, normalise
 from draftloop.data.reading.json_files import parse
 from draftloop.data.reading.records import BadRecord
-
-Turn = dict[str, Any]
+from draftloop.errors import RequestError
 
 _LISTS = ("messages", "conversations", "conversation", "turns")
 _TEXTS = ("prompt", "question", "instruction", "query", "text", "input")
 _ANSWERS = ("output", "response", "answer", "completion")
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(
-        ("assistant", "gpt", "chatgpt", "bard", "bot", "model", "function_call"), "assistant"
-    ),
-    **dict.fromkeys(("tool", "function", "observation"), "tool"),
-}
+_SYSTEMS = ("system", "system_prompt")
+_WRAPPERS = ("body", "request", "params", "responses_create_params")
 
 
 @dataclass
@@ -27,7 +25,7 @@ class Conversation:
     messages: list[Turn] = field(default_factory=list)  # up to the turn to be answered
     answer: Turn | None = None  # the record's own
     follow_ups: list[str] = field(default_factory=list)  # each asked once the last is answered
-    tools: list[dict[str, Any]] = field(default_factory=list)
+    tools: list[Tool] = field(default_factory=list)
     left_out: int = 0  # parts that are not text, and tools that are not functions
     category: str | None = None
 
@@ -44,34 +42,56 @@ def prompt_fields(column: str | None) -> tuple[str, ...]:
 def understand(record: Any, column: str | None) -> Conversation:
     if isinstance(record, BadRecord):
         raise record
-    wanted = prompt_fields(column)
-    fields = _fields(
-        {wanted[0] if column else "prompt": record} if isinstance(record, str) else record
-    )
-    if isinstance(fields.get("body"), Mapping) and not fields.keys() & set(wanted):
-        fields = _fields(fields["body"])
-    name = next((name for name in wanted if name in fields), None)
-    if name is None:
-        found = ", ".join(fields)[:200] or "none"
-        raise BadRecord(f"no field holds a prompt (found {found}). Pass --column")
+    if isinstance(record, str):
+        record = {column or "prompt": record}
+    outer = _fields(record)
+    fields, name, named = _locate(outer, column)
     value, result = fields[name], Conversation()
-    if isinstance(value, str) and (column or name in _LISTS):
+    left_out: list[str] = []
+    if isinstance(value, str) and (named or name in _LISTS):
         opening = "".join(value[:200].split())
-        value = _structure(value) if opening.startswith('[{"' if column else "[") else value
+        value = _structure(value) if opening.startswith('[{"' if named else "[") else value
     if isinstance(value, list) and name == "turns" and all(isinstance(x, str) for x in value):
         first, *result.follow_ups = [_text(turn, name) for turn in value or [""]]
-        result.messages = [{"role": "user", "content": first}]
-    elif isinstance(value, list) or (name in _LISTS and not column):
-        _read_turns(value, name, result)
-        _read_tools(fields.get("tools"), result)
-    else:
-        _read_instruction(_text(value, name), fields, name, result)
-    system = fields.get("system", fields.get("instructions") if name == "input" else None)
-    if isinstance(system, str) and system.strip() and result.messages[0]["role"] != "system":
-        result.messages.insert(0, {"role": "system", "content": system})
-    if isinstance(category := fields.get("category"), str | int):
+        value = [{"role": "user", "content": first}]
+    elif not isinstance(value, list) and (named or name not in _LISTS):
+        value = _history(fields, left_out) + _instruction(_text(value, name), fields, name)
+    elif not isinstance(value, list):
+        raise BadRecord(f"'{name}' must be a list of turns with role and content")
+    try:
+        chat = normalise(value, fields.get("tools") or fields.get("functions"), left_out)
+        system = _system(fields, name, left_out)
+    except RequestError as error:
+        raise BadRecord(str(error).replace("messages", name, 1).rstrip(".")) from None
+    turns = chat.turns
+    while turns and turns[-1]["role"] == "assistant":
+        result.answer = turns.pop()
+    if not turns:
+        raise BadRecord(f"'{name}' has no turn to answer")
+    result.messages = [turn for turn in system if turn != turns[0]] + turns
+    result.answer = result.answer or _answer(fields, name)
+    result.tools, result.left_out = chat.tools, len(left_out)
+    if isinstance(category := (outer | fields).get("category"), str | int):
         result.category = str(category).strip() or None
     return result
+
+
+def _locate(fields: dict[str, Any], column: str | None) -> tuple[dict[str, Any], str, bool]:
+    """The object that holds the prompt, the prompt's field, and whether `column` named that.
+
+    A column may be a dotted path, and may name an object in which the prompt is then looked for.
+    """
+    wanted = prompt_fields(column)
+    if name := next((name for name in wanted if name in fields), None):
+        if column and isinstance(fields[name], Mapping):
+            return _locate(_fields(fields[name]), None)
+        return fields, name, bool(column)
+    head, _, rest = wanted[0].partition(".")
+    for wrapper, within in [(head, rest)] * bool(rest) + [(x, column) for x in _WRAPPERS]:
+        if isinstance(inner := _structure(fields.get(wrapper)), Mapping):
+            return _locate(_fields(inner), within)
+    found = ", ".join(fields)[:200] or "none"
+    raise BadRecord(f"no field holds a prompt (found {found}). Pass --column")
 
 
 def _fields(record: Any) -> dict[str, Any]:
@@ -94,77 +114,42 @@ def _text(value: Any, name: str) -> str:
     return value
 
 
-def _read_instruction(text: str, fields: dict[str, Any], name: str, result: Conversation) -> None:
-    history = _structure(fields.get("history"))
-    for pair in history if isinstance(history, list) else ():
-        if isinstance(pair, list) and [type(x) for x in pair] == [str, str]:
-            result.messages += [{"role": "user", "content": pair[0]}]
-            result.messages += [{"role": "assistant", "content": pair[1]}]
-        else:
-            result.left_out += 1
+def _instruction(text: str, fields: dict[str, Any], name: str) -> list[Any]:
     extras = (fields.get(key) for key in ("input", "context") if key != name)
     parts = [text, *(x for x in extras if isinstance(x, str) and x)]
-    result.messages.append({"role": "user", "content": "\n\n".join(parts)})
-    answers = (fields.get(key) for key in _ANSWERS if key != name)
-    if answer := next((x for x in answers if isinstance(x, str) and x.strip()), None):
-        result.answer = {"role": "assistant", "content": answer}
+    return [{"role": "user", "content": "\n\n".join(parts)}]
 
 
-def _read_tools(value: Any, result: Conversation) -> None:
-    tools = _structure(value) if value else []
-    for tool in tools if isinstance(tools, list) else [None]:
-        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
-        if isinstance(function, Mapping) and "name" in function:
-            known = {"parameters": function.get("input_schema")} | dict(function)
-            shown = {key: known.get(key) for key in ("name", "description", "parameters")}
-            result.tools.append({"type": "function", "function": _fields(shown)})
+def _history(fields: dict[str, Any], left_out: list[str]) -> list[Any]:
+    """The earlier turns of an Alpaca record: pairs of texts, or turns."""
+    history = _structure(fields.get("history"))
+    turns: list[Any] = []
+    for item in history if isinstance(history, list) else ():
+        if isinstance(item, list) and [type(x) for x in item] == [str, str]:
+            turns += [{"role": "user", "content": item[0]}]
+            turns += [{"role": "assistant", "content": item[1]}]
+        elif isinstance(item, Mapping) and item.keys() & {"role", "from"}:
+            turns.append(item)
         else:
-            result.left_out += 1
+            left_out.append("an entry of history")
+    return turns
 
 
-def _read_turns(value: Any, name: str, result: Conversation) -> None:
-    if not isinstance(value, list) or not all(isinstance(turn, Mapping) for turn in value):
-        raise BadRecord(f"'{name}' must be a list of turns with role and content")
-    turns = [_turn(_fields(turn), name, result) for turn in value]
-    while turns and turns[-1]["role"] == "assistant":
-        result.answer = turns.pop()
-    if not turns:
-        raise BadRecord(f"'{name}' has no turn to answer")
-    result.messages = turns
+def _system(fields: dict[str, Any], name: str, left_out: list[str]) -> list[Turn]:
+    """The system turns that a record keeps beside its other turns."""
+    keys = (*_SYSTEMS, "instructions") if name == "input" else _SYSTEMS
+    given = [fields[key] for key in keys if key != name and isinstance(fields.get(key), str | list)]
+    turns = normalise([{"role": "system", "content": x} for x in given], (), left_out).turns
+    return [turn for turn in turns if turn["content"].strip()]
 
 
-def _turn(fields: dict[str, Any], name: str, result: Conversation) -> Turn:
-    role, calls = fields.get("role", fields.get("from")), fields.get("tool_calls")
-    content = fields.get("content", fields.get("value", "" if calls else None))
-    if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
-        texts = [part["text"] for part in content if isinstance(part.get("text"), str)]
-        result.left_out += len(content) - len(texts)
-        content = "\n".join(texts) if texts else None
-    if not (isinstance(role, str) and isinstance(content, str)):
-        raise BadRecord(f"each turn of '{name}' needs a role and content that is text")
-    if (known := _ROLES.get(role.strip().casefold())) is None and "role" not in fields:
-        raise BadRecord(f"a turn is from '{role[:64]}', which is no known role")
-    turn: Turn = {"role": known or role, "content": content}
-    if calls:
-        turn["tool_calls"] = _calls(calls)
-    return turn | {key: fields[key] for key in ("tool_call_id", "name") if key in fields}
-
-
-def _calls(calls: Any) -> list[dict[str, Any]]:
-    """As chat templates read them: with their arguments parsed."""
-    try:
-        return [
-            {"id": call.get("id"), "type": "function", "function": _called(call["function"])}
-            for call in calls
-        ]
-    except (AttributeError, KeyError, TypeError):
-        raise BadRecord("each of 'tool_calls' needs a function with a name") from None
-
-
-def _called(function: Mapping[str, Any]) -> dict[str, Any]:
-    given = function.get("arguments") or {}
-    parsed = _structure(given)
-    return {
-        "name": function["name"],
-        "arguments": given if isinstance(parsed, BadRecord) else parsed,
-    }
+def _answer(fields: dict[str, Any], name: str) -> Turn | None:
+    """An answer in a field of its own: a text, or turns as TRL and the Responses API store it."""
+    for value in (fields.get(key) for key in _ANSWERS if key != name):
+        if isinstance(value, str) and value.strip():
+            return {"role": "assistant", "content": value}
+        with suppress(RequestError):  # such a field can hold anything, such as a list of labels
+            turns = normalise(value, (), []).turns
+            if turns and turns[0]["role"] == "assistant":
+                return turns[0]
+    return None

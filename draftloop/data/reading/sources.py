@@ -4,7 +4,6 @@ import glob
 import logging
 import os
 import re
-import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +16,7 @@ from draftloop.data.reading.records import MOST_CHARACTERS, TOO_LONG, BadRecord,
 from draftloop.data.reading.tables import table
 from draftloop.data.reading.text import lines, open_bytes, open_text
 from draftloop.errors import UserError
+from draftloop.scratch import scratch_folder
 from draftloop.storage import bucket
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def _bucket_records(name: str, reading: ReadingConfig, endpoint: str | None) -> 
     if not (keys := sorted(x for x in keys if x == place.path or _holds_prompts(Path(x)))):
         raise UserError(f"{name}: no such object.")
     for key in keys:
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             place.fs.get_file(key, copy := f"{folder}/{Path(key).name}")
             try:
                 for origin, record in records(copy, reading):
@@ -132,11 +132,12 @@ def _parquet_records(path: Path) -> Iterator[Record]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    from draftloop.data.reading.arrow import rows
+
     try:
         with open_bytes(path) as file:
             batches = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(64)
-            rows = (row for batch in batches for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
+            for number, row in enumerate(rows(batches), 1):
                 yield Record(f"{path}, row {number}", row)
     except (pa.ArrowException, OverflowError) as error:
         raise UserError(f"{path}: it cannot be read as Parquet ({error})") from error
@@ -145,10 +146,12 @@ def _parquet_records(path: Path) -> Iterator[Record]:
 def _hub_records(name: str, subset: str | None, split: str) -> Iterator[Record]:
     import datasets
 
+    from draftloop.data.reading.arrow import rows
+
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would report the load to a server
     try:
-        rows = datasets.load_dataset(name, subset, split=split, streaming=True)
-        for number, row in enumerate(rows, 1):
+        stream = datasets.load_dataset(name, subset, split=split, streaming=True)
+        for number, row in enumerate(rows(stream.with_format("arrow")), 1):
             yield Record(f"{name}, record {number}", row)
     except Exception as error:  # the hub client lets errors of its HTTP library through
         raise UserError(

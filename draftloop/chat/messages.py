@@ -1,0 +1,312 @@
+"""The one normaliser: a conversation in any common layout, as the turns that templates read.
+
+A turn has a `role` and a `content` that is text. An assistant's may have `reasoning_content` and
+`tool_calls`, whose arguments are an object unless they are not JSON. A tool's may have a
+`tool_call_id`, and any may have a `name`. Normalising such turns again changes nothing.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from draftloop.errors import RequestError
+from draftloop.nesting import NESTING, too_deep
+
+Turn = dict[str, Any]
+Tool = dict[str, Any]
+
+ROLES = ("system", "user", "assistant", "tool")
+_CALLERS = ("function_call", "tool_call")  # ShareGPT's and ms-swift's roles for a call
+_ALIASES = {
+    **{role: role for role in ROLES},
+    "developer": "system",
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bot", "model", "ai", *_CALLERS), "assistant"),
+    **dict.fromkeys(("function", "observation", "ipython"), "tool"),
+    **dict.fromkeys(("function_response", "tool_response", "tool_result"), "tool"),
+}
+_TEXTS = (None, "text", "input_text", "output_text", "refusal")
+_THOUGHTS = ("thinking", "reasoning", "reasoning_text", "summary_text", "redacted_thinking")
+_CALLS = ("tool_use", "tool_call", "function_call", "custom_tool_call")
+_RESULTS = ("tool_result", "function_call_output", "custom_tool_call_output")
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_NEEDS = "a turn needs a role and content that is text"
+
+
+@dataclass(frozen=True)
+class Chat:
+    turns: list[Turn]
+    tools: list[Tool] = field(default_factory=list)
+
+
+def normalise(messages: Any, tools: Any = (), left_out: list[str] | None = None) -> Chat:
+    """Read OpenAI's chat and Responses layouts, Anthropic's, and those of fine-tuning tools.
+
+    What a text model cannot read, such as an image, is refused. If the caller passes `left_out`,
+    it is named there instead.
+    """
+    if isinstance(messages, str) or not isinstance(messages, Sequence):
+        raise RequestError("messages: give a list of turns, with role and content.", "messages")
+    reader = _Reader(left_out)
+    try:
+        reader.add_tools(tools)
+    except _Fault as fault:
+        raise RequestError(f"tools: {fault}.", "tools") from None
+    for number, message in enumerate(messages):
+        try:
+            reader.add_message(message)
+        except _Fault as fault:
+            raise RequestError(f"messages.{number}: {fault}.", "messages") from None
+    return Chat(reader.turns(), reader.tools)
+
+
+def as_openai(turns: Sequence[Turn]) -> list[Turn]:
+    """Normalised turns with each call's arguments as JSON text, which is how they are sent."""
+
+    def sent(call: dict[str, Any]) -> dict[str, Any]:
+        function = call["function"]
+        return call | {"function": function | {"arguments": _json_text(function["arguments"])}}
+
+    return [
+        turn | {"tool_calls": [*map(sent, turn["tool_calls"])]} if "tool_calls" in turn else turn
+        for turn in turns
+    ]
+
+
+class _Fault(ValueError):
+    """Its message says what is wrong, and leaves out where."""
+
+
+@dataclass
+class _Draft:
+    """A turn whose parts are still being collected."""
+
+    role: str
+    labels: dict[str, str] = field(default_factory=dict)  # its tool_call_id and name
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
+
+    def turn(self) -> Turn:
+        turn: Turn = {"role": self.role, "content": "\n".join(self.texts)}
+        if reasoning := "\n".join(filter(None, self.thoughts)):
+            turn["reasoning_content"] = reasoning
+        return turn | ({"tool_calls": self.calls} if self.calls else {}) | self.labels
+
+
+class _Reader:
+    def __init__(self, left_out: list[str] | None) -> None:
+        self.tools: list[Tool] = []
+        self._drafts: list[_Draft] = []
+        self._left_out = left_out
+        self._thinking = False  # the last turn is a reasoning item, which the next one continues
+
+    def turns(self) -> list[Turn]:
+        return [draft.turn() for draft in self._drafts]
+
+    def add_tools(self, tools: Any) -> None:
+        tools = _parsed(tools) or ()
+        for tool in map(_parsed, tools if isinstance(tools, list | tuple) else [tools]):
+            outer = _fields(tool) if isinstance(tool, Mapping) else {}
+            inner = _parsed(outer.get("function", outer))
+            function = _fields(inner) if isinstance(inner, Mapping) else {}
+            if not isinstance(name := function.get("name"), str):
+                self._leave_out("a tool that is not a function with a name")
+                continue
+            shown: dict[str, Any] = {"name": name}
+            if "description" in function:
+                shown["description"] = function["description"]
+            schema = _parsed(_first(function, "parameters", "input_schema"))
+            shown["parameters"] = _NO_PARAMETERS if schema is None else schema
+            self.tools.append({"type": "function", "function": _json_data(shown)})
+
+    def add_message(self, message: Any) -> None:
+        fields = _fields(message)
+        kind = fields.get("type")
+        if "role" in fields or "from" in fields:
+            self._add_turn(fields)
+        elif kind in (*_CALLS, *_THOUGHTS):  # the Responses API gives each its own item
+            self._add_part(self._assistant(kind in _CALLS), fields)
+            self._thinking = kind in _THOUGHTS
+        elif kind in _RESULTS:
+            self._drafts.append(self._result(fields))
+        elif isinstance(kind, str) and "content" not in fields:
+            self._leave_out(f"an item of type '{kind[:64]}'")
+        else:
+            raise _Fault(_NEEDS)
+
+    def _assistant(self, calling: bool) -> _Draft:
+        """The turn that an assistant's next piece belongs to. A call joins the text before it."""
+        continues = self._drafts and self._drafts[-1].role == "assistant"
+        if not (continues and (calling or self._thinking)):
+            self._drafts.append(_Draft("assistant"))
+        self._thinking = False
+        return self._drafts[-1]
+
+    def _add_turn(self, fields: dict[str, Any]) -> None:
+        given, role = _role(fields)
+        content = _first(fields, "content", "value", "parts")
+        self.add_tools(fields.get("tools"))  # Phi-4 keeps them on the system turn
+        if role == "tool":
+            self._drafts.append(self._result(fields | {"content": content}))
+        elif role == "assistant":
+            draft = self._assistant(given in _CALLERS)
+            draft.labels |= _labels(fields, "name")
+            if given in _CALLERS and (calls := _written_calls(content)):
+                draft.calls += calls
+            else:
+                self._add_content(draft, content)
+            self._add_assistant_fields(draft, fields)
+        else:
+            draft, before = _Draft(role, _labels(fields, "name")), len(self._drafts)
+            self._add_content(draft, content)  # Anthropic's results are parts of a user's turn
+            if draft.calls or draft.thoughts or _first(fields, "tool_calls", "function_call"):
+                raise _Fault("only an assistant's turn can hold tool calls or reasoning")
+            if draft.texts or content == []:
+                self._drafts.append(draft)
+            elif len(self._drafts) == before:
+                raise _Fault(_NEEDS)
+
+    def _add_assistant_fields(self, draft: _Draft, fields: dict[str, Any]) -> None:
+        thoughts = (fields.get(key) for key in ("reasoning_content", "reasoning", "thinking"))
+        draft.thoughts += dict.fromkeys(text for x in thoughts for text in _texts(x))
+        draft.texts += filter(None, _texts(_first(fields, "refusal", "tool_plan")))
+        calls = _parsed(fields.get("tool_calls") or fields.get("function_call")) or []
+        draft.calls += map(_call, calls if isinstance(calls, list | tuple) else [calls])
+        if "audio" in fields:
+            self._leave_out("audio")
+
+    def _add_content(self, draft: _Draft, content: Any) -> None:
+        parts = content if isinstance(content, list | tuple) else [content]
+        for part in () if content is None else parts:
+            if isinstance(part, str):
+                draft.texts.append(part)
+            else:
+                self._add_part(draft, _fields(part))
+
+    def _add_part(self, draft: _Draft, part: dict[str, Any]) -> None:
+        kind = part.get("type")
+        if kind in _TEXTS and isinstance(text := _first(part, "text", "refusal", "value"), str):
+            draft.texts.append(text)
+        elif kind in _THOUGHTS:
+            thought = _first(part, "thinking", "reasoning", "text", "value", "content")
+            draft.thoughts += _texts(thought or part.get("summary"))
+        elif kind in _CALLS:
+            draft.calls.append(_call(part.get("value", part)))
+        elif kind in _RESULTS:
+            self._drafts.append(self._result(part))
+        elif kind in _TEXTS[1:]:
+            raise _Fault(f"a part of type '{kind}' needs its text")
+        else:
+            self._leave_out(f"a part of type '{str(kind or next(iter(part), ''))[:64]}'")
+
+    def _result(self, fields: dict[str, Any]) -> _Draft:
+        called = {"tool_call_id": _first(fields, "tool_call_id", "tool_use_id", "call_id")}
+        draft = _Draft("tool", _labels(called, "tool_call_id") | _labels(fields, "name"))
+        content = _first(fields, "content", "output")
+        if isinstance(content, list | tuple) and content and all(map(_is_part, content)):
+            self._add_content(draft, content)
+        elif content is not None:
+            draft.texts.append(_json_text(_json_data(content)))
+        return draft
+
+    def _leave_out(self, what: str) -> None:
+        if self._left_out is None:
+            raise _Fault(f"only text and functions are supported, not {what}. Leave it out")
+        self._left_out.append(what)
+
+
+def _role(fields: dict[str, Any]) -> tuple[str, str]:
+    """The role as it was given, and as templates name it."""
+    if not isinstance(given := _first(fields, "role", "from"), str):
+        raise _Fault(_NEEDS)
+    if role := _ALIASES.get(folded := given.strip().casefold()):
+        return folded, role
+    if "role" in fields and re.fullmatch(r"[\w -]{1,64}", given):
+        return given, given  # some templates have roles of their own
+    raise _Fault(f"a turn is from '{given[:64]}', which is no known role")
+
+
+def _call(given: Any) -> dict[str, Any]:
+    given = _parsed(given)
+    outer = _fields(given) if isinstance(given, Mapping) else {}
+    inner = _parsed(_first(outer, "function", "custom") or outer)
+    function = _fields(inner) if isinstance(inner, Mapping) else {}
+    if not isinstance(name := function.get("name"), str):
+        raise _Fault("each of 'tool_calls' needs a function with a name")
+    written = _first(function, "arguments", "input", "parameters", "args")
+    if (arguments := _parsed(written)) in (None, ""):
+        arguments = {}
+    arguments = _json_data(arguments) if isinstance(arguments, Mapping) else _json_text(written)
+    called = _labels({"id": _first(outer, "call_id", "id")}, "id")
+    return called | {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _written_calls(content: Any) -> list[dict[str, Any]]:
+    """The calls that a turn holds as JSON, or none if it holds anything else."""
+    calls = _parsed(content)
+    try:
+        return [*map(_call, calls if isinstance(calls, list) else [calls])]
+    except _Fault:
+        return []
+
+
+def _is_part(value: Any) -> bool:
+    """Whether an item of a tool's result is a content part, and not the tool's own data."""
+    kind = value.get("type") if isinstance(value, Mapping) else None
+    if kind in _TEXTS[1:]:
+        return isinstance(_first(value, "text", "value"), str)
+    media = {"image_url", "input_audio", "source", "file", "file_id", "file_data", "mimeType"}
+    return isinstance(kind, str) and bool(media & value.keys())
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """The texts of a string, or of a list of strings or parts."""
+    for item in value if isinstance(value, list | tuple) else [value]:
+        text = _first(item, "text", "thinking", "content") if isinstance(item, Mapping) else item
+        if isinstance(text, str):
+            yield text
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    """The fields that are not null, by lower-case name. An SDK's object is read as its JSON."""
+    value = value.model_dump() if hasattr(value, "model_dump") else _parsed(value)
+    if not isinstance(value, Mapping):
+        raise _Fault(_NEEDS)
+    return {str(key).strip().casefold(): x for key, x in value.items() if x is not None}
+
+
+def _first(fields: Mapping[str, Any], *names: str) -> Any:
+    return next((fields[name] for name in names if fields.get(name) is not None), None)
+
+
+def _labels(fields: Mapping[str, Any], name: str) -> dict[str, str]:
+    value = fields.get(name)
+    return {name: str(value)} if isinstance(value, str | int) and value != "" else {}
+
+
+def _parsed(value: Any) -> Any:
+    """What a text spells in JSON. Any other text or value is returned as it is."""
+    if not isinstance(value, str):
+        return value.model_dump() if hasattr(value, "model_dump") else value
+    try:
+        parsed = json.loads(value)
+    except (ValueError, RecursionError):
+        return value if value.strip() else ""
+    return value if too_deep(parsed) else parsed
+
+
+def _json_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _json_data(value: Any) -> Any:
+    """A copy in JSON's own types, so that later steps meet no others."""
+    if too_deep(value):
+        raise _Fault(f"it is nested over {NESTING} deep")
+    try:
+        return json.loads(json.dumps(value, default=str))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise _Fault(f"it cannot be written as JSON ({error})") from None

@@ -1,0 +1,74 @@
+"""From a conversation to its prompt's tokens. Serving, the library and training all come here."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from draftloop.chat.control_tokens import ControlTokens, unmasked
+from draftloop.chat.messages import Chat, Turn, normalise
+from draftloop.chat.rewrites import spoken
+from draftloop.chat.templates import Template, TemplateFault
+from draftloop.errors import RequestError
+
+if TYPE_CHECKING:
+    from draftloop.models.source import Source
+
+
+class _Probed(NamedTuple):
+    text: str  # of the template
+    template: Template
+    controls: ControlTokens
+
+
+_PROBED: "WeakKeyDictionary[Source, _Probed]" = WeakKeyDictionary()
+
+
+def encode_chat(
+    source: "Source", messages: Any, tools: Any = (), context: int | None = None
+) -> list[int]:
+    """The tokens of a conversation in any layout that `normalise` reads, up to the answer."""
+    return encode_normalised(source, normalise(messages, tools), context)
+
+
+def encode_normalised(source: "Source", chat: Chat, context: int | None = None) -> list[int]:
+    """A conversation far beyond `context` is refused before all of it is tokenized."""
+    if not chat.turns:
+        raise RequestError("messages: give a list of turns, with role and content.", "messages")
+    if context and len(chat.turns) > context:
+        raise RequestError(f"The prompt exceeds the context of {context} tokens.", "messages")
+    _, template, controls = _probed(source)
+    masked = controls.masked(chat)
+    try:
+        rewrites = template.fit(masked)
+        rendered = template.render(masked, rewrites)
+    except TemplateFault as fault:
+        message = f"The chat template cannot render this conversation: {unmasked(str(fault))}"
+        raise RequestError(message, "messages") from None
+    text = unmasked(rendered)
+    tokens = source.encode(text, False, context)
+    if (thorough := controls.masked(chat, thorough=True)) != masked:
+        with suppress(TemplateFault):  # a template may look for the very text that is now masked
+            if unmasked(again := template.render(thorough, rewrites)) == text:
+                rendered = again
+    return controls.confine(rendered, tokens)
+
+
+def encode_answer(source: "Source", answer: Turn) -> list[int]:
+    """The tokens of an assistant's turn as a model writes it, with the token that ends it."""
+    # A model can have several end tokens, and its template shows which one ends an answer.
+    later = source.encode(_probed(source).template.after_answer(), False)
+    end = next((token for token in later if token in source.end_tokens), source.end_token)
+    return source.encode(spoken(answer), False) + ([] if end is None else [end])
+
+
+def _probed(source: "Source") -> _Probed:
+    tokenizer = source.tokenizer
+    if not tokenizer.chat_template:
+        raise RequestError(f"{source.name} has no chat template.", "messages")
+    text, probed = str(tokenizer.chat_template), _PROBED.get(source)
+    if probed is None or probed.text != text:
+        template = Template(tokenizer)
+        opening, written = template.samples()
+        controls = ControlTokens(tokenizer, opening, written + text)
+        probed = _PROBED[source] = _Probed(text, template, controls)
+    return probed
