@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from draftloop import storage
 from draftloop.config import Config
 from draftloop.errors import UserError
+from draftloop.gpus import require_gpu, worker_config
 from draftloop.notices import log
 from draftloop.registry.store import target_name
 
@@ -23,6 +24,8 @@ def delegates(config: Config) -> bool:
 def delegate(config: Config, stage: str, function: Callable[..., T], *arguments: Any) -> T:
     """`function(config, *arguments)`, here or there. It is run again if its node is lost."""
     if not delegates(config):
+        if getattr(config.stages, stage).gpus:  # as in a pod of its own
+            require_gpu(config, stage)
         return function(config, *arguments)
     import ray
 
@@ -56,7 +59,7 @@ class Delegate:
     """An actor, since Ray tells when one of those has been placed."""
 
     def call(self, function: Callable[..., T], config: Config, stage: str, *arguments: Any) -> T:
-        return function(config.for_worker(stage), *arguments)
+        return function(worker_config(config, stage), *arguments)
 
 
 def _with_absolute_folders(config: Config) -> Config:

@@ -20,8 +20,9 @@ _FILES = ("mlflow.db", "mlflow.db-journal", "mlflow.db-shm", "mlflow.db-wal", "r
 _MODEL = r"[\w.-]+\.[a-z0-9_-]+"  # a target and a route
 # What we keep in each folder of a home. Under `--home .`, the user's own files may be there too.
 _FOLDERS = {
-    "artifacts": r"[0-9a-f]{32}",
+    "artifacts": r"[0-9a-f]{32}|models|copies",
     "lessons": _MODEL,
+    "lineage": r".*",
     "logs": r"serve\.log.*|serve-\d+|distill|generate",
     "traces": _MODEL,
     "traffic": r".*",

@@ -6,6 +6,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from draftloop.errors import UserError
+from draftloop.files import private_file
+from draftloop.redaction import describe
 
 log = logging.getLogger("draftloop")
 
@@ -23,6 +25,8 @@ class Notices:
         except Exception as error:
             # Not the file's name: a full disk is one fault, whichever write meets it.
             cause = getattr(error, "strerror", None) or str(error).partition("\n")[0] or repr(error)
+            if isinstance(error, ValueError | LookupError) and not isinstance(error, UserError):
+                cause = describe(error)  # these quote the value, which may be a user's text
             if self.faults.get(task) != cause:
                 foreseen = isinstance(error, UserError | OSError)
                 log.warning(
@@ -38,7 +42,6 @@ def log_to_file(home: Path) -> None:
     """For Ray's actors, whose own output nobody watches."""
     log.setLevel(logging.INFO)
     with suppress(OSError):
-        (home / "logs").mkdir(mode=0o700, parents=True, exist_ok=True)
-        handler = logging.FileHandler(home / "logs" / "serve.log")
+        handler = logging.FileHandler(private_file(home / "logs" / "serve.log"))
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         log.addHandler(handler)

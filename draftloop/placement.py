@@ -1,6 +1,7 @@
 """Make sure that a cluster can run the work, since Ray would wait for room in silence, for ever."""
 
 import queue
+import re
 import threading
 import time
 import uuid
@@ -18,7 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from draftloop import storage
 from draftloop.config import Config
 from draftloop.errors import UserError
-from draftloop.files import make_home
+from draftloop.files import make_home, private_file
 from draftloop.notices import log
 from draftloop.resources import Need, shortfall
 
@@ -57,6 +58,24 @@ def await_room(config: Config, needs: Sequence[Need]) -> None:
 def await_actors(config: Config, need: Need, actors: Sequence[Any]) -> None:
     ready = [actor.__ray_ready__.remote() for actor in actors]
     _await(config, [need], lambda s: not ray.wait(ready, num_returns=len(ready), timeout=s)[1])
+    ray.get(ready)  # raises what a constructor raised
+
+
+@contextmanager
+def worker_refusals() -> Iterator[None]:
+    """Raise a worker's `UserError` as itself. From a constructor, Ray keeps only its traceback."""
+    try:
+        yield
+    except ray.exceptions.RayError as error:
+        if refusal := refusal_in(str(error)):
+            raise UserError(refusal) from None
+        raise
+
+
+def refusal_in(traceback: str) -> str | None:
+    """The message of the last `UserError` in a traceback's text."""
+    refusals = re.findall(rf"{UserError.__module__}\.UserError: (.+)", traceback)
+    return refusals[-1] if refusals else None
 
 
 def _await(config: Config, needs: Sequence[Need], wait: Callable[[float], bool]) -> None:
@@ -81,7 +100,7 @@ def check_nodes(config: Config) -> None:
     }
     marker = make_home(config.home) / f".probe-{uuid.uuid4().hex}"
     if not config.storage.uri:
-        marker.touch()
+        private_file(marker)
         paths[marker] = f"home: NODE does not see {config.home}. Set storage.uri and registry.uri."
 
     def look() -> str | None:  # a closure, so that the node imports no more than it needs

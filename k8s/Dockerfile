@@ -17,10 +17,14 @@ COPY draftloop draftloop
 COPY configs configs
 COPY pipelines pipelines
 COPY training training
+# SQLAlchemy 2.1 opens postgresql:// with psycopg, and postgresql+psycopg2:// with psycopg2.
 RUN pip install --no-cache-dir uv \
     && uv pip install --system --no-cache --torch-backend "$TORCH_BACKEND" \
-        '.[s3,deepspeed]' boto3 psycopg2-binary
+        '.[s3,deepspeed]' boto3 'psycopg[binary]' psycopg2-binary
 COPY jobs jobs
+
+# GKE mounts NVIDIA's driver here, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 
 USER 1000
 # Without this file, Ray probes cloud metadata addresses.

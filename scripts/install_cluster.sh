@@ -10,7 +10,7 @@ command -v ip >/dev/null || {
   echo "make test-cluster needs ip, from iproute2." >&2
   exit 2
 }
-.venv/bin/pip install --quiet --quiet --editable '.[s3,deepspeed]' psycopg2-binary
+.venv/bin/pip install --quiet --quiet --editable '.[s3,deepspeed]' 'psycopg[binary]'
 # MLflow's server needs boto3. Left to find the one that s3fs allows, pip tries them all.
 botocore=$(.venv/bin/python -c 'import botocore; print(botocore.__version__)')
 .venv/bin/pip install --quiet --quiet "boto3==$botocore"

@@ -128,3 +128,8 @@ def draftloop(*arguments):
         printed = command.finish()
         assert printed.startswith(("[", "{")), printed
         return json.loads(printed)
+
+
+def open_to_others(folder):
+    """Whatever under that folder gives its group or other users any access."""
+    return [x for x in folder.rglob("*") if not x.is_symlink() and x.stat().st_mode & 0o077]

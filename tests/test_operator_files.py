@@ -1,6 +1,7 @@
 """Runs every file in jobs/, pipelines/, training/, serving/ and configs/, and the demo."""
 
 import json
+import shlex
 import signal
 import sys
 import tempfile
@@ -10,6 +11,8 @@ from pathlib import Path
 
 import pytest
 import yaml
+from ray.serve.schema import ServeDeploySchema
+from sqlalchemy import make_url
 
 from draftloop.cluster import PRIVATE_ENVIRONMENT
 from draftloop.config import TrainingConfig, load_config
@@ -17,6 +20,7 @@ from draftloop.data.prompts import read_prompts
 from draftloop.demo.story import PROMPTS, RECIPE
 from draftloop.drafters.kinds import KINDS
 from draftloop.network import free_port
+from draftloop.serve.app import CONTROLLER_ENVIRONMENT
 from draftloop.train.trainer import drafter_kind
 from tests import tiny
 from tests.processes import DRAFTLOOP, ROOT, call, client, draftloop, started, wait_until
@@ -36,6 +40,24 @@ def test_every_file_is_run():
     assert [path for path in files if f'"{path.relative_to(ROOT)}"' not in source] == []
 
 
+@pytest.mark.parametrize(
+    "name", ["serving/serve.yaml", "serving/cluster.yaml", "k8s/base/service.yaml"]
+)
+def test_each_serve_config_sets_its_proxies_up_as_the_serve_command_does(name):
+    found = yaml.safe_load((ROOT / name).read_text())
+    deployment = yaml.safe_load(found["spec"]["serveConfigV2"]) if "spec" in found else found
+    options = ServeDeploySchema(**deployment).controller_options
+    assert options.runtime_env == {"env_vars": CONTROLLER_ENVIRONMENT}
+
+
+def test_the_image_has_gkes_driver_paths_and_the_driver_of_a_plain_postgresql_uri():
+    words = shlex.split((ROOT / "k8s/Dockerfile").read_text(), comments=True)
+    driver = make_url("postgresql://db/mlflow").get_driver_name()
+    assert {f"{driver}[binary]", f"{driver}-binary"} & set(words)
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in words
+    assert "PATH=$PATH:/usr/local/nvidia/bin" in words
+
+
 RECIPES = {
     "eagle3": "training/eagle3.yaml",
     "hydra": "training/hydra.yaml",
@@ -52,6 +74,9 @@ READ_FROM_A_MODEL = {
     "norm_before_residual",
     "norm_output",
     "causal_layers",
+    "rope",
+    "own_embedding",
+    "rooted_window",
 }
 
 
@@ -129,6 +154,8 @@ def test_a_submitted_job_distills_what_a_deployed_endpoint_serves(config, tmp_pa
         wait_until(lambda: call(port, "/health")[0] == 200, seconds=180)
         response = client(port).completions.create(model=config.target, prompt="the owl")
         assert response.speculation["version"] == 1
+        logs = Path(env["HOME"]).glob("session_latest/logs/**/*.*")
+        assert not any(b"slow clients' replies" in path.read_bytes() for path in logs)
 
 
 @pytest.mark.ray

@@ -13,6 +13,7 @@ import typer
 
 from draftloop.cli import bench, learning, models, pipelines, portable, reading, versions
 from draftloop.errors import UserError
+from draftloop.scratch import remove_abandoned_scratch
 from draftloop.signals import STOP_SIGNALS
 
 app = typer.Typer(
@@ -68,6 +69,7 @@ def main() -> None:
     for number in STOP_SIGNALS:
         if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
             signal.signal(number, _stop)
+    remove_abandoned_scratch()
     try:
         app(prog_name="draftloop")
     except UserError as error:

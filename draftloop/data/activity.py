@@ -4,6 +4,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from draftloop.files import private_file
+
 _BEAT = 0.5  # seconds between a busy replica's marks
 _REST = 3  # times as long as the work before it
 _LONGEST_REST = 10.0
@@ -21,8 +23,7 @@ class Heartbeat:
         if (now := time.monotonic()) - self._last > _BEAT:
             self._last = now
             with suppress(OSError):
-                self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                self._path.touch()
+                private_file(self._path).touch()
 
 
 class Courtesy:

@@ -1,11 +1,9 @@
 """`--drafter auto`: train each candidate briefly, and see which would be fastest here."""
 
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -16,6 +14,7 @@ from draftloop.drafters.base import Narrowed
 from draftloop.engine.replay import replay, tokens_per_step
 from draftloop.engine.timing import pass_seconds
 from draftloop.errors import UserError
+from draftloop.gpus import worker_config
 from draftloop.loop.score import scoring_budget
 from draftloop.models.source import Source
 from draftloop.models.target import Target
@@ -24,6 +23,7 @@ from draftloop.placement import Watch
 from draftloop.progress import progress
 from draftloop.registry.checkpoint import load_drafter, save_drafter
 from draftloop.resources import Need
+from draftloop.scratch import scratch_folder
 from draftloop.train.trainer import AUTO, Trainer, first_taps, settled
 
 _ANSWERS = 16
@@ -96,12 +96,13 @@ def audition(
 
 
 def try_out(config: Config, training: Narrowed, held_out: Narrowed) -> Trial:
-    target = Target(Source(config.need_target(), config.revision), config.for_worker("train").engine)
+    engine = worker_config(config, "train").engine
+    target = Target(Source(config.need_target(), config.revision), engine)
     trainer = Trainer(target, training, config.training)
     list(trainer.run())
-    with tempfile.TemporaryDirectory() as folder:
-        save_drafter(trainer.drafter, Path(folder))
-        drafter = load_drafter(Path(folder), target)
+    with scratch_folder() as folder:
+        save_drafter(trainer.drafter, folder)
+        drafter = load_drafter(folder, target)
     drafter.pack(target.kernels)
     budget, lessons = scoring_budget(target, config.engine), list(islice(held_out, _ANSWERS))
     replay(drafter, lessons[0], budget)  # to warm up

@@ -17,11 +17,12 @@ from draftloop.data.recorder import reread
 from draftloop.data.tasks import Task, perform
 from draftloop.data.traces import Trace, read_traces, write_traces
 from draftloop.engine.engine import Engine
+from draftloop.gpus import worker_config
 from draftloop.loop.corpus import Corpus
 from draftloop.models.source import Source
 from draftloop.models.target import Target
 from draftloop.notices import log
-from draftloop.placement import Watch
+from draftloop.placement import Watch, worker_refusals
 from draftloop.progress import progress
 from draftloop.resources import Need
 
@@ -35,11 +36,13 @@ class Answerer:
     """
 
     def __init__(self, config: Config, corpus: Corpus) -> None:
-        config = config.for_worker("generate")
+        config = worker_config(config, "generate")
         self.route, self.corpus = config.route, corpus
         # No prompt is asked twice, so little more than a shared opening is worth keeping.
         settings = replace(config.engine, prefix_gib=config.engine.prefix_gib or 0.02)
-        self.engine = Engine(Target(Source(config.need_target(), config.revision), settings), settings)
+        self.engine = Engine(
+            Target(Source(config.need_target(), config.revision), settings), settings
+        )
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         shard, sampling, taps = (
@@ -72,7 +75,7 @@ def generate(config: Config, corpus: Corpus, need: Need) -> None:
         while True:
             update(done := corpus.size - sum(corpus.shards[index].size for index in pending))
             try:
-                with closing(_answered(config, corpus, pending, need)) as counts:
+                with worker_refusals(), closing(_answered(config, corpus, pending, need)) as counts:
                     for count in counts:
                         update(done := done + count)
                 return

@@ -8,25 +8,32 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-import fastapi
 import ray
 from ray import serve
+from ray.exceptions import RayError
+from ray.serve.context import _disconnect
+from ray.serve.exceptions import RayServeException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from draftloop import cluster, storage
 from draftloop.config import Config
 from draftloop.engine.capacity import context_length, memory_share
 from draftloop.errors import UserError
+from draftloop.gpus import worker_config
 from draftloop.loop.learner import Learner
+from draftloop.models.hub import resolve_revision
 from draftloop.network import check_port, url
 from draftloop.notices import log_to_file
-from draftloop.placement import await_room, check_nodes, check_room
+from draftloop.placement import await_room, check_nodes, check_room, refusal_in
+from draftloop.redaction import redact_tracebacks
 from draftloop.registry.resolve import open_target, resolve_drafter
 from draftloop.registry.versions import CHAMPION
 from draftloop.resources import Need, share
 from draftloop.serve import journal
 from draftloop.serve.access import with_all_keys
 from draftloop.serve.api import build_api
-from draftloop.serve.endpoint import Endpoint
+from draftloop.serve.backpressure import PROXY_ENVIRONMENT, REPLICA_ENVIRONMENT, Paced
+from draftloop.serve.endpoint import Endpoint, sampling_defaults
 from draftloop.serve.ledger import Ledger
 from draftloop.serve.loopback import confine_replica_port
 from draftloop.serve.metrics import Snapshot
@@ -39,6 +46,8 @@ _APP = "draftloop"
 _UNBOUNDED = 100_000
 _HEALTH_SECONDS = 3
 _GATHER_SECONDS = 2  # for the other replicas to answer
+# By default Serve kills a proxy that takes 5 s to start, as one does on a busy machine.
+CONTROLLER_ENVIRONMENT = PROXY_ENVIRONMENT | {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
 
 
 @serve.ingress()
@@ -46,7 +55,7 @@ class Replica:
     def __init__(self, config: Config, learner: Any = None) -> None:
         """`learner` is only there to make that deployment part of the application."""
         confine_replica_port()
-        config = config.for_worker("serve")
+        config = worker_config(config, "serve")
         if config.serve.capture or config.serve.learn:
             log_to_file(config.home)
         journal.log.handlers = logging.getLogger("ray.serve").handlers  # which Ray rotates
@@ -56,6 +65,7 @@ class Replica:
         self._context = context = serve.get_replica_context()
         self._name = context.replica_id.unique_id
         self._ledger = Ledger(context.app_name, self._name, self._endpoint.metrics.snapshot)
+        redact_tracebacks()
 
     def __del__(self) -> None:
         """Serve calls this once a replica has drained, which then writes what it has captured."""
@@ -63,8 +73,8 @@ class Replica:
             if part:
                 part.close()
 
-    def __serve_build_asgi_app__(self) -> fastapi.FastAPI:
-        return build_api(self._endpoint, self)
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return Paced(_logging_failures(build_api(self._endpoint, self)))
 
     async def check_health(self) -> None:
         if failure := self._endpoint.worker.failure:
@@ -95,13 +105,28 @@ class Learning:
 
     def __init__(self, config: Config) -> None:
         confine_replica_port()
-        config = config.for_worker("retrain")
+        config = worker_config(config, "retrain")
         log_to_file(config.home)
-        Learner(config).start()
+        learner = Learner(config)
+        redact_tracebacks()
+        learner.start()
+
+
+def _logging_failures(app: ASGIApp) -> ASGIApp:
+    """Serve would pass an exception on to its proxy, which logs the message and all it quotes."""
+
+    async def logged(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await app(scope, receive, send)
+        except Exception:  # FastAPI has sent its 500, or else the connection is now closed
+            journal.log.exception("A request failed.")
+
+    return logged
 
 
 def application(config: Config) -> serve.Application:
-    config.need_target()
+    # A branch may move, and replicas that start later must load the same weights.
+    config = replace(config, revision=resolve_revision(config.need_target(), config.revision))
     config = with_all_keys(config)
     if config.serve.learn and config.drafter != CHAMPION:
         raise UserError("--learn serves what it learns, so the drafter must be champion.")
@@ -118,7 +143,7 @@ def application(config: Config) -> serve.Application:
     deployment = serve.deployment(
         Replica,
         name="replica",
-        ray_actor_options=resources.options,
+        ray_actor_options=resources.options | {"runtime_env": {"env_vars": REPLICA_ENVIRONMENT}},
         max_ongoing_requests=_UNBOUNDED,
         graceful_shutdown_timeout_s=config.serve.drain_seconds,
         health_check_period_s=_HEALTH_SECONDS,
@@ -167,24 +192,53 @@ def serving(config: Config) -> Iterator[str]:
     """Serves for the length of the block. Yields the base URL once requests are answered."""
     host, port = config.serve.host, config.serve.port
     check_port(host, port)
-    _check_settings(config)
-    with cluster.connect(config, f"serve-{port}") as private:
+    config = _checked(config)
+    purpose = f"serve-{port}"
+    logs = cluster.log_folder(config, purpose)
+    with cluster.retried("Ray Serve", lambda: _deployed(config, purpose), logs):
+        yield url(host, port)
+
+
+@contextmanager
+def _deployed(config: Config, purpose: str) -> Iterator[None]:
+    """One try. It takes a new private Ray, since the last may be what failed."""
+    with cluster.connect(config, purpose) as private:
         if not private and serve.status().proxies:  # its port and routes are somebody else's
             raise UserError("Serve already runs on this Ray. Add draftloop with `serve deploy`.")
         app = application(config)
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         if not private:
             await_room(config, _needs(config)[:1])
-        serve.start(
-            http_options={"host": host, "port": port}, logging_config={"log_level": "ERROR"}
-        )
+        running = False
         try:
-            serve.run(app, name=_APP)
-            yield url(host, port)
+            _run(app, config)
+            running = True
+            yield
         finally:
-            _drain(config.serve.drain_seconds)
-            if not (private or serve.status().applications):  # a private Ray ends as a whole
-                serve.shutdown()
+            with suppress(RayError, RayServeException):  # it never started, or has died
+                if running or not private:
+                    _drain(config.serve.drain_seconds)
+                if not (private or serve.status().applications):  # a private Ray ends as a whole
+                    serve.shutdown()
+            _disconnect()  # or Serve would take the next private Ray for this one
+
+
+def _run(app: serve.Application, config: Config) -> None:
+    serve.start(
+        http_options={"host": config.serve.host, "port": config.serve.port},
+        logging_config={"log_level": "ERROR"},
+        controller_options={"runtime_env": {"env_vars": CONTROLLER_ENVIRONMENT}},
+    )
+    try:
+        serve.run(app, name=_APP)
+    except RuntimeError as error:
+        status = serve.status().applications.get(_APP)
+        for name, deployment in status.deployments.items() if status else ():
+            # Serve has tried a constructor that raises three times, and more would not help.
+            if "Traceback" in (message := deployment.message) or "Error: " in message:
+                cause = refusal_in(message) or message.strip().splitlines()[-1]
+                raise UserError(f"The {name} did not start: {cause}") from error
+        raise
 
 
 def _drain(seconds: float) -> None:
@@ -195,15 +249,20 @@ def _drain(seconds: float) -> None:
         time.sleep(0.2)
 
 
-def _check_settings(config: Config) -> None:
-    """Find a user's mistakes here, where they can be told plainly, not in a replica's log."""
+def _checked(config: Config) -> Config:
+    """Find a user's mistakes here, where they can be told plainly, not in a replica's log.
+
+    Returns the config, pinned to the revision that was checked.
+    """
     with_all_keys(config)
     storage.check(config)
     target, route = open_target(config)
     context_length(target, config.engine)
+    sampling_defaults(target.source, config.serve)
     if config.serve.capture or config.serve.learn:
         first_taps(config.training, target)
     if config.drafter == CHAMPION:
         route.champion()
     else:
         resolve_drafter(config.drafter, target, route)
+    return replace(config, revision=target.source.revision)

@@ -1,6 +1,5 @@
 """Run the trainer under Ray Train, which keeps its checkpoints and restarts lost workers."""
 
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,12 +19,14 @@ from draftloop.config import Config
 from draftloop.drafters.base import Metrics, Narrowed
 from draftloop.drafters.losses import pooled
 from draftloop.errors import UserError
-from draftloop.files import in_bucket
+from draftloop.files import in_bucket, keep_private, private_folder
+from draftloop.gpus import worker_config
 from draftloop.models.source import Source
 from draftloop.models.target import Target
 from draftloop.placement import Watch, in_background
 from draftloop.registry.checkpoint import save_drafter
 from draftloop.resources import Need
+from draftloop.scratch import scratch_folder
 from draftloop.train.group import join
 from draftloop.train.stepping import Stepper, crew
 from draftloop.train.trainer import Trainer
@@ -62,7 +63,7 @@ def train(
             name=folder.name,
             checkpoint_config=ray.train.CheckpointConfig(num_to_keep=1),
             failure_config=ray.train.FailureConfig(max_failures=_MOST_FAILURES),
-            **_storage(folder.parent),
+            **_storage(folder),
         ),
     )
     # On the main thread, `fit` would take over Ctrl-C.
@@ -78,6 +79,7 @@ def train(
                     on_step(furthest := report[0], report[1])
     finally:
         reports.shutdown(force=True)  # a worker that outlives an interruption stops at its next put
+        keep_private(folder)  # Ray writes with the umask
     try:
         last: Any = result.result().checkpoint
         return folder / Path(last.path).name / _DRAFTER
@@ -87,10 +89,11 @@ def train(
 
 
 def _storage(folder: Path) -> dict[str, Any]:
+    """Where Ray Train keeps the run that is named after `folder`."""
     if not in_bucket(folder):
-        return {"storage_path": str(folder)}
+        return {"storage_path": str(private_folder(folder).parent)}
     filesystem = PyFileSystem(FSSpecHandler(storage.filesystem(folder)))
-    return {"storage_path": storage.key(folder), "storage_filesystem": filesystem}
+    return {"storage_path": storage.key(folder.parent), "storage_filesystem": filesystem}
 
 
 def _work(arguments: dict[str, Any]) -> None:
@@ -107,7 +110,8 @@ def _work(arguments: dict[str, Any]) -> None:
 def _train(
     config: Config, lessons: Narrowed, plan: dict[str, Any] | None, report: Callable[[Any], None]
 ) -> None:
-    target = Target(Source(config.need_target(), config.revision), config.for_worker("train").engine)
+    engine = worker_config(config, "train").engine
+    target = Target(Source(config.need_target(), config.revision), engine)
     if plan or ray.train.get_context().get_world_size() > 1:
         join(target.device)
     stepper = partial(Zero, plan) if plan else Stepper
@@ -129,11 +133,11 @@ def _train(
 
 
 def _keep(trainer: Trainer, metrics: Metrics) -> None:
-    with tempfile.TemporaryDirectory() as name:
-        trainer.save((folder := Path(name)) / STATE)
+    with scratch_folder() as folder:
+        trainer.save(folder / STATE)
         if trainer.step == trainer.steps:
             with trainer.stepper.whole():
                 if crew()[0] == 0:
                     save_drafter(trainer.drafter, folder / _DRAFTER)
-        own = ray.train.Checkpoint.from_directory(name) if any(folder.iterdir()) else None
+        own = ray.train.Checkpoint.from_directory(folder) if any(folder.iterdir()) else None
         ray.train.report(metrics, own)

@@ -13,6 +13,7 @@ from draftloop.data.lessons import Place, Texts, trace_at
 from draftloop.data.recorder import reread
 from draftloop.drafters.base import Lesson
 from draftloop.engine.engine import Engine
+from draftloop.gpus import worker_config
 from draftloop.models.source import Source
 from draftloop.models.target import Target
 from draftloop.placement import await_actors, holding
@@ -23,8 +24,10 @@ _AHEAD = 4  # lessons under way, per tutor and reader
 
 class Tutor:
     def __init__(self, config: Config, taps: tuple[int, ...]) -> None:
-        settings = replace(config.for_worker("taps").engine, max_requests=1, prefix_gib=0)
-        self._engine = Engine(Target(Source(config.need_target(), config.revision), settings), settings)
+        settings = replace(worker_config(config, "taps").engine, max_requests=1, prefix_gib=0)
+        self._engine = Engine(
+            Target(Source(config.need_target(), config.revision), settings), settings
+        )
         self._taps = taps
 
     def lesson(self, place: Place) -> tuple[Any, ...]:

@@ -29,7 +29,7 @@ spec:
             capabilities: {drop: [ALL]}
   rayClusterSpec:
     rayVersion: "2.61.0"
-    authOptions: {mode: token}
+    authOptions: {mode: token} # needs KubeRay 1.5.1 or later
     headGroupSpec:
       rayStartParams: {num-cpus: "0"} # no model runs on the head
       template:

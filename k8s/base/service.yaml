@@ -9,6 +9,13 @@ spec:
   serveConfigV2: |
     proxy_location: EveryNode
     http_options: {host: 0.0.0.0, port: 8000}
+    controller_options: # for the proxies: back-pressure, and no request's text in the object store
+      runtime_env:
+        env_vars:
+          RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: draftloop.serve.backpressure.proxy_middleware
+          RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "60"
+          RAY_max_direct_call_object_size: "268435456"
+          RAY_task_rpc_inlined_bytes_limit: "268435456"
     applications:
       - name: draftloop
         import_path: draftloop.serve:build_app
@@ -17,7 +24,7 @@ spec:
           config: [/etc/draftloop/draftloop.yaml, /etc/draftloop/hardware.yaml]
   rayClusterConfig:
     rayVersion: "2.61.0"
-    authOptions: {mode: token}
+    authOptions: {mode: token} # needs KubeRay 1.5.1 or later
     enableInTreeAutoscaling: true
     autoscalerOptions:
       version: v2

@@ -10,4 +10,5 @@ stages:
   taps: {workers: 1, cpus: 4, gpus: 1}
   train: {workers: 1, cpus: 4, gpus: 1}
   evaluate: {cpus: 4, gpus: 1}
+  retrain: {gpus: 1}
   serve: {cpus: 4, gpus: 1}

@@ -52,7 +52,7 @@ def postgresql(folder):
     subprocess.run([*not_root, "initdb", "-D", folder, "-U", "mlflow", "--no-sync"], check=True)
     with started(*not_root, "postgres", "-D", folder, "-k", "", "-F") as server:
         server.wait_for(lambda: "ready to accept" in server.stderr)
-        yield "postgresql+psycopg2://mlflow@127.0.0.1/postgres"
+        yield "postgresql://mlflow@127.0.0.1/postgres"
 
 
 @contextmanager

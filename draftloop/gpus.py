@@ -1,0 +1,34 @@
+"""A worker that was given a GPU must see it. On the CPU it would crawl, and say nothing."""
+
+import os
+import sys
+
+from draftloop.config import Config
+from draftloop.errors import UserError
+
+
+def worker_config(config: Config, stage: str) -> Config:
+    """The config for a stage's Ray worker. Call this in the worker, before it loads anything."""
+    import ray
+
+    config = config.for_worker(stage)
+    # Ray counts a Mac's GPU too, which `auto` never picks.
+    if ray.is_initialized() and ray.get_gpu_ids() and sys.platform != "darwin":
+        require_gpu(config, stage)
+    return config
+
+
+def require_gpu(config: Config, stage: str) -> None:
+    if config.engine.device not in ("auto", "cuda"):
+        return
+    import torch
+
+    try:
+        torch.cuda.init()  # `is_available` would not say why
+    except (AssertionError, RuntimeError) as error:  # the first is from a CPU build of torch
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise UserError(
+            f"stages.{stage}: the worker on {os.uname().nodename} was given a GPU, and cannot use "
+            f"it: {cause}. It needs a CUDA build of torch, and NVIDIA's driver on LD_LIBRARY_PATH. "
+            "To run on the CPU, set engine.device=cpu."
+        ) from None
