@@ -1,44 +1,118 @@
 """Structured output, through llguidance. A grammar also prunes drafts, and adds what it forces."""
 
+from copy import copy
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
+from llguidance import LLMatcher
+from numpy.typing import NDArray
 from torch import Tensor
 
 from draftloop.drafters.tree import ROOT, Tree
+from draftloop.engine.grammar_trial import Vocabulary, new_matcher, reason
 from draftloop.models.source import Source
 
 _MOST_FORCED = 16  # tokens per step
+_LOOKAHEAD = 128  # bytes of forced text that are found at a time
+_JUDGED = 64  # tokens that `accepts` reads on one step's allowance of work
+_NO_TEXT = 0xFF  # stands for a special token's first byte: UTF-8 never has it
+
+Mask = NDArray[np.bool_]
+
+
+class _Tokens:
+    """A target's tokenizer, as a grammar reads it."""
+
+    def __init__(self, source: Source) -> None:
+        from llguidance.hf import from_tokenizer
+
+        if not source.end_tokens:
+            raise ValueError("this model has no end token")
+        size = max(source.shape.vocab, len(source.tokenizer))
+        self.tokenizer = from_tokenizer(source.tokenizer, size, sorted(source.end_tokens))
+        texts = [self.tokenizer.decode_bytes([token]) for token in range(size)]
+        special = [token for token in range(size) if self.tokenizer.is_special_token(token)]
+        self.vocabulary = Vocabulary(texts, special, self.tokenizer.eos_token)
+        self.lengths = np.array([len(text) for text in texts])
+        self.firsts = np.array([text[0] if text else _NO_TEXT for text in texts], np.uint8)
+        self.firsts[[*special, *source.end_tokens]] = _NO_TEXT
+        singles = np.flatnonzero((self.lengths == 1) & (self.firsts != _NO_TEXT))
+        self.of_byte = {texts[token][0]: int(token) for token in singles}
+
+    def allowed(self, matcher: LLMatcher) -> Mask:
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        return np.unpackbits(bits, count=len(self.firsts), bitorder="little").view(np.bool_)
+
+    def forced(self, matcher: LLMatcher, allowed: Mask, recent: list[int]) -> list[int]:
+        """The tokens of the text that must come next, cut as the tokenizer would cut it."""
+        text, masks = bytearray(), list[Mask]()
+        while len(text) < _LOOKAHEAD:
+            byte = int(self.firsts[allowed.argmax()])
+            if byte not in self.of_byte or (allowed & (self.firsts != byte)).any():
+                break
+            matcher = matcher if text else matcher.deep_copy()
+            matcher.consume_token(self.of_byte[byte])
+            text.append(byte)
+            masks.append(allowed)
+            allowed = self.allowed(matcher)
+        tokens, rest = self.tokenizer.tokenize_partial(bytes(text), recent)
+        # The last bytes stay free if an allowed token would join them to what follows.
+        ends = range(1, min(len(rest), len(text)) + 1)
+        if rest and all(self.lengths[masks[-n]].max() <= n for n in ends):
+            tokens += self.tokenizer.tokenize_bytes(rest)
+        return tokens
 
 
 class Grammar:
     """Where one answer stands in its grammar."""
 
-    def __init__(self, matcher: Any, tokenizer: Any) -> None:
-        self._matcher, self._tokenizer = matcher, tokenizer
+    def __init__(self, matcher: LLMatcher, tokens: _Tokens) -> None:
+        self._matcher, self._tokens = matcher, tokens
+        self._recent: list[int] = []  # the last token
+        self._forced: list[int] = []
+        self._allowed: Mask | None = None  # at this position, once it has been computed
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._tokenizer)
+        """For another answer to the same request. Copies share the lexer, and so its limits."""
+        other = copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     @property
     def error(self) -> str | None:
         """A grammar can prove too costly, or lead nowhere, in the middle of an answer."""
-        return self._matcher.get_error().partition("\n")[0] if self._matcher.is_error() else None
+        return reason(self._matcher.get_error()) if self._matcher.is_error() else None
 
     def mask(self, logits: Tensor) -> None:
-        barred = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)] == 0
+        self._look_ahead()
+        barred = np.ones(len(logits), np.bool_)
+        if self._forced:
+            barred[self._forced[0] : self._forced[0] + 1] = False
+        elif self._allowed is not None:
+            barred = ~self._allowed[: len(logits)]
         if not (self.error or barred.all()):
             logits.masked_fill_(torch.from_numpy(barred).to(logits.device), -torch.inf)
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
+        self._forced = self._forced[1:] if self._forced[:1] == [token] else []
+        self._recent, self._allowed = [token], None
+
+    def _look_ahead(self) -> None:
+        if not self._forced and self._allowed is None:
+            self._allowed = self._tokens.allowed(self._matcher)
+            if forced := self._tokens.forced(self._matcher, self._allowed, self._recent):
+                self._forced = forced[: self._matcher.validate_tokens(forced)]
 
     def accepts(self, text: str) -> bool:
-        """As a whole answer."""
-        matcher, tokens = self._matcher.deep_copy(), self._tokenizer.tokenize_str(text)
-        return bool(matcher.consume_tokens(tokens) and matcher.is_accepting())
+        """Whether `text` is a whole answer."""
+        matcher, tokens = self._matcher.deep_copy(), self._tokens.tokenizer.tokenize_str(text)
+        for start in range(0, len(tokens), _JUDGED):
+            matcher.compute_bitmask()  # which renews the lexer's fuel
+            if not matcher.consume_tokens(tokens[start : start + _JUDGED]):
+                return False
+        return matcher.is_accepting()
 
     def prune(self, tree: Tree) -> Tree:
         """Only the nodes that the grammar allows."""
@@ -52,8 +126,9 @@ class Grammar:
 
     def force(self, tree: Tree) -> Tree:
         """The tokens that must come next, and then what `tree` guessed would follow them."""
-        ended, end = self._matcher.is_stopped(), self._tokenizer.eos_token
-        forced = [end] if ended else self._matcher.compute_ff_tokens()[:_MOST_FORCED]
+        self._look_ahead()
+        ended, end = self._matcher.is_stopped(), self._tokens.tokenizer.eos_token
+        forced = [end] if ended else self._forced[:_MOST_FORCED]
         if not forced:
             return tree
         chain = Tree(forced, list(range(ROOT, len(forced) - 1)), [1.0] * len(forced))
@@ -75,29 +150,13 @@ class Grammars:
         self._source = source
 
     @cached_property
-    def _tokenizer(self) -> Any:
-        from llguidance.hf import from_tokenizer
+    def _tokens(self) -> _Tokens:
+        return _Tokens(self._source)
 
-        source = self._source
-        if not source.end_tokens:
-            raise ValueError("this model has no end token")
-        size = max(source.shape.vocab, len(source.tokenizer))
-        return from_tokenizer(source.tokenizer, size, sorted(source.end_tokens))
+    def vocabulary(self) -> Vocabulary:
+        """The first call reads the tokenizer, which can take a second."""
+        return self._tokens.vocabulary
 
     def compile(self, rule: str) -> Grammar:
-        """`rule` is in llguidance's Lark. Raises a ValueError with the reason."""
-        from llguidance import LLMatcher, LLParserLimits
-
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(
-            self._tokenizer,
-            LLMatcher.grammar_from_lark(f"start: {rule}"),
-            log_level=0,
-            limits=limits,
-        )
-        if not matcher.is_error():
-            matcher.compute_logit_bias()  # some faults only show now
-        grammar = Grammar(matcher, self._tokenizer)
-        if grammar.error:
-            raise ValueError(grammar.error[:300])
-        return grammar
+        """Nothing limits this call, so a client's rule must have passed `Trials` first."""
+        return Grammar(new_matcher(self._tokens.tokenizer, rule), self._tokens)

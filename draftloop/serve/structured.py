@@ -2,23 +2,29 @@
 
 import asyncio
 import json
-import threading
+from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import lru_cache
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from sys import getsizeof
 from typing import Any, Literal, NamedTuple
+from weakref import WeakValueDictionary
 
 from llguidance import regex_to_lark
 from pydantic import Field
 
 from draftloop.engine.grammar import Grammar, Grammars
+from draftloop.engine.grammar_trial import OutOfTime, Refusal, Trials
+from draftloop.engine.grammar_trial import json_rule as json_rule
+from draftloop.engine.json_schema import escaped
 from draftloop.errors import RequestError
-from draftloop.serve import limits
 from draftloop.serve.body import Body
 
-# One layout, so that no answer can drift into endless white space, and more tokens are forced.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_KEPT = 256  # compiled grammars
+GRAMMAR_CHARACTERS = 256 << 10
+COPIED_CHARACTERS = 32 << 20  # each answer's matcher has its own copy of the grammar's text
+CACHE_BYTES = 16 << 20
+# The CPU time that one request's grammars get in each lane. What needs more moves to the next.
+LANE_SECONDS = (0.025, 0.15, 0.8)
 
 
 class Demand(NamedTuple):
@@ -27,18 +33,26 @@ class Demand(NamedTuple):
 
 
 class JsonSchema(Body):
-    schema_: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
-class ResponseFormat(Body):
+class ResponseFormat(Body, extra="allow"):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
     def demands(self) -> list[Demand]:
-        if self.type == "json_schema" and self.json_schema is None:
-            raise RequestError("response_format: json_schema is missing.", "response_format")
-        schema = self.json_schema if self.type == "json_schema" else None
-        rule = json_rule((schema or JsonSchema()).schema_)
+        schema = self.json_schema.schema_ if self.json_schema else None
+        strays = sorted((self.model_extra or {}).keys() - {"name", "description", "strict"})
+        if self.type == "json_schema" and schema is not None:
+            return [Demand("response_format", json_rule(schema))]
+        if self.type == "json_schema" or self.json_schema or strays:
+            fault = f"{strays[0][:64]} is not one of its fields. " if strays else ""
+            raise RequestError(
+                f"response_format: {fault}A schema belongs in json_schema.schema, with the type "
+                "json_schema. For any object, give only the type json_object.",
+                "response_format",
+            )
+        rule = json_rule({"type": "object"})
         return [] if self.type == "text" else [Demand("response_format", rule)]
 
 
@@ -49,79 +63,158 @@ class StructuredOutputs(Body, extra="forbid"):
     json_object: bool = False
     regex: str | None = None
     choice: list[str] | None = Field(default=None, min_length=1, fail_fast=True)
+    # Both always hold: JSON has one layout, and there is no other back end to fall back on.
+    disable_any_whitespace: bool = False
+    disable_fallback: bool = False
+    # Refused, unless they ask for nothing.
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
+    structural_tag: Any = None
+    grammar: str | None = None
 
     def demands(self, prefix: str | None = None) -> list[Demand]:
         """With `prefix`, each came in a field of its own."""
+        for name, advice in _UNSUPPORTED.items():
+            if getattr(self, name) is not type(self).model_fields[name].default:
+                message = f"structured_outputs.{name}: this server does not support it. {advice}"
+                raise RequestError(message, "structured_outputs")
         rules: dict[str, str] = {}
         if self.json_ is not None:
             rules["json"] = json_rule(self.json_)
         if self.json_object:
             rules["json_object"] = json_rule({"type": "object"})
         if self.regex is not None:
-            rules["regex"] = f"/{regex_to_lark(self.regex)}/"
-        if self.choice is not None:
-            rules["choice"] = " | ".join(map(literal, self.choice))
+            rules["regex"] = _regex_rule(self.regex)
+        if self.choice is not None:  # as one lexeme, since the parser takes only 2,000 branches
+            rules["choice"] = _regex_rule("|".join(map(escaped, self.choice)))
         return [
             Demand(prefix + name if prefix else "structured_outputs", rule)
             for name, rule in rules.items()
         ]
 
 
-def json_rule(schema: dict[str, Any] | str) -> str:
-    if isinstance(schema, str):
-        try:
-            schema = dict(json.loads(schema))
-        except (ValueError, TypeError, RecursionError):
-            schema = {"type": "not a JSON object"}  # which the compiler refuses
-    return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT})}"
+_UNSUPPORTED = {
+    "disable_additional_properties": "Set additionalProperties to false in the schema.",
+    "whitespace_pattern": "JSON is always written on one line.",
+    "structural_tag": "Use tools, with tool_choice.",
+    "grammar": "Use json, regex or choice.",
+}
+
+
+def _regex_rule(regex: str) -> str:
+    return f"/{regex_to_lark(regex)}/"
 
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-class Compiler:
-    """On threads of its own, so that slow schemas can hold up only other schemas."""
+class _Lane:
+    """A thread and a child process, for the grammars that compile within `seconds`."""
 
-    def __init__(self, grammars: Grammars) -> None:
-        self._threads = ThreadPoolExecutor(4, "grammar")
-        self._compile = lru_cache(_KEPT)(grammars.compile)
-        self._warm = self._threads.submit(grammars.compile, '"a"')  # reads the tokenizer
+    def __init__(self, grammars: Grammars, seconds: float) -> None:
+        self._grammars, self._trials = grammars, Trials(seconds)
+        self.thread = ThreadPoolExecutor(1, "grammar")
+        self._turns = WeakValueDictionary[str, asyncio.Lock]()
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self.thread.shutdown(wait=False, cancel_futures=True)
+        self._trials.close()
 
-    async def compile(self, demands: Sequence[Demand]) -> list[Grammar]:
-        """One request's grammars share a time limit, which runs from when their turn comes."""
+    async def compile(
+        self, rules: Sequence[str], scope: str, tried: bool
+    ) -> tuple[Sequence[str], list[Grammar]]:
+        """The restated rules, and their grammars."""
+
+        def work() -> tuple[Sequence[str], list[Grammar]]:
+            passed = rules if tried else self._trials.run(self._grammars.vocabulary(), rules)
+            return passed, [self._grammars.compile(rule) for rule in passed]
+
+        # A scope has one place in the thread's queue, so scopes take turns.
+        async with self._turns.setdefault(scope, asyncio.Lock()):
+            return await asyncio.wrap_future(self.thread.submit(work))
+
+
+class _Passed(NamedTuple):
+    lane: int
+    rules: Sequence[str]  # restated
+    size: int  # in bytes, with its key
+
+
+class _Cache:
+    """The rules that have passed their trial, by scope. The least recently used go first."""
+
+    def __init__(self) -> None:
+        self._entries, self._size = OrderedDict[tuple[str, ...], _Passed](), 0
+
+    def get(self, key: tuple[str, ...]) -> _Passed | None:
+        if key in self._entries:
+            self._entries.move_to_end(key)
+        return self._entries.get(key)
+
+    def add(self, key: tuple[str, ...], lane: int, rules: Sequence[str]) -> None:
+        if key not in self._entries:
+            size = sum(map(getsizeof, [key, rules, *key, *rules]))
+            self._entries[key] = _Passed(lane, rules, size)
+            self._size += size
+        while self._size > CACHE_BYTES:
+            self._size -= self._entries.popitem(last=False)[1].size
+
+
+class Compiler:
+    """Compiles only what has passed a trial, and keeps quick grammars from waiting for slow ones.
+
+    Each request gets new matchers. A matcher's copies share a lexer that grows with use, and that
+    fails for good at its limit, so a cached one would let one request break the next.
+    """
+
+    def __init__(self, grammars: Grammars) -> None:
+        self._lanes = [_Lane(grammars, seconds) for seconds in LANE_SECONDS]
+        self._lanes[0].thread.submit(grammars.vocabulary)  # so that no request waits for it
+        self._cache = _Cache()
+
+    def close(self) -> None:
+        for lane in self._lanes:
+            lane.close()
+
+    def clear(self) -> None:
+        """Forgets every rule, also those now on trial. Any thread may call it."""
+        self._cache = _Cache()
+
+    async def compile(
+        self, demands: Sequence[Demand], scope: str = "", copies: int = 1
+    ) -> list[Grammar]:
+        """One request's grammars, which share the limits. `copies` answers will follow the first.
+
+        The cache is shared only within a `scope`, since its timing would confirm a schema.
+        """
         if not demands:
             return []
-        field, loop, begun = demands[0].field, asyncio.get_running_loop(), asyncio.Event()
-
-        over = threading.Event()
-
-        def work() -> list[Grammar]:
-            wait([self._warm])
-            loop.call_soon_threadsafe(begun.set)
-            return [self._one(demand) for demand in demands if not over.is_set()]
-
-        result = loop.run_in_executor(self._threads, work)
+        _check_sizes(demands, copies)
+        key, cache = (scope, *(demand.rule for demand in demands)), self._cache
         try:
-            await begun.wait()
-            return await asyncio.wait_for(result, limits.COMPILE_SECONDS)
-        except TimeoutError:
-            raise _refused(field, f"it takes over {limits.COMPILE_SECONDS} s to compile") from None
-        finally:
-            over.set()
-            result.cancel()
-
-    def _one(self, demand: Demand) -> Grammar:
-        if len(demand.rule) > limits.GRAMMAR_CHARACTERS:
-            raise _refused(demand.field, f"it has over {limits.GRAMMAR_CHARACTERS} characters")
-        try:
-            return self._compile(demand.rule)
+            if known := cache.get(key):
+                return (await self._lanes[known.lane].compile(known.rules, scope, tried=True))[1]
+            for index, lane in enumerate(self._lanes):
+                with suppress(OutOfTime):
+                    rules, grammars = await lane.compile(key[1:], scope, tried=False)
+                    cache.add(key, index, rules)
+                    return grammars
+        except Refusal as refusal:
+            reason, index = refusal.args
+            raise _refused(demands[index].field, reason) from None
         except ValueError as error:
-            raise _refused(demand.field, str(error).rstrip(".")) from None
+            raise _refused(demands[0].field, str(error)) from None
+        raise _refused(demands[0].field, f"it takes over {LANE_SECONDS[-1]} s to compile")
+
+
+def _check_sizes(demands: Sequence[Demand], copies: int) -> None:
+    for field, rule in demands:
+        if len(rule) > GRAMMAR_CHARACTERS:
+            raise _refused(field, f"it has over {GRAMMAR_CHARACTERS} characters")
+    if copies > (most := COPIED_CHARACTERS // max(1, len(demands[0].rule))):
+        raise _refused(demands[0].field, f"it is too large for over {most} answers, so lower n")
 
 
 def _refused(field: str, reason: str) -> RequestError:
-    return RequestError(f"{field}: it cannot be enforced: {reason}.", field)
+    return RequestError(f"{field}: it cannot be enforced: {reason.rstrip('.')}.", field)

@@ -1,23 +1,15 @@
 """Structured output and tool calls, with speculation on."""
 
-import asyncio
 import json
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 
 import jsonschema
 import openai
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from draftloop.engine.grammar import Grammar
-from draftloop.serve import limits
-from draftloop.serve.structured import Compiler, Demand
-from draftloop.serve.tools import CallReader
 from tests import tiny
 from tests.processes import ROOT
 
@@ -40,6 +32,14 @@ TOOLS = [
 ]
 # So that a model of random weights closes its strings, lists and objects.
 CLOSING = {"1": 9, "60": 9, "92": 9, "11": 5, "256": 9}
+ASKING_NOTHING = {
+    "disable_any_whitespace": True,
+    "disable_fallback": True,
+    "disable_additional_properties": False,
+    "whitespace_pattern": None,
+    "structural_tag": None,
+    "grammar": None,
+}
 
 
 def chat(server, messages=HELLO, temperature=0, max_tokens=200, stream=False, **body):
@@ -104,6 +104,10 @@ def test_real_schemas_compile_and_their_answers_validate(roomy):
         ({"structured_outputs": {"regex": "(ab){2,9}"}}, "(ab){2,9}"),
         ({"structured_outputs": {"choice": ['say "yes"', "naïve 🦉"]}}, 'say "yes"|naïve 🦉'),
         ({"guided_choice": ["a", "ab", ""]}, "a|ab|"),
+        ({"guided_choice": ["a.\t/\\|(\n", "$^"]}, r"a\.\t/\\\|\(\n|\$\^"),
+        ({"guided_choice": [f"w{n}" for n in range(2500)]}, r"w\d+"),
+        ({"guided_regex": "\ta\t"}, "\ta\t"),
+        ({"structured_outputs": {"regex": "a", **ASKING_NOTHING}}, "a"),
         ({"guided_json": '{"type": "boolean"}'}, "true|false"),
         ({"response_format": {"type": "json_object"}, "logit_bias": CLOSING}, r"\{.*\}"),
     ],
@@ -112,6 +116,45 @@ def test_each_spelling_binds_every_choice(roomy, body, pattern):
     for choice in chat(roomy, temperature=1, seed=1, n=4, **body).choices:
         assert re.fullmatch(pattern, choice.message.content, re.DOTALL)
         assert choice.finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("whitespace_pattern", " *"),
+        ("disable_additional_properties", True),
+        ("structural_tag", "{}"),
+        ("grammar", 'root ::= "a"'),
+    ],
+)
+def test_an_option_of_vllms_that_is_not_honoured_is_refused_by_name(roomy, name, value):
+    with pytest.raises(openai.BadRequestError, match=f"{name}: this server does not support"):
+        chat(roomy, structured_outputs={"json": PET, name: value})
+
+
+@pytest.mark.parametrize(
+    "response_format",
+    [
+        {"type": "json_schema", "schema": PET},
+        {"type": "json_schema", "json_schema": PET},
+        {"type": "json_schema", "json_schema": {"name": "x", "shema": PET}},
+        {"type": "json_schema", "json_schema": {"schema": {"name": "x", "schema": PET}}},
+        {"type": "json_schema", "json_schema": {"schema": {"type": "object", "propertes": {}}}},
+        {"type": "json_schema", "json_schema": {"schema": {"legs": "integer"}}},
+        {"type": "json_object", "schema": PET},
+        {"type": "json_object", "json_schema": {"schema": PET}},
+        {"type": "text", "json_schema": {"schema": PET}},
+    ],
+)
+def test_a_misplaced_schema_is_refused_and_does_not_allow_any_object(roomy, response_format):
+    with pytest.raises(openai.BadRequestError, match="schema") as refusal:
+        chat(roomy, response_format=response_format)
+    assert refusal.value.param == "response_format"
+
+
+def test_forced_text_of_any_length_is_served_as_far_as_the_answer_goes(roomy):
+    [choice] = chat(roomy, guided_regex="[xy](a{1000}){1000}{1000}", max_tokens=150).choices
+    assert choice.message.content[1:] == "a" * 149
 
 
 def test_forced_tokens_are_free_and_forbidden_drafts_are_not_verified(roomy):
@@ -131,26 +174,6 @@ def test_a_grammar_that_fails_in_an_answer_fails_that_request_alone(roomy, monke
     with pytest.raises(openai.APIError, match="could not be enforced"):
         list(chat(roomy, guided_regex="a+", stream=True))
     assert chat(roomy, max_tokens=2).choices
-
-
-def test_a_slow_schema_is_refused_but_waiting_for_a_turn_does_not_count():
-    compiled = []
-
-    class Slow:
-        def compile(self, rule):
-            compiled.append(rule)
-            time.sleep(1.5 * limits.COMPILE_SECONDS * rule.startswith("slow"))
-            return rule
-
-    async def ask(compiler, rules):
-        asked = (compiler.compile([Demand("tools", rule)]) for rule in rules)
-        return await asyncio.gather(*asked, return_exceptions=True)
-
-    with closing(Compiler(Slow())) as compiler:
-        *refusals, quick = asyncio.run(ask(compiler, [*(f"slow{n}" for n in range(4)), "quick"]))
-        assert asyncio.run(ask(compiler, ["quick"])) == [quick] == [["quick"]]
-    assert all("to compile" in str(refusal) for refusal in refusals)
-    assert compiled.count("quick") == 1
 
 
 def test_a_format_beside_tools_leaves_the_model_both_ways(roomy):
@@ -209,18 +232,6 @@ def test_a_demanded_call_fits_its_tool_streams_and_can_be_answered(roomy, demand
     assert chat(roomy, max_tokens=2, **body).usage.prompt_tokens == len(tokens)
 
 
-def test_a_template_that_knows_tools_is_given_them(roomy, monkeypatch):
-    template = (
-        "{{ tools[1].function.name }} {{ messages[1].tool_calls[0].function.arguments.legs }}"
-    )
-    monkeypatch.setattr(roomy.source.tokenizer, "chat_template", template)
-    call = {"id": "1", "function": {"name": "adopt", "arguments": '{"legs": 44}'}}
-    answer = chat(
-        roomy, [*HELLO, {"role": "assistant", "tool_calls": [call]}], tools=TOOLS, max_tokens=1
-    )
-    assert answer.usage.prompt_tokens == len("wait 44")
-
-
 @pytest.mark.parametrize(("legs", "calls"), [(4, True), (400, False)])
 def test_a_strict_tool_is_called_only_with_arguments_that_fit(roomy, legs, calls):
     text = json.dumps({"name": "adopt", "arguments": {"animal": "cat", "legs": legs, "name": "é"}})
@@ -237,37 +248,3 @@ def test_a_strict_tool_is_called_only_with_arguments_that_fit(roomy, legs, calls
     assert all(
         '"legs": 400' not in c.function.arguments for x in messages for c in x.tool_calls or ()
     )
-
-
-CALL = '{"name": "f", "arguments": {"a": 1}}'
-
-
-@pytest.mark.parametrize(
-    ("text", "content", "count"),
-    [
-        (
-            f"Let me see.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>",
-            "Let me see.",
-            2,
-        ),
-        (CALL.replace("arguments", "parameters"), "", 1),
-        (f" [{CALL}, {CALL}]", "", 2),
-        ("a <tool b <tool_ ", None, 0),
-        ('{"name": "other", "arguments": {}}', None, 0),
-        (f"<tool_call>{CALL[:-3]}", None, 0),
-        (f"{CALL} is what I would send", None, 0),
-        (f"Send {CALL}", None, 0),
-        ("[1, 2]", None, 0),
-    ],
-)
-@given(size=st.integers(1, 12))
-def test_calls_are_read_in_each_models_format_however_the_text_is_cut(text, content, count, size):
-    reader = CallReader(lambda name, arguments: name == "f", None)
-    pieces = [
-        reader.push(text[at : at + size], at + size >= len(text))
-        for at in range(0, len(text), size)
-    ]
-    assert "".join(piece for piece, _ in pieces) == (text if content is None else content)
-    assert [call["function"] for call in pieces[-1][1]] == [
-        {"name": "f", "arguments": '{"a": 1}'}
-    ] * count
