@@ -6,7 +6,10 @@ from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_MAPPING_NAMES,
+)
 
 from draftloop.models.blocks import Shape
 
@@ -51,9 +54,10 @@ def _foreign_fault(config: Any) -> str | None:
         return "it is not a causal language model"
     model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     text = config.get_text_config()
-    classes = {model.__name__}
+    # Transformers may pick another causal class than the saved one, such as Ministral's.
+    classes = {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(), model.__name__}
     if getattr(text, "tie_word_embeddings", False) and getattr(text, "is_decoder", True):
-        classes.add(MODEL_MAPPING_NAMES.get(config.model_type))  # a base model lacks only the head
+        classes.add(MODEL_MAPPING_NAMES.get(config.model_type, ""))  # it lacks only the head
     if config.architectures and classes.isdisjoint(config.architectures):
         return f"it was saved as {config.architectures[0]}, not as {model.__name__}"
     kinds = set(getattr(text, "layer_types", None) or ()) - {FULL, SLIDING}

@@ -37,6 +37,7 @@ def from_pretrained(source: Source, dtype: torch.dtype) -> Any:
     model, report = loaded
     if report["missing_keys"]:
         raise ValueError(f"the weights lack the tensor {min(report['missing_keys'])}")
+    model.config.output_router_logits = False  # left on by training; its loss takes no tree mask
     return model.requires_grad_(False)
 
 

@@ -40,7 +40,7 @@ class Stored(NamedTuple):
 
 def list_tensors(files: Iterable[Path]) -> dict[str, Stored]:
     """Of two files that hold a tensor, the later counts."""
-    stored = {}
+    stored: dict[str, Stored] = {}
     for file in files:
         if not file.is_file():
             raise UserError(f"{file}: this file of the weights is missing. Fetch it again.")

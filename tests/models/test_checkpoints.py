@@ -228,11 +228,21 @@ def test_a_model_that_was_saved_without_its_head_is_tied_again(tmp_path, kind):
     assert_same_answer(tmp_path)
 
 
-@pytest.mark.parametrize("model", ["llama", "granite, through transformers"])
-def test_a_window_that_the_architecture_does_not_have_is_not_applied(originals, tmp_path, model):
-    folder = shutil.copytree(originals[model], tmp_path / "model")
-    edit_config(folder, sliding_window=3)
-    assert_same_answer(folder)
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("llama", {"sliding_window": 3}),  # neither architecture has a window
+        ("granite", {"sliding_window": 3}),
+        ("mistral", {"sliding_window": 3, "layer_types": ["full_attention", "sliding_attention"]}),
+        ("mixtral", {"output_router_logits": True}),
+        ("llama", {"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 2.0}}),
+    ],
+)
+def test_a_setting_that_another_tool_left_means_what_it_means_to_transformers(
+    tmp_path, kind, config
+):
+    edit_config(tiny.write_target(tmp_path, kind=kind, num_hidden_layers=2), **config)
+    assert_same_answer(tmp_path)
 
 
 class Mischief:
