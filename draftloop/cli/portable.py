@@ -21,6 +21,7 @@ def export(
     folder: Annotated[Path, Argument(help="A new folder.")],
     format_name: Annotated[Literal["vllm", "sglang", "speculators"], Option("--format")] = "vllm",
     target: o.Target = None,
+    revision: o.Revision = None,
     route: o.Route = None,
     as_json: o.Json = False,
     home: o.Home = None,
@@ -29,7 +30,8 @@ def export(
     sets: o.Sets = None,
 ) -> None:
     """Write a drafter for another engine, and print the command that serves it there."""
-    config = o.configure(home, address, files, sets, {"target": target, "route": route})
+    flags = {"target": target, "revision": revision, "route": route}
+    config = o.configure(home, address, files, sets, flags)
     config = replace(config, target=config.target or _target_of(drafter, config))
     from draftloop.registry.portable import export_drafter
     from draftloop.registry.resolve import find_drafter, open_target
@@ -51,6 +53,7 @@ def import_(
         str | None, Option(help="Layer boundaries, as 2,16,29, if it states none.")
     ] = None,
     target: o.Target = None,
+    revision: o.Revision = None,
     route: o.Route = None,
     as_json: o.Json = False,
     home: o.Home = None,
@@ -59,7 +62,8 @@ def import_(
     sets: o.Sets = None,
 ) -> None:
     """Register an EAGLE-3, DFlash, Medusa or draft model that was trained elsewhere."""
-    config = o.configure(home, address, files, sets, {"target": target, "route": route})
+    flags = {"target": target, "revision": revision, "route": route}
+    config = o.configure(home, address, files, sets, flags)
     if taps is not None and not all(tap.strip().isdecimal() for tap in taps.split(",")):
         raise UserError(f"--taps {taps}: give whole numbers, as 2,16,29.")
     from draftloop.loop.adopt import adopt

@@ -10,6 +10,7 @@ the correction is added before the head, and so needs no table of its own.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,6 +43,9 @@ class DFlash(Fusing):
         confidence: bool = False  # a head that says how often a slot's best guess is right
         # These are for imported checkpoints.
         shape: Shape | None = None
+        rope: dict[str, Any] | None = None  # its `rope_parameters`, if they scale, for an export
+        own_embedding: bool = False
+        rooted_window: bool = False  # a window ends before the anchor, as speculators trains it
         causal_layers: tuple[int, ...] = ()  # in which a slot does not see later ones
 
     kind = "dflash"
@@ -50,10 +54,10 @@ class DFlash(Fusing):
     def __init__(self, target: Target, config: Config | None = None) -> None:
         config, hidden = self.settled(target, config or self.Config()), target.shape.hidden
         own = replace(target.shape.plain(config.layers, config.mlp_ratio * hidden), head_norms=True)
-        super().__init__(target, config, shape := config.shape or own)
+        super().__init__(target, config, shape := config.shape or own, config.own_embedding)
         self.depth = config.block_size - 1
         self.hidden_norm = RMSNorm(shape)
-        self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
+        self.layers = nn.ModuleList(Layer(shape, window) for window in shape.windows)
         self.memory = Memory(shape, shape.layers, target.shape.context + config.block_size)
         if rank := config.correction_rank:
             self.markov_in, self.markov_out = nn.Linear(hidden, rank), nn.Linear(rank, hidden)
@@ -94,6 +98,11 @@ class DFlash(Fusing):
         q, k, v = qkv.unflatten(1, (sum(heads), shape.head_dim)).split(heads, 1)
         return rotate(q, rotation), rotate(k, rotation), v
 
+    def _reach(self, layer: int) -> list[int]:
+        """For each slot of a layer with a window, how many positions before the anchor it sees."""
+        window, slots = self.shape.windows[layer], range(self.config.block_size)
+        return [window if self.config.rooted_window else window - 1 - slot for slot in slots]
+
     # Drafting
 
     def pack(self, kernels: Kernels) -> None:
@@ -128,15 +137,19 @@ class DFlash(Fusing):
             state.outputs = torch.cat([root[None], own[1:]])
 
     def _attend_in_block(self, qkv: Tensor, layer: int, rows: Rows) -> Tensor:
-        """The kernels are causal. So each row is rotated here, and poses as its block's last."""
-        if layer in self.config.causal_layers:
-            return self.memory.attend(qkv, layer, rows)
-        rotated = torch.cat(self._rotated(qkv, rows.positions), 1).flatten(1)
-        last = rows.positions + self.config.block_size - 1 - rows.rank
-        posing = replace(rows, positions=last, prefix=last + 1)
-        return self.kernels.attend(
-            rotated, self._unrotated, self.memory.cache.tensor[layer], posing
-        )
+        """The kernels are causal. For a layer that is not, each row is rotated here, and poses as
+        its block's last."""
+        size, rotations = self.config.block_size, self.memory.rotations
+        in_block = list(range(1, size + 1))  # how many slots each one sees
+        if layer not in self.config.causal_layers:
+            qkv = torch.cat(self._rotated(qkv, rows.positions), 1).flatten(1)
+            last = rows.positions + size - 1 - rows.rank
+            rows = replace(rows, positions=last, prefix=last + 1)
+            rotations, in_block = self._unrotated, [size] * size
+        windows = [0] * size
+        if 0 < self.shape.windows[layer] < max(length for _, _, length in rows.spans):
+            windows = [far + near for far, near in zip(self._reach(layer), in_block, strict=True)]
+        return self.memory.attend_each(qkv, layer, rows, windows * len(rows.spans), rotations)
 
     def advance(self, searches: Sequence[Search]) -> Tensor:
         before = [path[-1] for search in searches for path in search.paths()]
@@ -175,19 +188,23 @@ class DFlash(Fusing):
         anchors, slots = text[lesson.prompt_length :], torch.arange(size, device=device)
         context = self.hidden_norm(self.features(lesson.taps))
         x, positions = self._blocks(newest_tokens(lesson, 0)), (anchors[:, None] + slots).flatten()
-        unseen = (text >= anchors[:, None])[:, None, None, None]
+        ages = (anchors[:, None] - text)[:, None, None, None]
         for at, layer in enumerate(self.layers):
             assert isinstance(layer, Layer)
             _, text_keys, text_values = self._rotated(layer.self_attn.project(context), text)
             q, k, v = (
                 y.unflatten(0, (-1, size)) for y in self._rotated(layer.project(x), positions)
             )
+            unseen, hidden = ages <= 0, (slots > slots[:, None]) & (at in self.config.causal_layers)
+            if layer.window:
+                reach = torch.tensor(self._reach(at), device=device)
+                unseen = unseen | (ages > reach[:, None, None, None])
+                hidden |= -slots > reach[:, None]
             # a: anchor; s, r: slot; t: text; h: KV head; g: query head of its group; d: dimension
             q = q.unflatten(2, (self.shape.kv_heads, -1)) * self.shape.head_dim**-0.5
             far = torch.einsum("ashgd,thd->ashgt", q, text_keys).masked_fill(unseen, -torch.inf)
             near = torch.einsum("ashgd,arhd->ashgr", q, k)
-            if at in self.config.causal_layers:
-                near = near.masked_fill((slots > slots[:, None])[:, None, None], -torch.inf)
+            near = near.masked_fill(hidden[:, None, None], -torch.inf)
             far, near = torch.cat([far, near], -1).softmax(-1).split([len(text), size], -1)
             mixed = torch.einsum("ashgt,thd->ashgd", far, text_values)
             mixed = mixed + torch.einsum("ashgr,arhd->ashgd", near, v)

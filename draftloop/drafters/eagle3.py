@@ -9,7 +9,7 @@ Ours differs in its head, which `Copying` describes. `feature_noise` and `featur
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from draftloop.drafters.learned import Search, State, newest_tokens
 from draftloop.drafters.memory import Memory
 from draftloop.drafters.unrolled import unroll
 from draftloop.kernels.reference import Kernels, LayerWeights
+from draftloop.kernels.rows import Rows, Segment
 from draftloop.models.blocks import Attention, RMSNorm, Shape
 from draftloop.models.llama import Layer
 from draftloop.models.target import Target
@@ -32,7 +33,7 @@ class FirstLayer(Layer):
     """Its rows are an embedding and a feature, side by side."""
 
     def __init__(self, shape: Shape, norm_before_residual: bool) -> None:
-        super().__init__(shape)
+        super().__init__(shape, shape.windows[0])
         self.self_attn = Attention(shape, 2 * shape.hidden)
         self.hidden_norm = RMSNorm(shape)
         self._normed = norm_before_residual
@@ -66,6 +67,9 @@ class Eagle3(Fusing):
         feature_loss: float = limited(default=0.0, ge=0)
         # These are for imported checkpoints.
         shape: Shape | None = None
+        rope: dict[str, Any] | None = None  # its `rope_parameters`, if they scale, for an export
+        own_embedding: bool = False
+        rooted_window: bool = False  # a window ends at the root, as speculators trains it
         tap_norm: Literal["none", "joined", "each"] = "none"
         norm_before_residual: bool = False
         norm_output: bool = False
@@ -75,9 +79,9 @@ class Eagle3(Fusing):
     def __init__(self, target: Target, config: Config | None = None) -> None:
         config, hidden = config or self.Config(), target.shape.hidden
         shape = config.shape or target.shape.plain(config.layers, config.mlp_ratio * hidden)
-        super().__init__(target, config, shape)
+        super().__init__(target, config, shape, config.own_embedding)
         self.midlayer = FirstLayer(shape, config.norm_before_residual)
-        self.upper = nn.ModuleList(Layer(shape) for _ in range(shape.layers - 1))
+        self.upper = nn.ModuleList(Layer(shape, window) for window in shape.windows[1:])
         norms = {"none": 0, "joined": 1, "each": len(self.taps)}[config.tap_norm]
         self.fc_norm = nn.ModuleList(
             RMSNorm(shape, self.fc.in_features // norms) for _ in range(norms)
@@ -102,6 +106,11 @@ class Eagle3(Fusing):
         super().start(lessons)
         if self.fc_norm:  # a scale could not be folded across it
             self.tap_scale.fill_(1)
+
+    def head_rows(self, tokens: Tensor) -> Tensor:
+        if self.shape.hidden != self.target.shape.hidden:  # an import, which brings its own rows
+            return torch.zeros(len(tokens), self.shape.hidden)
+        return super().head_rows(tokens)
 
     def levelled(self, taps: Tensor) -> Tensor:
         if not self.fc_norm:
@@ -140,7 +149,20 @@ class Eagle3(Fusing):
             parents += [search.outputs[tree.parents[node]] for node in frontier]
         segments = [self.memory.frontier(s, len(s.state.text) - 1) for s in searches]
         rows = self._rows(tokens, self._fed_back(torch.stack(parents)))
+        if self.config.rooted_window and any(self.shape.windows):
+            return self._run_rooted(rows, segments)
         return self.memory.run(self.layers, rows, segments)
+
+    def _run_rooted(self, x: Tensor, segments: list[Segment]) -> Tensor:
+        """Each node's window is longer by its depth, so that it starts where the root's does."""
+        memory, rows = self.memory, Rows.of(segments, x.device)
+        depths = [len(branch) for segment in segments for branch in segment.branches]
+        for at, layer in enumerate(self.layers):
+            assert isinstance(layer, Layer)
+            windows = [layer.window and layer.window + depth for depth in depths]
+            mixed = memory.attend_each(layer.project(x), at, rows, windows, memory.rotations)
+            x = layer.finish(mixed, x)
+        return x
 
     # Training
 
@@ -155,7 +177,8 @@ class Eagle3(Fusing):
         rows = self._rows([token for lesson in lessons for token in lesson.text[1:-1]], features)
         inputs = rows.split([len(lesson.text) - 2 for lesson in lessons])
         attention = self.shape, self.memory.rotations
-        return unroll(self.layers, attention, lessons, inputs, self.config.unroll, deeper)
+        depths, rooted = self.config.unroll, self.config.rooted_window
+        return unroll(self.layers, attention, lessons, inputs, depths, deeper, rooted)
 
     def side_loss(self, outputs: Tensor, hidden: Tensor, right: Tensor) -> Tensor | float:
         """Through a map of its own, so that imitating the feature does not bind the logits."""

@@ -26,12 +26,20 @@ def checked_taps(shape: Shape, taps: Sequence[int] | None) -> tuple[int, ...]:
 
 class Fusing(Copying):
     tap_scale: Tensor
+    own_embedding: Tensor | None
 
-    def __init__(self, target: Target, config: Any, shape: Shape) -> None:
+    def __init__(self, target: Target, config: Any, shape: Shape, embeds: bool = False) -> None:
+        """With `embeds` it has a frozen embedding of its own, and not the target's."""
         super().__init__(target, config, shape)
-        self.fc = nn.Linear(len(self.taps) * shape.hidden, shape.hidden, bias=False)
+        self.fc = nn.Linear(len(self.taps) * target.shape.hidden, shape.hidden, bias=False)
         self.fuse = Projection(self.fc)
         self.register_buffer("tap_scale", torch.ones(self.fc.in_features))
+        table = torch.zeros(target.shape.vocab, shape.hidden) if embeds else None
+        self.register_buffer("own_embedding", table)
+
+    @property
+    def embedding(self) -> Tensor:
+        return super().embedding if self.own_embedding is None else self.own_embedding
 
     def start(self, lessons: Iterable[Lesson]) -> None:
         super().start(lessons)
@@ -50,6 +58,8 @@ class Fusing(Copying):
     def pack(self, kernels: Kernels) -> None:
         super().pack(kernels)
         self.tap_scale = self.tap_scale.to(kernels.device, kernels.dtype)
+        if self.own_embedding is not None:
+            self.own_embedding = self.own_embedding.to(kernels.device, kernels.dtype)
 
     def features(self, taps: Tensor) -> Tensor:
         # Lessons hold bfloat16. Rounding here too gives serving the very inputs of training.

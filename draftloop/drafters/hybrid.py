@@ -89,7 +89,7 @@ class Hybrid(Drafter):
         for at, part in enumerate(self._parts):
             part.remember(origin, answer, state and state.parts[at])
         if state:
-            self._fits.write(origin.route)[:] = state.fit
+            self._fits.write(origin.route, origin.known_route)[:] = state.fit
 
     def forget(self, selected: Callable[[Origin], bool]) -> None:
         for part in self._parts:

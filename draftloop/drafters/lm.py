@@ -1,12 +1,13 @@
 """A small language model, as in the first papers (Leviathan et al., 2023; Chen et al., 2023).
 
-It is an existing model with the target's tokenizer, or is cut from the target's own layers. Ours
+It is an existing model with the target's token ids, or is cut from the target's own layers. Ours
 has the head that `Copying` describes. With `parallel`, mask rows after the text give every depth
 in one pass, as in PARD (An et al., 2025) and ParallelSpec (Xiao et al., 2024).
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from draftloop.drafters.copying import Copying
 from draftloop.drafters.learned import Search, State
 from draftloop.drafters.memory import Memory
 from draftloop.drafters.unrolled import unroll
+from draftloop.drafters.vocabulary import token_conflict
 from draftloop.errors import UserError
 from draftloop.kernels.reference import Kernels
 from draftloop.models.blocks import Shape
@@ -33,6 +35,7 @@ class LanguageModel(Copying):
         parallel: int = limited(default=0, ge=0)  # drafts per pass. 0: a pass per depth
         # These are read from the model.
         shape: Shape | None = None
+        rope: dict[str, Any] | None = None  # its `rope_parameters`, if they scale, for an export
         tied: bool = True
 
     kind = "lm"
@@ -44,7 +47,7 @@ class LanguageModel(Copying):
         shape = config.shape or _cut(target.shape, config.layers)
         super().__init__(target, config, shape)
         self.context = min(self.context, shape.context)
-        self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
+        self.layers = nn.ModuleList(Layer(shape, window) for window in shape.windows)
         self.memory = Memory(shape, shape.layers, target.shape.context + config.parallel)
         if config.model:
             self.pace /= 10  # it has little to learn, and much to lose
@@ -62,9 +65,13 @@ class LanguageModel(Copying):
             return replace(config, shape=_cut(target.shape, config.layers))
         source = Source(config.model)
         source.need_native("lm runs on our own decoder")
-        if source.tokenizer.get_vocab() != target.source.tokenizer.get_vocab():
-            raise UserError(f"{source.name}: its tokenizer is not that of {target.source.name}.")
-        return replace(config, model=source.name, shape=source.shape, tied=source.ties_head)
+        if conflict := token_conflict(source.tokenizer, target.source.tokenizer):
+            raise UserError(
+                f"{source.name}: its tokenizer is not that of {target.source.name}: {conflict}."
+            )
+        shape = source.shape
+        rope = source.settings()["rope_parameters"] if shape.rope_frequencies else None
+        return replace(config, model=source.name, shape=shape, rope=rope, tied=source.ties_head)
 
     @property
     def embedding(self) -> Tensor:
@@ -88,7 +95,7 @@ class LanguageModel(Copying):
         if self.config.model:
             self.norm.weight.copy_(source.tensor(FINAL_NORM))
             for table, name in (self.embedding, EMBEDDING), (self.full_head, HEAD):
-                rows = source.tensor(name)[: len(table)]  # either may be padded
+                rows = source.tensor(name)[: len(table)]  # an id that it lacks keeps zeros
                 table[: len(rows)] = rows
             if self.config.copy:
                 self.copy_head.bias.zero_()  # it copies well enough already
@@ -141,4 +148,4 @@ class LanguageModel(Copying):
 def _cut(shape: Shape, layers: int) -> Shape:
     if layers > shape.layers:
         raise UserError(f"layers: the target has only {shape.layers}.")
-    return replace(shape, layers=layers, windows=(0,) * layers)
+    return replace(shape, layers=layers, windows=shape.windows[: layers - 1] + shape.windows[-1:])

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from draftloop.drafters.learned import Search, State
@@ -52,6 +53,20 @@ class Memory(Block):
     def attend(self, qkv: Tensor, layer: int, rows: Rows, window: int = 0) -> Tensor:
         return self.kernels.attend(qkv, self.rotations, self.cache.tensor[layer], rows, window)
 
+    def attend_each(
+        self, qkv: Tensor, layer: int, rows: Rows, windows: Sequence[int], rotations: Tensor
+    ) -> Tensor:
+        """As `attend`, with a window for each row. The kernels take one window a call."""
+        cache = self.cache.tensor[layer]
+        if len(set(windows)) == 1:
+            return self.kernels.attend(qkv, rotations, cache, rows, windows[0])
+        mixed = self.kernels.attend(qkv, rotations, cache, rows, 1)  # stores every row's KV
+        for window in set(windows):
+            chosen = [row for row, own in enumerate(windows) if own == window]
+            apart = _apart(rows, chosen)
+            mixed[chosen] = self.kernels.attend(qkv[chosen], rotations, cache, apart, window)
+        return mixed
+
     def run(
         self, layers: Sequence[Any], x: Tensor, segments: list[Segment], first: int = 0
     ) -> Tensor:
@@ -73,7 +88,22 @@ class Memory(Block):
         x, at = self.run(lower, x, segments, first), first + len(lower)
         qkv, rows = top.project(x), Rows.of(segments, x.device)
         if len(x) <= _LONG * len(segments):
-            return top.finish(self.attend(qkv, at, rows)[last], x[last])
+            return top.finish(self.attend(qkv, at, rows, top.window)[last], x[last])
         self.attend(qkv, at, rows, window=1)  # the other rows just have to store their KV
         rows = Rows.of([Segment(s.pages, s.text[-1:]) for s in segments], x.device)
-        return top.finish(self.attend(qkv[last], at, rows), x[last])
+        return top.finish(self.attend(qkv[last], at, rows, top.window), x[last])
+
+
+def _apart(rows: Rows, chosen: list[int]) -> Rows:
+    """The chosen rows, each as a sequence of its own."""
+    owners = rows.owner[chosen]
+    return Rows(
+        positions=rows.positions[chosen],
+        slots=rows.slots[chosen],
+        prefix=rows.prefix[chosen],
+        branch=rows.branch[chosen],
+        owner=torch.arange(len(chosen), device=owners.device),
+        rank=torch.zeros_like(owners),
+        pages=rows.pages[owners],
+        spans=tuple((n, n + 1, rows.spans[owner][2]) for n, owner in enumerate(owners.tolist())),
+    )

@@ -14,10 +14,16 @@ from draftloop.models.blocks import Shape
 
 
 class UnrolledAttention:
-    """One lesson's attention in training: a row sees the text up to its root, then its own path."""
+    """One lesson's attention in training: a row sees the text up to its root, then its own path.
 
-    def __init__(self, shape: Shape, rotations: Tensor) -> None:
+    A `window` ends at the row, or with `rooted` at its root, in which case it sees its whole path.
+    """
+
+    def __init__(
+        self, shape: Shape, rotations: Tensor, window: int = 0, rooted: bool = False
+    ) -> None:
         self._shape, self._rotations = shape, rotations
+        self._window, self._rooted = window, rooted
         self._steps: list[Tensor] = []  # each [2, kv_heads, rows, dim]
 
     def step(self, qkv: Tensor, start: int, size: int) -> Tensor:
@@ -31,8 +37,12 @@ class UnrolledAttention:
 
         text, *paths = self._steps
         roots = start + len(qkv) - size - len(paths) + torch.arange(size, device=device)
-        visible = [torch.arange(text.shape[2], device=device) <= roots[:, None]]
-        visible += [torch.eye(size, dtype=torch.bool, device=device)] * len(paths)
+        ages = roots[:, None] - torch.arange(text.shape[2], device=device)  # of keys, at each root
+        visible = [ages >= 0] + [torch.eye(size, dtype=torch.bool, device=device)] * len(paths)
+        if self._window:
+            reach = self._window - (0 if self._rooted else len(paths))  # back from the root
+            visible[0] &= ages < reach
+            visible[1:] = [seen & (-depth < reach) for depth, seen in enumerate(visible[1:], 1)]
         keys, values = torch.cat([text, *(path[:, :, :size] for path in paths)], 2)[:, None]
         mixed = F.scaled_dot_product_attention(
             q.transpose(0, 1)[None], keys, values, torch.cat(visible, 1), enable_gqa=True
@@ -47,13 +57,17 @@ def unroll(
     inputs: Sequence[Tensor],
     depths: int = 1,
     deeper: Callable[[Lesson, int, Tensor], Tensor] | None = None,
+    rooted: bool = False,
 ) -> list[Tensor]:
     """The outputs that `Learned.outputs` asks for.
 
     `inputs` has each lesson's rows of text, up to the one that predicts its last token. `deeper`
-    gives a lesson's inputs at a depth, from its outputs at the one before.
+    gives a lesson's inputs at a depth, from its outputs at the one before. `rooted` is as in
+    `UnrolledAttention`.
     """
-    contexts = [[UnrolledAttention(*attention) for _ in lessons] for _ in layers]
+    contexts = [
+        [UnrolledAttention(*attention, layer.window, rooted) for _ in lessons] for layer in layers
+    ]
     firsts = [len(x) - size for x, size in zip(inputs, rows_at(lessons, 0), strict=True)]
     outputs = []
     for depth in range(depths):

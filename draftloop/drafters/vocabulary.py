@@ -1,6 +1,7 @@
 """The tokens that a drafter can propose: a fixed frequent set, and the request's own."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,22 @@ from draftloop.drafters.base import Lesson, answers_in
 from draftloop.drafters.lookup import match_lengths
 
 IMPOSSIBLE = -1e4  # a logit; finite, so that a weight of zero cancels it
+
+
+def token_conflict(tokenizer: Any, targets: Any) -> str | None:
+    """Why a drafter with `tokenizer` cannot read the ids of the target's tokenizer, if it cannot.
+
+    Either may have tokens that the other lacks, and each may name a spare id as it likes.
+    """
+    own, theirs = tokenizer.get_vocab(), targets.get_vocab()
+    added = {*tokenizer.get_added_vocab().values(), *targets.get_added_vocab().values()}
+    names = {number: token for token, number in theirs.items()}
+    for token, number in sorted(own.items(), key=lambda pair: pair[1]):
+        if theirs.get(token, number) != number:
+            return f"{token!r} has the id {number}, and in the target {theirs[token]}"
+        if names.get(number, token) != token and number not in added:
+            return f"the id {number} is {token!r}, and in the target {names[number]!r}"
+    return None
 
 
 def answer_counts(lessons: Iterable[Lesson], vocab: int) -> Tensor:

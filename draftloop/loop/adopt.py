@@ -1,8 +1,6 @@
 """Register a drafter that was trained elsewhere."""
 
-import tempfile
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 from draftloop.config import Config
 from draftloop.files import make_home
@@ -10,6 +8,7 @@ from draftloop.registry.checkpoint import load_drafter, save_drafter
 from draftloop.registry.portable import import_drafter
 from draftloop.registry.resolve import open_target
 from draftloop.registry.runs import open_run
+from draftloop.scratch import scratch_folder
 
 
 @dataclass(frozen=True)
@@ -27,13 +26,15 @@ def adopt(config: Config, name: str, taps: tuple[int, ...] | None = None) -> Imp
     target, route = open_target(config)
     drafter, notes = import_drafter(name, target, taps)
     options = {
-        f"training.options.{k}": v for k, v in asdict(drafter.config).items() if k != "shape"
+        f"training.options.{k}": v
+        for k, v in asdict(drafter.config).items()
+        if k not in ("shape", "rope")
     }
     facts = {"kind": drafter.kind, "target_fingerprint": target.source.fingerprint, "data": name}
-    with tempfile.TemporaryDirectory(dir=make_home(config.home)) as scratch:
-        save_drafter(drafter, checkpoint := Path(scratch) / "drafter", exact=True)
+    with scratch_folder(make_home(config.home)) as scratch:
+        save_drafter(drafter, checkpoint := scratch / "drafter", exact=True)
         load_drafter(checkpoint, target, name)  # as a replica will
-        marker = Path(scratch) / "run_id"
+        marker = scratch / "run_id"
         with (
             open_run(route, f"import-{drafter.kind}", options, marker) as run,
             route.store.writing(),

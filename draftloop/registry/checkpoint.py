@@ -15,9 +15,12 @@ from torch import Tensor
 from draftloop.drafters.base import Drafter
 from draftloop.drafters.kinds import kind_named
 from draftloop.errors import UserError
+from draftloop.files import private_file, private_folder
 from draftloop.models.target import Target
 
-FORMAT = 1
+FORMAT = 2
+# What format 2 adds. A checkpoint that uses none is saved as format 1, which older replicas read.
+_ADDED_OPTIONS = {"rope", "own_embedding", "rooted_window"}
 MANIFEST, WEIGHTS = "config.json", "model.safetensors"
 
 
@@ -49,19 +52,30 @@ def check_finite(tensors: dict[str, Tensor]) -> None:
             raise ValueError(f"its tensor {name} holds NaN or infinity")
 
 
+def _oldest_format(options: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+    """The oldest format that holds these options, and the options as it spells them."""
+    older = {key: value for key, value in options.items() if key not in _ADDED_OPTIONS}
+    newer = any(map(options.get, _ADDED_OPTIONS))
+    for part in older.keys() & {"first", "second"}:  # of a hybrid
+        number, older[part] = _oldest_format(older[part])
+        newer |= number > 1
+    return (FORMAT, options) if newer else (1, older)
+
+
 def save_drafter(drafter: Drafter, folder: Path, exact: bool = False) -> None:
     weights, source = save(storable(drafter.tensors(), exact)), drafter.target.source
+    format_number, options = _oldest_format(asdict(drafter.config))
     manifest = Manifest(
-        draftloop_format=FORMAT,
+        draftloop_format=format_number,
         kind=drafter.kind,
-        options=asdict(drafter.config),
+        options=options,
         target=source.name,
         target_fingerprint=source.fingerprint,
         sha256=hashlib.sha256(weights).hexdigest(),
     )
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / WEIGHTS).write_bytes(weights)
-    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n")
+    private_folder(folder)
+    private_file(folder / WEIGHTS).write_bytes(weights)
+    private_file(folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n")
 
 
 def load_drafter(folder: Path, target: Target, label: str | None = None) -> Drafter:
@@ -81,8 +95,9 @@ def load_drafter(folder: Path, target: Target, label: str | None = None) -> Draf
 
 def _load(folder: Path, target: Target) -> Drafter:
     fields = json.loads((folder / MANIFEST).read_text())
-    if isinstance(fields, dict) and (found := fields.get("draftloop_format", FORMAT)) != FORMAT:
-        raise ValueError(f"it has format {found}, and this release reads format {FORMAT}")
+    found = fields.get("draftloop_format", FORMAT) if isinstance(fields, dict) else FORMAT
+    if found not in range(1, FORMAT + 1):
+        raise ValueError(f"it has format {found}, and this release reads formats 1 to {FORMAT}")
     manifest = Manifest.model_validate(fields)
     if manifest.target_fingerprint != target.source.fingerprint:
         raise ValueError(

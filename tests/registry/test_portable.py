@@ -18,9 +18,11 @@ from draftloop.registry.resolve import load_version, resolve_drafter
 from draftloop.train.trainer import Trainer
 from tests import tiny
 from tests.processes import draftloop
+from tests.registry.theirs import assert_drafts_as_it_trains
 
 pytestmark = pytest.mark.xdist_group("family")
 PEERS = Path(sys.prefix) / "peers"
+KEYS = {"eagle3": "eagle_aux_hidden_state_layer_ids", "dflash": "aux_hidden_state_layer_ids"}
 
 
 @torch.no_grad()
@@ -96,6 +98,8 @@ def test_speculators_loads_our_export_and_gives_our_logits(speculators, family, 
         ("eagle3", LlamaConfig, {"norm_before_residual": False, "norm_before_fc": True}),
         ("dflash", Qwen3Config, {"block_size": 4, "mask_token_id": 257}),
         ("dflash", "sliding", {"block_size": 4, "mask_token_id": 257, "draft_vocab_size": 259}),
+        ("dflash", "sliding", {"mask_token_id": 257, "sliding_window_non_causal": True}),
+        ("eagle3", "sliding", {"norm_before_residual": False, "target_layer_ids": [1, 3]}),
     ],
 )
 def test_we_load_what_speculators_wrote_and_give_its_logits(
@@ -106,7 +110,7 @@ def test_we_load_what_speculators_wrote_and_give_its_logits(
     sizes |= {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
     if layers == "sliding":
         layers, types = Qwen3Config, ["sliding_attention", "full_attention"]
-        sizes |= {"layer_types": types, "sliding_window": 128, "use_sliding_window": True}
+        sizes |= {"layer_types": types, "sliding_window": 6, "use_sliding_window": True}
     torch.manual_seed(0)
     tokens = torch.arange(0, 256, 2)
     model = speculators.SpeculatorModel.registry[kind].from_training_args(
@@ -119,8 +123,13 @@ def test_we_load_what_speculators_wrote_and_give_its_logits(
     model.save_pretrained(tmp_path / "theirs")
     imported = adopt(config, str(tmp_path / "theirs"))
     drafter = load_version(imported.version, family.target, route)
-    assert (imported.champion, drafter.taps) == (True, (1, 3, 6))
+    assert (imported.champion, drafter.taps) == (True, tuple(model.target_layer_ids))
     assert_speculators_agrees(speculators, tmp_path / "theirs", drafter, family)
+
+    assert imported.notes == [
+        f"Its taps are the boundaries {list(drafter.taps)}, from {KEYS[kind]}."
+    ]
+    assert_drafts_as_it_trains(drafter, family.lessons(drafter.taps)[0])
 
     export_drafter(drafter, tmp_path / "again", "speculators")
     assert_speculators_agrees(speculators, tmp_path / "again", drafter, family)
@@ -238,7 +247,8 @@ TAPS = "eagle_aux_hidden_state_layer_ids"
         ({TAPS: [1, 2, 3]}, {}, "disagree on the taps"),
         ({TAPS: [2, 3, 9], "eagle_config": None}, {}, "from 0 to 7"),
         ({TAPS: "two"}, {}, "cannot be understood"),
-        ({"architectures": ["Other"]}, {}, r"architecture \(Other\)"),
+        ({"architectures": ["Qwen3DSparkModel"]}, {}, "it is DSpark"),
+        ({"architectures": ["LlamaForCausalLM"]}, {"midlayer.hidden_norm.weight": None}, "EAGLE-1"),
         ({"hidden_act": "gelu"}, {}, "SiLU"),
         ({}, {"fc.weight": None, "fuse.weight": torch.ones(1)}, "lacks fc.weight; .*unknown fuse"),
         ({}, {"norm.weight": torch.ones(3)}, r"norm.weight is \[3\], not \[32\]"),
@@ -246,7 +256,7 @@ TAPS = "eagle_aux_hidden_state_layer_ids"
         ({"draft_vocab_size": 7}, {}, "draft_vocab_size is 7"),
         ({}, {"t2d": torch.ones(259, dtype=torch.bool)}, "different tokens"),
         ({}, {"d2t": None}, "lacks the tensor d2t"),
-        ({}, {"embed_tokens.weight": torch.ones(259, 32)}, "another model or tokenizer"),
+        ({}, {"embed_tokens.weight": torch.ones(300, 32)}, r"embedding is \[300, 32\]"),
     ],
 )
 def test_a_mismatch_is_refused_by_name(family, fields, tensors, cause, tmp_path):

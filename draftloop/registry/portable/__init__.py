@@ -2,7 +2,7 @@
 
 import json
 import shlex
-import tempfile
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,18 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from draftloop.drafters.base import Drafter
+from draftloop.drafters.vocabulary import token_conflict
 from draftloop.errors import UserError
-from draftloop.models.source import SETTINGS, download
+from draftloop.models.hub import SETTINGS, download
 from draftloop.models.target import Target
+from draftloop.models.weight_files import find_weight_files
 from draftloop.registry.checkpoint import MANIFEST, WEIGHTS, check_finite, storable
-from draftloop.registry.portable import dflash, eagle3, lm, medusa
-from draftloop.registry.portable.layout import Format, Found, Written
+from draftloop.registry.portable import dflash, eagle3, engines, lm, medusa
+from draftloop.registry.portable.layout import Format, Found, Tensors, Written, renamed
+from draftloop.scratch import scratch_folder
 
 _LAYOUTS: dict[str, Any] = {"eagle3": eagle3, "dflash": dflash, "medusa": medusa, "lm": lm}
+_RELATIVES = "DSpark", "DSpine", "DFlash2", "PEagle"  # with similar tensors, and other arithmetic
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ def export_drafter(drafter: Any, folder: Path, format_name: Format) -> Exported:
     if drafter.kind not in _LAYOUTS:
         raise UserError(f"No format holds {drafter.kind}. They hold {', '.join(_LAYOUTS)}.")
     try:
+        engines.check_target(drafter, format_name)
         written: Written = _LAYOUTS[drafter.kind].write(drafter, format_name)
     except ValueError as error:
         raise UserError(
@@ -53,40 +58,18 @@ def export_drafter(drafter: Any, folder: Path, format_name: Format) -> Exported:
     dtype = dict.fromkeys(("dtype", "torch_dtype"), str(widest).removeprefix("torch."))
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as parent:
-            (scratch := Path(parent) / "export").mkdir()
+        with scratch_folder(folder.parent) as parent:
+            (scratch := parent / "export").mkdir()
             save_file(tensors, scratch / WEIGHTS, {"format": "pt"})
             (scratch / MANIFEST).write_text(json.dumps(written.config | dtype, indent=2) + "\n")
+            shutil.copymode(scratch / MANIFEST, scratch / WEIGHTS)  # an export is for sharing
             if drafter.kind == "lm":
                 source.tokenizer.save_pretrained(scratch)
             scratch.replace(folder)
     except (OSError, SafetensorError) as error:
         raise UserError(f"{folder}: cannot write there: {error}") from error
-    command = shlex.join(_command(written, format_name, source.name, str(folder)))
+    command = shlex.join(engines.command(drafter, written, format_name, str(folder)))
     return Exported(str(folder), drafter.kind, format_name, command, notes + written.notes)
-
-
-def _command(written: Written, format_name: Format, target: str, folder: str) -> list[str]:
-    if format_name == "speculators":  # its config names the target
-        return ["vllm", "serve", folder]
-    if format_name == "vllm":
-        drafts = {
-            "method": written.method,
-            "model": folder,
-            "num_speculative_tokens": written.drafts,
-        }
-        return ["vllm", "serve", target, "--speculative-config", json.dumps(drafts)]
-    flags: dict[str, Any] = {
-        "algorithm": {"draft_model": "standalone"}.get(written.method, written.method).upper(),
-        "draft-model-path": folder,
-        "num-draft-tokens": written.drafts + 1,
-    }
-    if written.method != "dflash":
-        flags |= {"num-steps": written.drafts, "eagle-topk": 1}
-    words = [
-        word for name, value in flags.items() for word in (f"--speculative-{name}", str(value))
-    ]
-    return ["python", "-m", "sglang.launch_server", "--model-path", target, *words]
 
 
 def import_drafter(
@@ -101,13 +84,9 @@ def import_drafter(
     )
     try:
         found = _open(folder, target, taps)
-        architecture = str((found.config.get("architectures") or [""])[0])
-        for layout in _LAYOUTS.values():
-            if layout.recognises(found.config, architecture):
-                _check_tokenizer(found)
-                return layout.read(found), found.notes
-        stated = found.config.get("speculators_model_type") or architecture or "not stated"
-        reason = f"its architecture ({stated}) is not EAGLE-3, DFlash, Medusa or a language model"
+        layout = _layout_of(found)
+        _check_tokenizer(found)
+        return layout.read(found), list(dict.fromkeys(found.notes))
     except OSError as error:
         reason = f"cannot read {Path(error.filename or folder).name}: {error.strerror or error}"
     except (ValueError, SafetensorError) as error:
@@ -124,13 +103,47 @@ def _open(folder: Path, target: Target, taps: tuple[int, ...] | None) -> Found:
         raise ValueError(f"its {MANIFEST} is not JSON: {error}") from error
     if "draftloop_format" in config:
         raise ValueError("it is draftloop's own checkpoint. Serve it with --drafter")
-    tensors = {
-        n: x for path in sorted(folder.glob("*.safetensors")) for n, x in load_file(path).items()
-    }
+    if config.get("quantization_config"):
+        raise ValueError("it has a quantization_config, and only float weights are supported")
+    tensors: Tensors = {}
+    for path in _weight_files(folder):
+        if twice := tensors.keys() & (more := load_file(path)):
+            raise ValueError(f"{min(twice)} is in {path.name} and in another file")
+        tensors |= more
     if not tensors:
         raise ValueError("it has no *.safetensors, and nothing is ever unpickled")
     check_finite(tensors)
-    return Found(folder, config, tensors, target, taps)
+    return Found(folder, config, renamed(tensors, {"model.": ""}), target, taps)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """The `model*` files that transformers would read, and any beside them, which vLLM reads."""
+    names = {path.name for path in folder.glob("*.safetensors*")}
+    models = {name for name in names if name.startswith(("model", "consolidated"))}
+    chosen = find_weight_files(folder, models).names if models else []
+    others = (name for name in names - models if name.endswith(".safetensors"))
+    return [folder / name for name in sorted({*chosen, *others})]
+
+
+def _layout_of(found: Found) -> Any:
+    """Its tensors say what it is, since trainers often leave the target's name in config.json."""
+    config = found.config
+    stated = str(config.get("speculators_model_type") or (config.get("architectures") or [""])[0])
+    if relative := next((name for name in _RELATIVES if name.lower() in stated.lower()), None):
+        raise ValueError(f"it is {relative} ({stated}), which draftloop does not import")
+    if found.by_speculators and stated not in ("eagle3", "dflash"):
+        raise ValueError(f"its speculators_model_type is {stated}, and not eagle3 or dflash")
+    fitting = [layout for layout in _LAYOUTS.values() if layout.recognises(found.tensors)]
+    # The reader of the kind that it claims to be can say which tensors it lacks.
+    fitting += [layout for kind, layout in _LAYOUTS.items() if kind in stated.lower()]
+    if "fc.weight" in found.tensors and fitting in ([], [lm]):
+        raise ValueError("it has fc but no hidden_norm, as EAGLE-1 and 2 do. Only EAGLE-3 is read")
+    if not fitting:
+        raise ValueError(
+            f"its tensors and architecture ({stated or 'not stated'}) are not those of EAGLE-3, "
+            "DFlash, Medusa or a language model"
+        )
+    return fitting[0]
 
 
 def _check_tokenizer(found: Found) -> None:
@@ -140,9 +153,11 @@ def _check_tokenizer(found: Found) -> None:
     named = verifier.get("name_or_path") or found.folder
     folders = [x for x in (found.folder, Path(named)) if (x / "tokenizer.json").exists()]
     for folder in folders:
-        theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).get_vocab()
-        if theirs != source.tokenizer.get_vocab():
-            raise ValueError(f"its tokenizer, in {folder}, is not that of {source.name}")
+        theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if conflict := token_conflict(theirs, source.tokenizer):
+            raise ValueError(
+                f"its tokenizer, in {folder}, is not that of {source.name}: {conflict}"
+            )
     if not (folders or named == source.name):
         found.notes.append("It holds no tokenizer, so only the vocabulary's size was compared.")
     if named not in (source.name, found.folder):

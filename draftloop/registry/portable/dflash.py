@@ -1,9 +1,12 @@
 """DFlash, in the plain layout of vLLM and SGLang, and in that of speculators."""
 
-from typing import Any
+from collections.abc import Collection
 
 from draftloop.drafters.dflash import DFlash
 from draftloop.drafters.learned import Learned
+from draftloop.models.architecture import SLIDING
+from draftloop.models.blocks import Shape
+from draftloop.registry.portable.layers import read_layers
 from draftloop.registry.portable.layout import (
     IMPORTED_PACE,
     Format,
@@ -12,71 +15,130 @@ from draftloop.registry.portable.layout import (
     for_speculators,
     layer_fields,
     refuse_options,
+    renamed,
     shared_tensors,
 )
 
 _TAPS = "aux_hidden_state_layer_ids"
+_TAP_KEYS = {
+    _TAPS: 0,
+    "dflash_config.target_layer_ids": 1,
+    "target_layer_ids": 1,
+    "eagle_aux_hidden_state_layer_ids": 0,
+    "dflash_config.layer_ids": 0,
+}
+_OTHER_NAMES = {
+    "midlayer.": "layers.0.",
+    "encoder.fc.": "fc.",
+    "encoder.output_norm_enc.": "hidden_norm.",
+}
 
 
-def recognises(config: dict[str, Any], architecture: str) -> bool:
-    return config.get("speculators_model_type", architecture) in ("dflash", "DFlashDraftModel")
+def recognises(names: Collection[str]) -> bool:
+    return "hidden_norm.weight" in names or "encoder.output_norm_enc.weight" in names
 
 
 def write(drafter: DFlash, format_name: Format) -> Written:
-    options, (tensors, notes) = drafter.config, shared_tensors(drafter)
-    sliding = tuple(at for at, window in enumerate(drafter.shape.windows) if window)
-    dspark = {"correction_rank": options.correction_rank, "confidence": options.confidence}
-    every = () if format_name == "speculators" else tuple(range(drafter.shape.layers))
-    odd = options.causal_layers not in ((), sliding, every)
-    if 0 < len(sliding) < drafter.shape.layers:
+    options, shape, (tensors, notes) = drafter.config, drafter.shape, shared_tensors(drafter)
+    sliding, every, causal = _sliding(shape), tuple(range(shape.layers)), options.causal_layers
+    size, own_head = len(drafter.d2t), not drafter.extensible
+    sglang, speculators = format_name == "sglang", format_name == "speculators"
+    unheld = {
+        "correction_rank": options.correction_rank,
+        "confidence": options.confidence,
+        "causal_layers": causal not in ((), sliding, () if speculators else every),
+        "shape (mlp_bias)": shape.mlp_bias,
+        "own_embedding (embed_tokens)": sglang and options.own_embedding,
+        "lm_head, which is not the target's": sglang and own_head and size < shape.vocab,
+    }
+    refuse_options(format_name, unheld)
+    if 0 < len(sliding) < shape.layers:
         notes.append("It mixes sliding and full layers, which some releases of vLLM misread.")
-    refuse_options(format_name, dspark | {"causal_layers": odd})
-    size, whole = len(drafter.d2t), len(drafter.d2t) == drafter.shape.vocab
-    if whole or format_name == "sglang":  # these use the target's head
-        refuse_options(format_name, {"lm_head, which is not the target's": not drafter.extensible})
-        del tensors["lm_head.weight"], tensors["d2t"], tensors["t2d"]
-        if not whole:
-            notes.append("SGLang has no draft vocabulary, and will also score untrained tokens.")
-        size = drafter.shape.vocab
+    if sglang and size < shape.vocab:
+        notes.append("SGLang has no draft vocabulary, and will also score untrained tokens.")
+        size = shape.vocab
     block = {"block_size": options.block_size, "mask_token_id": options.mask_token}
     config = {"architectures": ["DFlashDraftModel"], "draft_vocab_size": size, **block}
-    if format_name == "speculators":
+    if size == shape.vocab:
+        del tensors["d2t"], tensors["t2d"]
+        if own_head:
+            config["has_own_lm_head"] = True
+        else:
+            del tensors["lm_head.weight"]
+    if speculators:
         config |= for_speculators(drafter, options.block_size - 1) | {_TAPS: list(drafter.taps)}
-        config |= {
-            "sample_from_anchor": False,
-            "sliding_window_non_causal": not options.causal_layers,
-        }
+        config |= {"sample_from_anchor": False, "sliding_window_non_causal": not causal}
+        if options.own_embedding or "has_own_lm_head" in config:
+            notes.append("vLLM uses its embedding and head, but speculators loads the target's.")
     else:
         nested = block | {"target_layer_ids": [tap - 1 for tap in drafter.taps]}
-        config |= layer_fields(drafter) | {"dflash_config": nested}
+        if causal in ((), every):
+            nested["causal"] = bool(causal)
+        if causal != sliding:  # the only spelling that SGLang reads
+            config["is_causal"] = bool(causal)
+        config |= layer_fields(drafter, options.rope) | {"dflash_config": nested}
         config["num_target_layers"] = drafter.target.shape.layers
-        if options.causal_layers != sliding:
-            config["is_causal"] = bool(options.causal_layers)
     return Written(config, tensors, "dflash", options.block_size - 1, notes)
 
 
 def read(found: Found) -> Learned:
-    config, shape = found.config, found.shape()
-    nested, key = config.get("dflash_config") or {}, "dflash_config.target_layer_ids"
-    if (depth := config.get("num_target_layers")) not in (None, found.target.shape.layers):
-        raise ValueError(f"its num_target_layers is {depth}, not {found.target.shape.layers}")
-    if config.get("sample_from_anchor"):
-        raise ValueError("it has sample_from_anchor, and our dflash drafts from the masks only")
-    sliding = tuple(at for at, window in enumerate(shape.windows) if window)
-    causal = () if config.get("sliding_window_non_causal") else sliding
-    if config.get("is_causal") is not None:
-        causal = tuple(range(shape.layers)) if config["is_causal"] else ()
+    stated = found.stated
+    stated.check_fixed()
+    found.check_sizes("hidden_size", "target_hidden_size")
     if (found.folder / "mask_embedding.pt").exists():
         raise ValueError("it has a mask_embedding.pt, and nothing is ever unpickled")
+    found.tensors = renamed(found.tensors, _OTHER_NAMES)
+    swa = bool(stated.get("use_swa")), stated.get("swa_window_size")
+    shape, rope = read_layers(found, "layers.0.", True, *swa)
+    size = stated.need("block_size")
+    if 0 < max(shape.windows) < size and not found.rooted_window(shape):
+        raise ValueError("its sliding_window is below its block_size, and loaders differ on that")
     options = DFlash.Config(
         vocab_size=found.draft_vocabulary(),
         copy=False,
         pace=IMPORTED_PACE,
-        taps=found.boundaries({_TAPS: config.get(_TAPS), key: nested.get("target_layer_ids")}, key),
+        taps=found.boundaries(_TAP_KEYS, _default_taps(found, shape.layers)),
         layers=shape.layers,
-        block_size=found.need("block_size", nested, config),
-        mask_token=found.need("mask_token_id", nested, config),
+        block_size=size,
+        mask_token=_mask_token(found),
         shape=shape,
-        causal_layers=causal,
+        rope=rope,
+        own_embedding=found.own_embedding(),
+        rooted_window=found.rooted_window(shape),
+        causal_layers=_causal_layers(found, shape),
     )
+    found.fold("logit_scale", ".norm.weight")
+    found.fold("attention_value_scale", ".v_proj.weight", ".v_proj.bias")
     return found.fill(DFlash(found.target, options))
+
+
+def _sliding(shape: Shape) -> tuple[int, ...]:
+    return tuple(at for at, window in enumerate(shape.windows) if window)
+
+
+def _causal_layers(found: Found, shape: Shape) -> tuple[int, ...]:
+    stated = found.stated
+    bidirectional = stated.get("sliding_window_non_causal")
+    if (causal := stated.get("is_causal", "causal")) is not None:
+        return tuple(range(shape.layers)) if causal else ()
+    if stated.get("use_swa") and SLIDING not in stated.get("layer_types", default=()):
+        return ()  # a window that only use_swa gives does not make a layer causal
+    return () if bidirectional else _sliding(shape)
+
+
+def _default_taps(found: Found, layers: int) -> list[int]:
+    """Those of the original code and SGLang: one for each layer, spread over the target's."""
+    depth = found.target.shape.layers
+    if found.by_speculators:
+        return []
+    if layers == 1:
+        return [depth // 2 + 1]
+    return [round(1 + n * (depth - 4) / (layers - 1)) + 1 for n in range(layers)]
+
+
+def _mask_token(found: Found) -> int:
+    """SGLang also takes it by name."""
+    named = found.target.source.tokenizer.get_vocab().get(found.stated.get("mask_token"))
+    if named is None:
+        return found.stated.need("mask_token_id")
+    return found.stated.get("mask_token_id", default=named)

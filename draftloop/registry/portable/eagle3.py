@@ -1,9 +1,11 @@
 """EAGLE-3, in the plain layout of vLLM and SGLang, and in that of speculators."""
 
-from typing import Any, Literal
+from collections.abc import Collection
+from typing import Literal
 
 from draftloop.drafters.eagle3 import Eagle3
 from draftloop.drafters.learned import Learned
+from draftloop.registry.portable.layers import read_layers
 from draftloop.registry.portable.layout import (
     IMPORTED_PACE,
     Format,
@@ -17,38 +19,65 @@ from draftloop.registry.portable.layout import (
 )
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
+_TAP_KEYS = {
+    _TAPS: 0,
+    f"eagle_config.{_TAPS}": 1,
+    "eagle_config.layer_ids": 0,
+    "target_layer_ids": 1,
+}
+_OLDER_NORMS = {f"aux_norm_{x}.": f"fc_norm.{n}." for n, x in enumerate(("low", "mid", "high"))}
 
 
-def recognises(config: dict[str, Any], architecture: str) -> bool:
-    return config.get("speculators_model_type") == "eagle3" or "eagle3" in architecture.lower()
+def recognises(names: Collection[str]) -> bool:
+    return "midlayer.hidden_norm.weight" in names or "layers.0.hidden_norm.weight" in names
 
 
 def write(drafter: Eagle3, format_name: Format) -> Written:
-    options, (tensors, notes) = drafter.config, shared_tensors(drafter)
-    flags = {
-        "norm_before_residual": options.norm_before_residual,
+    options, shape, (tensors, notes) = drafter.config, drafter.shape, shared_tensors(drafter)
+    taps, width = len(drafter.taps), drafter.target.shape.hidden
+    newer = {
         "norm_output": options.norm_output,
         "norm_before_fc": options.tap_norm == "joined",
         "fc_norm": options.tap_norm == "each",
     }
     if format_name == "sglang":
-        unusual = {"layers": drafter.shape.layers > 1, "taps": len(drafter.taps) != 3}
-        refuse_options(format_name, flags | unusual)
-    elif len(drafter.taps) != 3:
-        notes.append("Older releases of vLLM read exactly three taps.")
-    names = _layer_names(drafter.shape.layers) | _norm_names(options.tap_norm)
-    config = flags | {"draft_vocab_size": len(drafter.d2t), _TAPS: list(drafter.taps)}
+        unheld = {
+            "norm_before_residual": options.norm_before_residual,
+            "layers": shape.layers > 1,
+            "shape (Qwen3's layers)": shape.head_norms,
+            "shape (biases)": shape.qkv_bias or shape.mlp_bias,
+            "shape (a sliding window)": any(shape.windows),
+            "own_embedding (embed_tokens)": options.own_embedding and shape.hidden == width,
+        }
+        refuse_options(format_name, unheld)
+        notes += [f"SGLang 1.0 reads {key}, and older ones may not." for key in newer if newer[key]]
+    if shape.hidden % shape.heads and not shape.head_norms:
+        raise ValueError(
+            f"a Llama config cannot have {shape.heads} heads in {shape.hidden} channels"
+        )
+    if taps != 3:
+        notes.append("Older releases of vLLM and SGLang read exactly three taps.")
+    if len(drafter.d2t) == shape.vocab:  # vLLM then has no place for d2t, and fails on it
+        del tensors["d2t"], tensors["t2d"]
+    names = _layer_names(shape.layers) | _norm_names(options.tap_norm)
+    config = newer | {
+        "norm_before_residual": options.norm_before_residual,
+        "draft_vocab_size": len(drafter.d2t),
+        _TAPS: list(drafter.taps),
+    }
     if format_name == "speculators":
-        config |= for_speculators(drafter, options.unroll) | {"architectures": ["Eagle3DraftModel"]}
+        refuse_options(format_name, {"shape (target_hidden_size)": shape.hidden != width})
+        config |= for_speculators(drafter, options.unroll, num_aux_hidden_states=taps)
+        config["architectures"] = ["Eagle3DraftModel"]
         tensors["embed_tokens.weight"] = drafter.embedding
-        if len(drafter.d2t) == drafter.shape.vocab:
-            del tensors["d2t"], tensors["t2d"]
     else:
-        refuse_options(format_name, {"shape (Qwen3's layers)": drafter.shape.head_norms})
         nested = {_TAPS: [tap - 1 for tap in drafter.taps], "use_aux_hidden_state": True}
-        config |= layer_fields(drafter) | {"eagle_config": nested}
-        config["architectures"] = ["LlamaForCausalLMEagle3"]
-        if drafter.shape.layers == 1:  # the only name that older SGLang knows
+        config |= layer_fields(drafter, options.rope) | {"eagle_config": nested}
+        config["target_hidden_size"] = width
+        config["architectures"] = [
+            "Eagle3Qwen3ForCausalLM" if shape.head_norms else "LlamaForCausalLMEagle3"
+        ]
+        if shape.layers == 1 and not shape.head_norms:  # the only name that older SGLang knows
             del names["midlayer."]
         if format_name == "sglang" and drafter.taps[0] != 2:
             notes.append("Some of SGLang's models misread taps that do not begin at boundary 2.")
@@ -56,27 +85,51 @@ def write(drafter: Eagle3, format_name: Format) -> Written:
 
 
 def read(found: Found) -> Learned:
-    config, shape, nested = found.config, found.shape(), f"eagle_config.{_TAPS}"
-    stated = {_TAPS: config.get(_TAPS), nested: (config.get("eagle_config") or {}).get(_TAPS)}
-    if "speculators_model_type" in config:  # vLLM and speculators have opposite defaults
-        found.need("norm_before_residual")
-    tap_norm: Literal["none", "joined", "each"] = (
-        "joined" if config.get("norm_before_fc") else "each" if config.get("fc_norm") else "none"
-    )
-    names = _layer_names(shape.layers) | _norm_names(tap_norm)
-    found.tensors = renamed(found.tensors, {theirs: ours for ours, theirs in names.items()})
+    stated, tap_norm = found.stated, _tap_norm(found)
+    stated.check_fixed()
+    if not stated.get("is_causal", default=True):
+        raise ValueError("its is_causal is false, and an EAGLE-3 attends causally")
+    if found.by_speculators:  # vLLM and speculators have opposite defaults
+        stated.need("norm_before_residual")
+    # It may be narrower or wider than the target, if it says so and borrows nothing.
+    apart = {"embed_tokens.weight", "lm_head.weight"} <= found.tensors.keys()
+    apart = apart and stated.get("target_hidden_size") is not None
+    found.check_sizes("target_hidden_size", *(() if apart else ("hidden_size",)))
+
+    names = _layer_names(stated.need("num_hidden_layers")) | _norm_names(tap_norm)
+    ours = {theirs: ours for ours, theirs in names.items()} | _OLDER_NORMS
+    tensors = found.tensors = renamed(found.tensors, ours)
+    if stated.get("tie_word_embeddings") and "embed_tokens.weight" in tensors:
+        tensors.setdefault("lm_head.weight", tensors["embed_tokens.weight"])
+    shape, rope = read_layers(found, "midlayer.", "midlayer.self_attn.q_norm.weight" in tensors)
+    taps = found.boundaries(_TAP_KEYS)
+    if (count := stated.get("num_aux_layers", "num_aux_hidden_states")) not in (None, len(taps)):
+        raise ValueError(f"its num_aux_hidden_states is {count}, and it has {len(taps)} taps")
     options = Eagle3.Config(
         vocab_size=found.draft_vocabulary(),
         copy=False,
         pace=IMPORTED_PACE,
-        taps=found.boundaries(stated, less_one=nested),
+        taps=taps,
         layers=shape.layers,
         shape=shape,
+        rope=rope,
+        own_embedding=found.own_embedding(),
+        rooted_window=found.rooted_window(shape),
         tap_norm=tap_norm,
-        norm_before_residual=bool(config.get("norm_before_residual")),
-        norm_output=bool(config.get("norm_output")),
+        norm_before_residual=bool(stated.get("norm_before_residual")),
+        norm_output=bool(stated.get("norm_output")),
     )
+    # With norm_output the final norm also feeds the next step, which the scale must not reach.
+    found.fold("logit_scale", ".lm_head.weight" if options.norm_output else ".norm.weight")
     return found.fill(Eagle3(found.target, options))
+
+
+def _tap_norm(found: Found) -> Literal["none", "joined", "each"]:
+    joined = found.stated.get("norm_before_fc")
+    each = any([found.stated.get("fc_norm"), found.stated.get("use_aux_norm")])
+    if joined and each:
+        raise ValueError("it sets both norm_before_fc and fc_norm, and draftloop runs one or none")
+    return "joined" if joined else "each" if each else "none"
 
 
 def _layer_names(layers: int) -> dict[str, str]:

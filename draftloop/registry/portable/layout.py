@@ -1,24 +1,27 @@
 """What other engines' checkpoints have in common."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
 
 from draftloop.drafters.copying import Copying
 from draftloop.drafters.learned import Learned
-from draftloop.models.architecture import FULL, SLIDING, is_native, read_shape
+from draftloop.models.architecture import FULL, SLIDING
 from draftloop.models.blocks import Shape
 from draftloop.models.target import Target
+from draftloop.registry.portable.stated import Stated
 
 Format = Literal["vllm", "sglang", "speculators"]
 Tensors = dict[str, Tensor]
 IMPORTED_PACE = 0.03  # of the learning rate, which suits a drafter that starts from nothing
-_TRAINERS_OWN = ("verifier_norm.weight", "verifier_lm_head.weight")
+# Copies of the target's weights that a trainer keeps, and tables that every loader computes anew.
+_DERIVED = "verifier_norm.weight", "verifier_lm_head.weight", "rotary_emb.inv_freq"
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass
@@ -41,88 +44,98 @@ class Found:
     taps: tuple[int, ...] | None  # if the user gave them
     notes: list[str] = field(default_factory=list)
 
-    def need(self, key: str, *places: Mapping[str, Any]) -> Any:
-        for place in places or [self.config]:
-            if place.get(key) is not None:
-                return place[key]
-        raise ValueError(f"its config.json does not state {key}")
+    @cached_property
+    def stated(self) -> Stated:
+        return Stated(self.config, self.notes)
 
-    def check_sizes(self, fields: Mapping[str, Any]) -> None:
+    @property
+    def by_speculators(self) -> bool:
+        return "speculators_model_type" in self.config
+
+    def rooted_window(self, shape: Shape) -> bool:
+        """That is how speculators trains. Our own exports state it, whatever their layout."""
+        return bool(self.stated.get("rooted_window", default=self.by_speculators)) and any(
+            shape.windows
+        )
+
+    def check_sizes(self, *hidden: str) -> None:
+        """`hidden` are the keys that must state the target's hidden size, if they state any."""
         shape = self.target.shape
-        for key, own in ("hidden_size", shape.hidden), ("vocab_size", shape.vocab):
-            if (theirs := self.need(key, fields)) != own:
+        sizes = {"vocab_size": shape.vocab, "num_target_layers": shape.layers}
+        for key, own in (dict.fromkeys(hidden, shape.hidden) | sizes).items():
+            if (theirs := self.stated.get(key, default=own)) != own:
                 raise ValueError(f"its {key} is {theirs}, and the target's is {own}")
 
-    def shape(self) -> Shape:
-        """That of the drafter's layers."""
-        fields = dict(self.config.get("transformer_layer_config") or self.config)
-        self.check_sizes(fields)
-        if (width := self.config.get("target_hidden_size")) not in (None, fields["hidden_size"]):
-            raise ValueError(f"its target_hidden_size is {width}, not {fields['hidden_size']}")
-        kind = fields.pop("model_type", None)
-        if kind not in ("llama", "qwen3") or not is_native(
-            config := AutoConfig.for_model(kind, **fields)
-        ):
-            raise ValueError("its layers are not Llama's or Qwen3's, with SiLU and whole rotations")
-        shape, window = read_shape(config), fields.get("sliding_window") or 0
-        types = fields.get("layer_types") or [None] * shape.layers
-        windows = tuple(window if each == SLIDING else 0 for each in types)
-        if any(windows):
-            self.notes.append(f"It has a window, so it drafts for the first {window} tokens only.")
-        return replace(shape, windows=windows)
-
-    def boundaries(
-        self, stated: Mapping[str, Sequence[int] | None], less_one: str
-    ) -> tuple[int, ...]:
-        """The taps, from the keys that may state them. `less_one` counts layers, not boundaries."""
+    def boundaries(self, keys: Mapping[str, int], default: Sequence[int] = ()) -> tuple[int, ...]:
+        """The taps. `keys` may state them, each with what turns its layer ids into boundaries."""
         readings = {
-            key: tuple(sorted(at + (key == less_one) for at in ids))
-            for key, ids in stated.items()
-            if ids
+            key: tuple(at + offset for at in ids)
+            for key, offset in keys.items()
+            if (ids := self.stated.at(key))
         }
         if self.taps:
             self.notes += [
                 f"--taps overrides its {k}." for k in readings if readings[k] != self.taps
             ]
             return self.taps
-        if len(set(readings.values())) == 1:
-            [key, *_], [taps, *_] = readings, readings.values()
-            self.notes.append(f"Its taps are the boundaries {list(taps)}, from {key}.")
-            return taps
-        fault = f"its keys disagree on the taps ({readings})" if readings else "it states no taps"
+        if default and not readings:
+            readings = {"its authors' default": tuple(default)}
+        if len(set(readings.values())) > 1:
+            fault = f"its keys disagree on the taps ({readings})"
+        elif not readings:
+            fault = "it states no taps"
+        else:
+            key, taps = next(iter(readings.items()))
+            if list(taps) == sorted(taps):
+                self.notes.append(f"Its taps are the boundaries {list(taps)}, from {key}.")
+                return taps
+            fault = f"its {key} does not ascend, and loaders differ on the order that this means"
         layers = self.target.shape.layers
         raise ValueError(
             f"{fault}. Pass --taps, with the layer boundaries that it was trained on. vLLM and "
             f"SGLang assume 2,{layers // 2},{layers - 3} for an EAGLE-3 that states none"
         )
 
+    def own_embedding(self) -> bool:
+        """Whether it has an embedding that is more than a rounded copy of the target's."""
+        if (table := self.tensors.pop(_EMBEDDING, None)) is None:
+            return False
+        targets = self.target.embedding.cpu()
+        if torch.equal(table.to(targets), targets) or torch.equal(table, targets.to(table)):
+            return False
+        self.tensors["own_embedding"] = table
+        self.notes.append("Its embed_tokens is not the target's, so it drafts with its own.")
+        return True
+
     def draft_vocabulary(self) -> int:
         """Completes the tensors that name and score it. Returns its size."""
-        tensors, target = self.tensors, self.target
-        for name in _TRAINERS_OWN:
-            tensors.pop(name, None)
-        if (table := tensors.pop("embed_tokens.weight", None)) is not None:
-            own = target.embedding.cpu()
-            if table.shape != own.shape or not torch.allclose(
-                table.float(), own.float(), 0.02, 1e-3
-            ):
-                raise ValueError("its embed_tokens is not the target's: another model or tokenizer")
-        size, vocab = (
-            len(tensors.setdefault("lm_head.weight", target.head_weight)),
-            target.shape.vocab,
-        )
+        tensors, vocab = self.tensors, self.target.shape.vocab
+        if self.stated.get("has_own_lm_head") and _HEAD not in tensors:
+            raise ValueError("it sets has_own_lm_head, and lacks lm_head.weight")
+        size = next((len(tensors[name]) for name in (_HEAD, "d2t") if name in tensors), vocab)
         if size < vocab and "d2t" not in tensors:
             raise ValueError(f"its lm_head has {size} rows, and it lacks the tensor d2t")
         offsets = tensors.get("d2t", torch.zeros(size, dtype=torch.int64))
         if offsets.shape != (size,) or offsets.is_floating_point():
             raise ValueError(f"its d2t is not a whole number for each of lm_head's {size} rows")
-        if (stated := self.config.get("draft_vocab_size")) not in (None, size):
+        if (stated := self.stated.get("draft_vocab_size", default=size)) != size:
             raise ValueError(f"its draft_vocab_size is {stated}, and its lm_head has {size} rows")
-        mask = tensors.get("t2d")
-        self.set_vocabulary(offsets + torch.arange(size), ["lm_head.weight"])
+        mask = tensors.get("t2d") if size < vocab else None  # else EAGLE leaves it unfilled
+        self.set_vocabulary(offsets + torch.arange(size), [_HEAD])
         if mask is not None and not torch.equal(mask.bool(), tensors["t2d"]):
             raise ValueError("its d2t and t2d name different tokens")
+        if _HEAD not in tensors:
+            tensors[_HEAD] = self.target.head_weight.cpu()[tensors["t2d"]]
         return size
+
+    def fold(self, key: str, *suffixes: str) -> None:
+        """Apply a setting that scales a result, by scaling the tensors that give that result."""
+        if (scale := self.stated.get(key, default=1)) <= 0:
+            raise ValueError(f"its {key} is {scale}, which is not positive")
+        if scale != 1:
+            names = [name for name in self.tensors if f".{name}".endswith(suffixes)]
+            self.tensors |= {name: self.tensors[name].float() * scale for name in names}
+            self.notes.append(f"Its {key} of {scale} is now part of its weights.")
 
     def set_vocabulary(self, tokens: Tensor, heads: Sequence[str]) -> None:
         """We keep a vocabulary in ascending order, and the rows of `heads` with it."""
@@ -137,8 +150,10 @@ class Found:
 
     def fill(self, drafter: Learned) -> Learned:
         """Every tensor must be there, with its size, and no other."""
+        self.stated.check_the_rest()
         wanted = drafter.tensors()
-        tensors = {name: x for name, x in wanted.items() if name == "tap_scale"} | self.tensors
+        tensors = {name: x for name, x in wanted.items() if name == "tap_scale"}
+        tensors |= {name: x for name, x in self.tensors.items() if not name.endswith(_DERIVED)}
         lacking, unknown = sorted(wanted.keys() - tensors), sorted(tensors.keys() - wanted)
         faults = [f"it lacks {', '.join(lacking[:4])}"] if lacking else []
         faults += [f"it has the unknown {', '.join(unknown[:4])}"] if unknown else []
@@ -158,7 +173,11 @@ def renamed(tensors: Tensors, prefixes: Mapping[str, str]) -> Tensors:
         prefix = next((prefix for prefix in prefixes if old.startswith(prefix)), None)
         return old if prefix is None else prefixes[prefix] + old.removeprefix(prefix)
 
-    return {name(old): x for old, x in tensors.items()}
+    sources: dict[str, str] = {}
+    for old in tensors:
+        if (first := sources.setdefault(name(old), old)) != old:
+            raise ValueError(f"its tensors {first} and {old} are two names for one weight")
+    return {new: tensors[old] for new, old in sources.items()}
 
 
 def shared_tensors(drafter: Copying) -> tuple[Tensors, list[str]]:
@@ -172,16 +191,24 @@ def shared_tensors(drafter: Copying) -> tuple[Tensors, list[str]]:
     notes = [note] if drafter.config.copy else []
     if {0, drafter.target.shape.layers} & set(drafter.taps):
         notes.append("Engines may not collect taps at the first or last boundary as we do.")
-    return tensors, notes
+    if getattr(drafter.config, "rooted_window", False):
+        notes.append(
+            "speculators trained it with a window that stays put while it drafts, and engines "
+            "move the window with each draft. So a long text loses a few of its oldest tokens."
+        )
+    return renamed(tensors, {"own_embedding": _EMBEDDING}), notes
 
 
-def layer_fields(drafter: Copying) -> dict[str, Any]:
+def layer_fields(drafter: Copying, rope: dict[str, Any] | None) -> dict[str, Any]:
+    """`rope` is the drafter's `rope_parameters`, if they scale and it knows them."""
     shape, source = drafter.shape, drafter.target.source
-    rope = {"rope_type": "default", "rope_theta": shape.rope_theta}
-    if shape.rope_frequencies:
+    if not shape.rope_frequencies:
+        rope = {"rope_type": "default", "rope_theta": shape.rope_theta}
+    elif rope is None:
         if shape.rope_frequencies != source.shape.rope_frequencies:
-            raise ValueError("its rotary scaling is not the target's, and is no longer known")
+            raise ValueError("its rotary scaling is no longer known. Import it again")
         rope = source.settings()["rope_parameters"]
+    rooted = getattr(drafter.config, "rooted_window", None)
     types = [SLIDING if window else FULL for window in shape.windows]
     return {
         "model_type": "qwen3" if shape.head_norms else "llama",
@@ -196,10 +223,12 @@ def layer_fields(drafter: Copying) -> dict[str, Any]:
         "rms_norm_eps": shape.norm_eps,
         "max_position_embeddings": source.shape.context,
         "attention_bias": shape.qkv_bias,
+        "mlp_bias": shape.mlp_bias,
         "tie_word_embeddings": False,
         "layer_types": types,
         "sliding_window": max(shape.windows) or None,
         "use_sliding_window": any(shape.windows),
+        **({"rooted_window": rooted} if any(shape.windows) and rooted is not None else {}),
         "rope_parameters": rope,
         "rope_theta": shape.rope_theta,
         "rope_scaling": rope if shape.rope_frequencies else None,
@@ -207,8 +236,9 @@ def layer_fields(drafter: Copying) -> dict[str, Any]:
     }
 
 
-def for_speculators(drafter: Copying, drafts: int) -> dict[str, Any]:
-    source, fields = drafter.target.source, layer_fields(drafter)
+def for_speculators(drafter: Copying, drafts: int, **more: Any) -> dict[str, Any]:
+    """`more` are settings for vLLM, which passes on few that stand outside the layers' own."""
+    source, fields = drafter.target.source, layer_fields(drafter, drafter.config.rope) | more
     del fields["rope_theta"], fields["rope_scaling"]  # it reads only the newer spelling
     return {
         "speculators_model_type": drafter.kind,

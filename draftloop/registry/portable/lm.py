@@ -1,14 +1,17 @@
 """A draft model: an ordinary Hugging Face folder, with the target's tokenizer."""
 
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
+from transformers import AutoConfig
 
 from draftloop.drafters.learned import Learned
 from draftloop.drafters.lm import LanguageModel
 from draftloop.errors import UserError
-from draftloop.models.architecture import FULL, SLIDING
-from draftloop.models.llama import EMBEDDING, HEAD
+from draftloop.models.llama import EMBEDDING, HEAD, tensor_sizes
 from draftloop.models.source import Source
 from draftloop.registry.portable.layout import (
     Format,
@@ -20,10 +23,17 @@ from draftloop.registry.portable.layout import (
 )
 
 _DRAFTS = 4
+# Transformers reads these in some families only, or under a newer name.
+_OTHER_KEYS = {
+    *("rope_theta", "rope_scaling", "head_dim", "mlp_bias", "attention_bias"),
+    *("layer_types", "use_sliding_window"),
+}
 
 
-def recognises(config: dict[str, Any], architecture: str) -> bool:
-    return architecture.endswith("ForCausalLM")
+def recognises(names: Collection[str]) -> bool:
+    """It has an embedding or a head, and nothing that takes in the target's hidden states."""
+    tables = "embed_tokens.weight", "wte.weight", HEAD
+    return "fc.weight" not in names and any(name.endswith(tables) for name in names)
 
 
 def write(drafter: LanguageModel, format_name: Format) -> Written:
@@ -32,14 +42,6 @@ def write(drafter: LanguageModel, format_name: Format) -> Written:
     options, (own, notes) = drafter.config, shared_tensors(drafter)
     refuse_options(format_name, {"parallel": options.parallel})
     config = _settings(drafter)
-    rope = config["rope_parameters"]  # and as transformers 4 spells it:
-    config |= {
-        "rope_theta": rope["rope_theta"],
-        "rope_scaling": rope if drafter.shape.rope_frequencies else None,
-    }
-    config |= {"num_hidden_layers": drafter.shape.layers, "vocab_size": len(drafter.t2d)}
-    if config.get("layer_types"):
-        config["layer_types"] = [SLIDING if window else FULL for window in drafter.shape.windows]
     tensors = {
         f"model.{name}": x for name, x in own.items() if name.startswith(("layers.", "norm."))
     }
@@ -52,25 +54,44 @@ def write(drafter: LanguageModel, format_name: Format) -> Written:
 
 
 def _settings(drafter: LanguageModel) -> dict[str, Any]:
-    """The config of the model that it began as, or what we know of it if that is gone."""
-    try:
-        return (
-            Source(drafter.config.model) if drafter.config.model else drafter.target.source
-        ).settings()
-    except UserError:
-        if drafter.shape.qkv_bias:
-            raise
-    fields = layer_fields(drafter) | {"tie_word_embeddings": drafter.config.tied}
+    """A config for what it computes, as the family of transformers that can state that."""
+    options, shape = drafter.config, drafter.shape
+    fields = layer_fields(drafter, options.rope or _former_rope(drafter))
+    tied = options.tied if options.model else drafter.target.source.ties_head
+    fields |= {"vocab_size": len(drafter.t2d), "tie_word_embeddings": tied}
+    fields["max_position_embeddings"] = shape.context
+    if shape.qkv_bias and not shape.out_bias:
+        fields["model_type"] = "qwen2"
+        del fields["attention_bias"]
+    elif any(shape.windows) and not shape.head_norms:  # its layers all have the window
+        fields["model_type"] = "mistral"
+        del fields["layer_types"]
     return fields | {"architectures": [f"{fields['model_type'].title()}ForCausalLM"]}
+
+
+def _former_rope(drafter: LanguageModel) -> dict[str, Any] | None:
+    """A checkpoint of format 1 holds no rotary scaling, but its model may still be at hand."""
+    if (model := drafter.config.model) and drafter.shape.rope_frequencies:
+        with suppress(UserError):
+            if (source := Source(model)).shape == drafter.shape:
+                return source.settings()["rope_parameters"]
+    return None
 
 
 def read(found: Found) -> Learned:
     target = found.target
-    options = LanguageModel.Config(
-        model=str(found.folder), vocab_size=target.shape.vocab, copy=False
-    )
-    drafter = LanguageModel(target, LanguageModel.settled(target, options))
+    if not any(path.name.startswith(("tokenizer", "vocab")) for path in found.folder.iterdir()):
+        raise ValueError("it has no tokenizer, so its ids cannot be compared. Save one beside it")
+    options = LanguageModel.settled(target, LanguageModel.Config(model=str(found.folder)))
+    assert options.shape is not None
+    size = min(options.shape.vocab, target.shape.vocab)  # it drafts no id that either lacks
+    drafter = LanguageModel(target, replace(options, vocab_size=size, copy=False))
     with torch.no_grad():
         drafter.start([])
-        drafter.lm_head.weight.copy_(drafter.full_head)
+        drafter.lm_head.weight.copy_(drafter.full_head[:size])
+    used = {name.removeprefix("model.") for name in tensor_sizes(options.shape)}
+    known = AutoConfig.for_model(found.config["model_type"]).to_dict()
+    unused = [*sorted(found.tensors.keys() - used), *found.stated.rest(known.keys() | _OTHER_KEYS)]
+    if unused:
+        found.notes.append(f"As in transformers, these are not used: {', '.join(unused)}.")
     return drafter

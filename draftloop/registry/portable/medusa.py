@@ -1,7 +1,7 @@
 """Medusa, as vLLM reads it."""
 
 import re
-from typing import Any
+from collections.abc import Collection
 
 import torch
 
@@ -9,9 +9,11 @@ from draftloop.drafters.learned import Learned
 from draftloop.drafters.medusa import Medusa
 from draftloop.registry.portable.layout import IMPORTED_PACE, Format, Found, Written, renamed
 
+_RELEASES = "vLLM 0.32 is the last release that loads Medusa: 0.33 to 0.36 have no loader for it."
 
-def recognises(config: dict[str, Any], architecture: str) -> bool:
-    return config.get("model_type") == "medusa"
+
+def recognises(names: Collection[str]) -> bool:
+    return any(re.match(r"blocks\.0\.layers\.|lm_heads\.", _usual(name)) for name in names)
 
 
 def write(drafter: Medusa, format_name: Format) -> Written:
@@ -25,39 +27,57 @@ def write(drafter: Medusa, format_name: Format) -> Written:
         "architectures": ["MedusaModel"],
         "hidden_size": shape.hidden,
         "vocab_size": shape.vocab,
-        "truncated_vocab_size": len(drafter.vocabulary),
+        "truncated_vocab_size": shape.vocab,
         "num_heads": options.heads,
         "num_hidden_layers": options.layers,
         "medusa_fc_bias": True,
     }
     if len(drafter.vocabulary) < shape.vocab:
-        tensors["token_map"] = torch.from_numpy(drafter.vocabulary)
-    return Written(config, tensors, "medusa", options.heads)
+        # vLLM's heads must have every row. The mean row never outscores the best of the others.
+        tokens = tensors["token_map"] = torch.from_numpy(drafter.vocabulary)
+        for name in (f"lm_heads.{head}.weight" for head in range(options.heads)):
+            rows = tensors[name].cpu()
+            mean = rows.mean(0).bfloat16().to(rows)
+            tensors[name] = mean.repeat(shape.vocab, 1).index_copy_(0, tokens, rows)
+    return Written(config, tensors, "medusa", options.heads, [_RELEASES])
 
 
 def read(found: Found) -> Learned:
-    config, shape = found.config, found.target.shape
-    found.check_sizes(config)
-    heads, layers = found.need("num_heads"), found.need("num_hidden_layers")
-    tensors = {re.sub(r"^medusa_heads\.", "", name): x for name, x in found.tensors.items()}
-    if config.get("original_lm_head"):
+    stated, shape = found.stated, found.target.shape
+    found.check_sizes("hidden_size")
+    heads = stated.need("medusa_num_heads", "num_heads")
+    layers = stated.need("medusa_num_layers", "num_hidden_layers")
+    tensors = renamed(found.tensors, {name: _usual(name) for name in found.tensors})
+    if stated.get("original_lm_head"):
         shared = tensors.pop(
             "lm_head.weight", tensors.get("lm_heads.0.weight", found.target.head_weight)
         )
         tensors |= {f"lm_heads.{head}.weight": shared for head in range(heads)}
-    if not config.get("medusa_fc_bias"):
+    # The original release always has biases, and no setting for them.
+    if not stated.get("medusa_fc_bias", default=any(".linear." in x for x in found.tensors)):
         biases = (f"blocks.{h}.layers.{n}.bias" for h in range(heads) for n in range(layers))
         if any(name.endswith(".bias") for name in tensors):
             raise ValueError("it has biases, and its config.json does not set medusa_fc_bias")
         tensors |= {name: torch.zeros(shape.hidden) for name in biases}
     tokens = tensors.pop("token_map", torch.arange(shape.vocab))
+    if (size := stated.get("truncated_vocab_size")) not in (None, shape.vocab, len(tokens)):
+        raise ValueError(f"its truncated_vocab_size is {size}, and no token_map has that size")
     found.tensors = renamed(tensors, {new: old for old, new in _names(heads, layers).items()})
-    found.set_vocabulary(tokens, [f"blocks.{head}.lm_head.weight" for head in range(heads)])
+    names = [f"blocks.{head}.lm_head.weight" for head in range(heads)]
+    found.set_vocabulary(tokens, names)
+    for name in found.tensors.keys() & names:
+        if len(found.tensors[name]) == shape.vocab > len(tokens):  # vLLM takes the mapped rows
+            found.tensors[name] = found.tensors[name][found.tensors["t2d"]]
+    found.fold("logit_scale", ".lm_head.weight")
     options = Medusa.Config(vocab_size=len(tokens), heads=heads, layers=layers, pace=IMPORTED_PACE)
-    drafter = found.fill(Medusa(found.target, options))
-    for head in drafter.heads():
-        head.weight.data *= config.get("logit_scale", 1)
-    return drafter
+    return found.fill(Medusa(found.target, options))
+
+
+def _usual(name: str) -> str:
+    """vLLM's name for a tensor, which may have the original release's."""
+    name = re.sub(r"^medusa_heads?\.", "", name)
+    name = re.sub(r"^(\d+)\.(\d+)\.linear\.", r"blocks.\1.layers.\2.", name)
+    return re.sub(r"^(\d+)\.\d+\.", r"lm_heads.\1.", name)
 
 
 def _names(heads: int, layers: int) -> dict[str, str]:
