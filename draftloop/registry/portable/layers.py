@@ -25,7 +25,8 @@ def read_layers(
     """
     stated, tensors = found.stated, found.tensors
     theirs = _with_defaults(found)
-    fields = {key: getattr(theirs, key, None) for key in (*_SIZES, *_ATTENTION, "rms_norm_eps")}
+    keys = *_SIZES, *_ATTENTION, "rms_norm_eps"
+    fields: dict[str, Any] = {key: getattr(theirs, key, None) for key in keys}
     if stated.get("head_dim") is None and (name := f"{first}self_attn.q_proj.weight") in tensors:
         fields["head_dim"] = len(tensors[name]) // theirs.num_attention_heads
     fields["num_key_value_heads"] = stated.get("num_key_value_heads") or theirs.num_attention_heads
