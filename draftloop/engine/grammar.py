@@ -1,18 +1,26 @@
 """Structured output, through llguidance. A grammar also prunes drafts, and adds what it forces."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from llguidance import LLMatcher
 from numpy.typing import NDArray
 from torch import Tensor
 
 from draftloop.drafters.tree import ROOT, Tree
-from draftloop.engine.grammar_trial import Vocabulary, new_matcher, reason
+from draftloop.engine.grammar_trial import TOO_AMBIGUOUS, Vocabulary, new_matcher, reason
 from draftloop.models.source import Source
 
+if TYPE_CHECKING:  # the engine needs llguidance and psutil only once there is a grammar
+    from llguidance import LLMatcher
+
+GROWTH_MIB = 192  # of one request's lexer, while its answers are written
+_BYTES_PER_SECOND = 2e9  # the most that a thread's own work can add to the process
 _MOST_FORCED = 16  # tokens per step
 _LOOKAHEAD = 128  # bytes of forced text that are found at a time
 _JUDGED = 64  # tokens that `accepts` reads on one step's allowance of work
@@ -40,11 +48,11 @@ class _Tokens:
         singles = np.flatnonzero((self.lengths == 1) & (self.firsts != _NO_TEXT))
         self.of_byte = {texts[token][0]: int(token) for token in singles}
 
-    def allowed(self, matcher: LLMatcher) -> Mask:
+    def allowed(self, matcher: "LLMatcher") -> Mask:
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         return np.unpackbits(bits, count=len(self.firsts), bitorder="little").view(np.bool_)
 
-    def forced(self, matcher: LLMatcher, allowed: Mask, recent: list[int]) -> list[int]:
+    def forced(self, matcher: "LLMatcher", allowed: Mask, recent: list[int]) -> list[int]:
         """The tokens of the text that must come next, cut as the tokenizer would cut it."""
         text, masks = bytearray(), list[Mask]()
         while len(text) < _LOOKAHEAD:
@@ -64,11 +72,27 @@ class _Tokens:
         return tokens
 
 
+class _Growth:
+    """The memory that masks have added to a lexer. llguidance limits only its count of states."""
+
+    def __init__(self) -> None:
+        import psutil
+
+        self.size, self._process = 0.0, psutil.Process()
+
+    @contextmanager
+    def measured(self) -> Iterator[None]:
+        before, start = self._process.memory_info().rss, time.thread_time()
+        yield
+        most = (time.thread_time() - start) * _BYTES_PER_SECOND  # the rest is another thread's
+        self.size += max(-most, min(most, self._process.memory_info().rss - before))
+
+
 class Grammar:
     """Where one answer stands in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, tokens: _Tokens) -> None:
-        self._matcher, self._tokens = matcher, tokens
+    def __init__(self, matcher: "LLMatcher", tokens: _Tokens) -> None:
+        self._matcher, self._tokens, self._growth = matcher, tokens, _Growth()
         self._recent: list[int] = []  # the last token
         self._forced: list[int] = []
         self._allowed: Mask | None = None  # at this position, once it has been computed
@@ -82,6 +106,8 @@ class Grammar:
     @property
     def error(self) -> str | None:
         """A grammar can prove too costly, or lead nowhere, in the middle of an answer."""
+        if self._growth.size > GROWTH_MIB << 20:
+            return f"{TOO_AMBIGUOUS} (it took over {GROWTH_MIB} MiB)"
         return reason(self._matcher.get_error()) if self._matcher.is_error() else None
 
     def mask(self, logits: Tensor) -> None:
@@ -100,10 +126,13 @@ class Grammar:
         self._recent, self._allowed = [token], None
 
     def _look_ahead(self) -> None:
-        if not self._forced and self._allowed is None:
+        if self._forced or self._allowed is not None:
+            return
+        with self._growth.measured():
             self._allowed = self._tokens.allowed(self._matcher)
-            if forced := self._tokens.forced(self._matcher, self._allowed, self._recent):
-                self._forced = forced[: self._matcher.validate_tokens(forced)]
+            forced = self._tokens.forced(self._matcher, self._allowed, self._recent)
+        if forced:
+            self._forced = forced[: self._matcher.validate_tokens(forced)]
 
     def accepts(self, text: str) -> bool:
         """Whether `text` is a whole answer."""

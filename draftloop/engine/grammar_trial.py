@@ -15,20 +15,20 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, NamedTuple
-
-import psutil
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from draftloop.engine.json_schema import restate
 
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
 MEMORY_MIB = 64  # for all the grammars of one trial
-_STACK_BYTES = 1 << 20  # less than any thread of the server has
 _LONGEST_REASON = 800  # characters
+TOO_AMBIGUOUS = "a pattern or a length limit has too many ways to match, so simplify it"
 _PLAINLY = {  # llguidance's words, and ours
     "oneOf constraints": "oneOf is supported only where its branches clearly exclude each other",
     "NoExtension": "no text can satisfy it",
-    "lexer error": "a pattern or a length limit has too many ways to match, so simplify it",
+    "lexer error": TOO_AMBIGUOUS,
     "Too many items": "too many of its alternatives are open at once, so simplify it",
     "Current row has": "too many of its alternatives are open at once, so simplify it",
 }
@@ -59,8 +59,10 @@ def json_rule(schema: dict[str, Any] | str) -> str:
     return f"%json \t{json.dumps(schema)}\t"
 
 
-def new_matcher(tokenizer: LLTokenizer, rule: str) -> LLMatcher:
+def new_matcher(tokenizer: "LLTokenizer", rule: str) -> "LLMatcher":
     """`rule` is in llguidance's Lark. Raises a ValueError with the reason."""
+    from llguidance import LLMatcher, LLParserLimits
+
     # llguidance would follow forced text to its end, at every step: `(a{9999}){9999}` is 100 MB.
     lark = f'%llguidance {{"no_forcing": true}}\nstart: {rule}'
     limits = LLParserLimits(verbose_errors=False)
@@ -146,7 +148,7 @@ class Trials:
                 os.killpg(child.pid, signal.SIGKILL)
 
 
-def _try(tokenizer: LLTokenizer, rules: list[str]) -> list[str] | tuple[str, int]:
+def _try(tokenizer: "LLTokenizer", rules: list[str]) -> list[str] | tuple[str, int]:
     """The restated rules, or why one is refused and its index."""
     restated: list[str] = []
     matchers = []  # kept, since the server will hold them all at once
@@ -174,6 +176,9 @@ def _limit(kind: int, most: int) -> None:
 
 def _serve() -> None:
     """Forks for each trial, before it arrives. Users' text and its memory go with the fork."""
+    import psutil
+    from llguidance import LLTokenizer, TokenizerWrapper
+
     pipe = Connection(sys.stdin.fileno())
     for inherited in signal.SIGCHLD, signal.SIGPROF, signal.SIGPIPE:
         signal.signal(inherited, signal.SIG_DFL)
@@ -181,7 +186,9 @@ def _serve() -> None:
     tokenizer = LLTokenizer(TokenizerWrapper(Vocabulary(*pipe.recv())))
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a panic would quote the grammar in the log
     _limit(resource.RLIMIT_CORE, 0)
-    _limit(resource.RLIMIT_STACK, _STACK_BYTES)
+    # Half the stack of a thread in the server, which has 2 MiB where there is no limit.
+    stack = resource.getrlimit(resource.RLIMIT_STACK)[0]
+    _limit(resource.RLIMIT_STACK, (2 << 20 if stack == resource.RLIM_INFINITY else stack) // 2)
     _limit(resource.RLIMIT_AS, psutil.Process().memory_info().vms + (MEMORY_MIB << 20))
     while os.fork():
         code = os.waitstatus_to_exitcode(os.wait()[1])
