@@ -22,6 +22,7 @@ _MOMENT = "A time, such as 2026-03-01T12:00, or an age, such as 7d."
 
 def retrain(
     target: o.Target = None,
+    revision: o.Revision = None,
     route: o.Route = None,
     every: Annotated[str | None, Option(help="Repeat for ever, with a period such as 30m.")] = None,
     wait: Annotated[
@@ -39,7 +40,8 @@ def retrain(
         "learn.every_seconds": _period("--every", every),
         "learn.wait_seconds": _period("--wait", wait),
     }
-    config = o.configure(home, address, files, sets, {"target": target, "route": route} | periods)
+    flags = {"target": target, "revision": revision, "route": route}
+    config = o.configure(home, address, files, sets, flags | periods, dry)
     if dry:
         dry_run.show_and_stop(config, ["retrain"], as_json)
     if config.learn.every_seconds:

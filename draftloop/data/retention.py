@@ -6,6 +6,7 @@ folder is listed once. Importing this is cheap.
 
 import heapq
 import logging
+import math
 import os
 import time
 from collections import defaultdict
@@ -80,7 +81,7 @@ class Sweep:
         authority: bool = True,
     ) -> None:
         self._root, self._settings, self._failures = root, settings, failures
-        self._model, self._authority = model, authority or settings != _DEFAULTS
+        self._model, self._authority = model, authority
         self._policies: dict[str, Policy] = {}
         self._left: dict[Path, dict[str, int]] = {}  # each folder's files, with their sizes
 
@@ -99,24 +100,27 @@ class Sweep:
 
     def deadline(self, folder: Path, name: str) -> float:
         """When a trace file must go. A setting that was given can shorten its time."""
-        model = files.model_and_route(folder.name)[0]
         policy, stated = self._policy(folder), files.stated_retention(name)
         seconds = stated or policy.retention_days * DAY
-        given = self._settings.retention_days
-        if given != _DEFAULTS.retention_days and self._model in (None, model):
-            seconds = min(seconds, given * DAY)
+        if self._retention_given(files.model_and_route(folder.name)[0]):
+            seconds = min(seconds, self._settings.retention_days * DAY)
         start = files.first_arrival(name) or (folder / name).stat().st_mtime
         return seconds + (start if stated else max(start, policy.guessed_at or 0))
+
+    def _retention_given(self, model: str) -> bool:
+        differs = self._settings.retention_days != _DEFAULTS.retention_days
+        return differs and self._model in (None, model)
 
     def _policy(self, folder: Path) -> Policy:
         model = files.model_and_route(folder.name)[0]
         if model not in self._policies:
             policy = read_policy(self._root, model)
-            if policy is None or (policy.guessed_at and self._authority):
-                policy = Policy.of(self._settings)
-                if not self._authority and _predates_policies(folder):
+            authority = self._authority or self._retention_given(model)
+            if policy is None or (policy.guessed_at and authority):
+                policy = Policy.of(self._settings if authority else _DEFAULTS)
+                if not authority and _predates_policies(folder):
                     policy = replace(policy, guessed_at=time.time())
-                if self._authority or policy.guessed_at:
+                if authority or policy.guessed_at:
                     self._record(model, policy)
             self._policies[model] = policy
         return self._policies[model]
@@ -147,11 +151,12 @@ class Sweep:
 
     def _bound(self, setting: str) -> float:
         """In bytes: the largest that any model's server was given, or a smaller one given here."""
-        policies, given = self._policies.values(), getattr(self._settings, setting)
-        gib = max((getattr(policy, setting) for policy in policies), default=given)
-        if given != getattr(_DEFAULTS, setting):
-            return min(gib, given) * 2**30
-        return float("inf") if any(policy.guessed_at for policy in policies) else gib * 2**30
+        given = getattr(self._settings, setting)
+        recorded = (
+            math.inf if x.guessed_at else getattr(x, setting) for x in self._policies.values()
+        )
+        gib = max(recorded, default=given)
+        return (gib if given == getattr(_DEFAULTS, setting) else min(gib, given)) * 2**30
 
     def _fit(self, kinds: tuple[str, ...], bound: float, slack: float) -> None:
         """A route that is being retrained is spared, until the home holds twice its bound."""

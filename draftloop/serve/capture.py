@@ -27,7 +27,6 @@ from draftloop.engine.engine import Engine
 from draftloop.engine.request import Request
 from draftloop.loop.retention import folder_model
 from draftloop.notices import Notices, log
-from draftloop.serve.known_routes import configured_routes
 from draftloop.serve.threads import apart
 from draftloop.train.trainer import first_taps
 
@@ -64,10 +63,10 @@ class Capture:
         config: Config,
         engine: Engine,
         on_drop: Callable[[int], None],
-        known: Collection[str] = (),
+        known: Collection[str],
     ) -> None:
         """`known` has the routes whose traffic no other's may displace. It can change."""
-        self._known = known or configured_routes(config)
+        self._known = known
         self._warned: set[str] = set()
         self._on_drop = on_drop
         self.notices = Notices()

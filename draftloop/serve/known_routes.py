@@ -10,15 +10,12 @@ from draftloop.registry.versions import Route, standings
 _POLLS = 5  # of `serve.poll_seconds`, between two looks at the registry
 
 
-def configured_routes(config: Config) -> set[str]:
-    return {"default", config.route, *(key.route for key in config.serve.keys if key.route)}
-
-
 class KnownRoutes:
     """A set of route names, which follows the registry. No other route can crowd these out."""
 
     def __init__(self, config: Config, route: Route) -> None:
-        self._names = self._configured = configured_routes(config)
+        of_keys = (key.route for key in config.serve.keys if key.route)
+        self._names = self._configured = {"default", config.route, *of_keys}
         self._route, self._closed = route, threading.Event()
         serve = config.serve
         keeps_text = serve.capture or serve.learn or config.drafter != "none"

@@ -107,8 +107,8 @@ def test_a_command_does_not_guess_how_long_an_earlier_release_meant_to_keep_trac
     tmp_path, then, caplog, monkeypatch
 ):
     shutil.copy(FIXTURES / "traces-2.parquet", file := plant(tmp_path, days=10))
-    for _ in range(2):
-        expire(settings(tmp_path))
+    expire(settings(tmp_path))
+    expire(settings(tmp_path, target="another/model", retention_days=1, traces_gib=2))
     assert file.exists() and caplog.text.count("An earlier release") == 1
     if "server" in then:
         sweep(settings(tmp_path, retention_days=30 if "patient" in then else 7))
