@@ -142,6 +142,7 @@ def _private_ray(logs: Path, for_taps: bool) -> Iterator[None]:
     me = psutil.Process()
     strangers, started = set(me.children()), set[psutil.Process]()
     with ExitStack() as cleanup:
+        # Ray opens this folder to everyone, but the one around it stays private.
         scratch = cleanup.enter_context(scratch_folder(SHORT_TMP))
         try:
             try:
@@ -174,7 +175,6 @@ def _start(scratch: Path, for_taps: bool) -> None:
             _temp_dir=str(scratch),
             _system_config={"automatic_object_spilling_enabled": False},
         )
-    keep_private(scratch)  # Ray opens its folders to everyone
 
 
 def _stop(daemons: set[psutil.Process]) -> None:

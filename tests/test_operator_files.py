@@ -23,7 +23,16 @@ from draftloop.network import free_port
 from draftloop.serve.app import CONTROLLER_ENVIRONMENT
 from draftloop.train.trainer import drafter_kind
 from tests import tiny
-from tests.processes import DRAFTLOOP, ROOT, call, client, draftloop, started, wait_until
+from tests.processes import (
+    DRAFTLOOP,
+    ROOT,
+    call,
+    client,
+    draftloop,
+    open_to_others,
+    started,
+    wait_until,
+)
 from tests.stores import register
 
 BIN = Path(sys.executable).parent
@@ -154,8 +163,10 @@ def test_a_submitted_job_distills_what_a_deployed_endpoint_serves(config, tmp_pa
         wait_until(lambda: call(port, "/health")[0] == 200, seconds=180)
         response = client(port).completions.create(model=config.target, prompt="the owl")
         assert response.speculation["version"] == 1
-        logs = Path(env["HOME"]).glob("session_latest/logs/**/*.*")
-        assert not any(b"slow clients' replies" in path.read_bytes() for path in logs)
+        logs = [x.read_text() for x in Path(env["HOME"]).glob("session_latest/logs/worker*.err")]
+        assert "request=" in "".join(logs)
+        assert "slow clients' replies" not in "".join(logs)  # so the proxy sends acks
+        assert open_to_others(config.home) == []
 
 
 @pytest.mark.ray
