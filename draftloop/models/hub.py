@@ -3,6 +3,7 @@
 import errno
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,20 +31,33 @@ def local_folder(name: str, revision: str | None = None) -> Path | None:
 
 def resolve_revision(name: str, revision: str | None = None) -> str | None:
     """The commit that a branch or tag is at now, or None for a folder. It fetches no weights."""
-    return None if local_folder(name, revision) else download(name, ["config.json"], revision).name
+    return None if local_folder(name, revision) else _commit(name, revision)
 
 
 def download(
     name: str, patterns: list[str], revision: str | None = None, *, progress: bool = False
 ) -> Path:
     """The cache's folder for that revision, which is named for its commit."""
-    bars = None if progress and sys.stderr.isatty() else _NoBar
-    try:
+    commit, bars = _commit(name, revision), None if progress and sys.stderr.isatty() else _NoBar
+    with _explained(name, revision):
         return Path(
             huggingface_hub.snapshot_download(
-                name, allow_patterns=patterns, revision=revision or None, tqdm_class=bars
+                name, allow_patterns=patterns, revision=commit, tqdm_class=bars
             )
         )
+
+
+def _commit(name: str, revision: str | None) -> str:
+    """That of its config.json, as in transformers. A mirror's API may name another."""
+    with _explained(name, revision):
+        options: dict[str, Any] = {"revision": revision or None, "tqdm_class": _NoBar}
+        return Path(huggingface_hub.hf_hub_download(name, "config.json", **options)).parent.name
+
+
+@contextmanager
+def _explained(name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the hub client lets errors of its HTTP library through
         raise UserError(f"{name}: {_explain(error, revision)}") from error
 
@@ -67,6 +81,8 @@ def _explain(error: BaseException, revision: str | None) -> str:
                 return f"the hub has no revision '{revision or 'main'}' of it. Check --revision."
             case errors.RepositoryNotFoundError():
                 return f"not a folder, and not found on the hub. If it is private, {_LOG_IN}."
+            case errors.RemoteEntryNotFoundError():
+                return f"a file of this model is missing on the hub ({_said(cause)})."
             case errors.HFValidationError():
                 return "not a folder, and not a hub name such as owner/model."
             case errors.HfHubHTTPError() if cause.response.status_code in (401, 403):

@@ -5,7 +5,9 @@ import hashlib
 import json
 import shutil
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -66,6 +68,9 @@ def hub(target_folder, other_target, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(
+            "huggingface_hub.utils._http.time", SimpleNamespace(**vars(time) | {"sleep": id})
+        )
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -103,6 +108,11 @@ def test_a_resolved_name_stays_on_its_commit_when_the_branch_moves(hub, target, 
     assert tagged.revision == SECOND
 
 
+def test_a_mirror_that_serves_files_but_no_revisions_is_enough(hub):
+    hub.refusals = {"revision": (404, {})}
+    assert Source(NAME).revision == FIRST
+
+
 def test_a_cached_model_needs_no_hub(hub, monkeypatch):
     Source(NAME)
     hub.asked.clear()
@@ -124,8 +134,8 @@ def test_a_cache_with_no_listing_of_the_repository_is_read_offline(hub, tmp_path
     [
         (NAME, None, {"resolve": (401, {"X-Error-Code": "GatedRepo"})}, "gated.*log in"),
         (NAME, FIRST, {"resolve": (403, {"X-Error-Code": "GatedRepo"})}, "gated.*log in"),
-        (NAME, None, {"revision": (403, {"X-Error-Message": "Expired"})}, "Expired.*log in"),
-        (NAME, None, {"revision": (503, {})}, "answered with an error.*503"),
+        (NAME, None, {"resolve": (403, {"X-Error-Message": "Expired"})}, "Expired.*log in"),
+        (NAME, None, {"resolve": (503, {})}, "answered with an error.*503"),
         (NAME, "v3", {}, "no revision 'v3'"),
         (NAME, "3" * 40, {}, "no revision '333"),
         ("harbour/tids", None, {}, "not found on the hub.*private"),
@@ -139,7 +149,7 @@ def test_a_hub_error_keeps_its_cause(hub, name, revision, refusals, cause):
 
 
 def test_a_model_that_is_not_cached_says_why_it_was_not_fetched(hub, monkeypatch):
-    monkeypatch.setattr(Handler, "do_GET", lambda _: None)  # it hangs up
+    monkeypatch.setattr(Handler, "do_HEAD", lambda _: None)  # it hangs up
     with pytest.raises(UserError, match=r"not cached\. The hub cannot be reached"):
         Source(NAME)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
