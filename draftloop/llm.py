@@ -35,6 +35,7 @@ class LLM:
     """A target and a drafter, loaded once. Calls from several threads take turns.
 
     `drafter` is `champion` (the default), a version number, a folder, `lookup` or `none`.
+    `revision` pins a hub model to a branch, a tag or a commit.
     `config` names YAML files, and `settings` maps dotted keys to values, as `--set` does.
     """
 
@@ -43,12 +44,14 @@ class LLM:
         target: str | Path | None = None,
         drafter: str | int | Path | None = None,
         *,
+        revision: str | None = None,
         route: str | None = None,
         home: str | Path | None = None,
         config: str | Path | Sequence[str | Path] = (),
         settings: Mapping[str, Any] | None = None,
     ) -> None:
         named = {"target": target, "drafter": drafter, "route": route, "home": home}
+        named["revision"] = revision
         flags = {key: str(value) for key, value in named.items() if value is not None}
         resolved = load_arguments(flags, config, settings)
         model, versions = open_target(resolved)

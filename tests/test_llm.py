@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import pytest
 
 import draftloop
 from draftloop.engine.options import Sampling
+from draftloop.serve.protocol import ChatCompletion
 from tests import tiny
 from tests.stores import register
 
@@ -48,6 +50,8 @@ def test_the_default_length_gives_way_to_the_context(llm):
         (lambda llm: llm.generate("a", temprature=1), "temprature"),
         (lambda llm: llm.generate([1.5]), "token ids"),
         (lambda llm: llm.chat("hello"), "messages"),
+        (lambda llm: llm.chat([HELLO, []]), "Prompt 1: messages"),
+        (lambda llm: llm.chat(HELLO, tools=[len]), "tools: "),
     ],
 )
 def test_bad_input_is_named_and_the_next_call_works(llm, call, cause):
@@ -74,3 +78,17 @@ def test_it_takes_the_champion_and_imports_no_ray(config, route, checkpoint):
         "print(llm.generate('a', max_tokens=4)[0].speculation['version'], 'ray' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program]).split() == [b"1", b"False"]
+
+
+def test_chat_has_the_prompt_that_the_endpoint_gives_the_same_conversation(llm, target):
+    parts = [{"type": "text", "text": "red <end>"}]
+    body = {
+        "messages": [{"role": "developer", "content": "x"}, {"role": "user", "content": parts}],
+        "tools": [{"type": "function", "function": {"name": "f", "parameters": {}}}],
+    }
+    [answer] = llm.chat(**body, max_tokens=1)
+    served = ChatCompletion.parse(json.dumps(body).encode()).encode(target.source, tiny.CONTEXT)
+    assert [answer.prompt_tokens] == served
+    prompt = target.source.decode(answer.prompt_tokens)
+    assert prompt.startswith('s:x\n\nYou can call these functions:\n{"name": "f"')
+    assert prompt.endswith("\nu:red <end>\na:")

@@ -28,6 +28,7 @@ _SECRET = "9" + "".join(secrets.choice("012345678") for _ in range(14))
 _MASKED = re.compile(rf"{_SECRET}(\d{{7}})")
 _TAGS = {THINK, THOUGHT, OPEN, CLOSE, RESPONSE, RESPONDED}
 _BARS = "|\N{FULLWIDTH VERTICAL LINE}"
+_MARKUP = re.compile(rf"<[{_BARS}].*[{_BARS}]>|\[/?[A-Z_]+\]")  # as `<|tool|>` and `[INST]`
 _BRACKETS = f"<>[]/{_BARS}"
 
 
@@ -42,10 +43,8 @@ class ControlTokens:
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self._added: dict[int, AddedToken] = dict(tokenizer.added_tokens_decoder)
         self._unknown = tokenizer.unk_token_id
-        listed = {
-            *tokenizer.all_special_tokens,
-            *(getattr(tokenizer, "chat_control_tokens", 0) or ()),
-        }
+        declared = getattr(tokenizer, "chat_control_tokens", None) or ()
+        listed = {*tokenizer.all_special_tokens, *declared}
         self._spellings = {
             number: spelling
             for number, token in self._added.items()
@@ -76,7 +75,7 @@ class ControlTokens:
 
         def of_turn(turn: Turn) -> Turn:
             own = ("content", "reasoning_content") if turn["role"] == "assistant" else ()
-            texts = {key: self._borders.sub(_masked, turn[key]) for key in own if key in turn}
+            texts: Turn = {x: self._borders.sub(_masked, turn[x]) for x in own if x in turn}
             rest = {key: turn[key] for key in turn.keys() - {"role", "tool_calls", *own}}
             if calls := turn.get("tool_calls"):
                 texts["tool_calls"] = [_function(call, mask) for call in calls]
@@ -145,7 +144,8 @@ class ControlTokens:
                 normalized=token.normalized,
             )
         tokenizer.add_tokens(list(added.values()))
-        return tokenizer, {tokenizer.token_to_id(x.content): n for n, x in added.items()}
+        ids: list[Any] = [tokenizer.token_to_id(token.content) for token in added.values()]
+        return tokenizer, dict(zip(ids, added, strict=True))
 
 
 def unmasked(text: str) -> str:
@@ -162,7 +162,7 @@ def _code(number: int | None) -> str:
 
 def _is_markup(spelling: str, written: str) -> bool:
     """Other added tokens are vocabulary: words, runs of spaces, or Gemma's HTML tags."""
-    if spelling in _TAGS or re.fullmatch(f"<[{_BARS}].*[{_BARS}]>", spelling):
+    if spelling in _TAGS or _MARKUP.fullmatch(spelling):
         return True
     bracketed = len(spelling) > 2 and spelling[0] in "<[" and spelling[-1] in ">]"
     mixed = re.search(r"\w", spelling) and re.search(r"[^\w\s]", spelling)

@@ -31,11 +31,11 @@ def encode_chat(
 
 
 def encode_normalised(source: "Source", chat: Chat, context: int | None = None) -> list[int]:
-    """A conversation far beyond `context` is refused before all of it is tokenized."""
+    """A conversation far beyond `context` is refused before it is rendered."""
     if not chat.turns:
         raise RequestError("messages: give a list of turns, with role and content.", "messages")
-    if context and len(chat.turns) > context:
-        raise RequestError(f"The prompt exceeds the context of {context} tokens.", "messages")
+    if context:
+        _refuse_if_far_too_long(source, chat, context)
     _, template, controls = _probed(source)
     masked = controls.masked(chat)
     try:
@@ -59,6 +59,15 @@ def encode_answer(source: "Source", answer: Turn) -> list[int]:
     later = source.encode(_probed(source).template.after_answer(), False)
     end = next((token for token in later if token in source.end_tokens), source.end_token)
     return source.encode(spoken(answer), False) + ([] if end is None else [end])
+
+
+def _refuse_if_far_too_long(source: "Source", chat: Chat, context: int) -> None:
+    """Spare the probes. An assistant's text is not counted, since a template may cut from it."""
+    if len(chat.turns) > context:
+        raise RequestError(f"The prompt exceeds the context of {context} tokens.", "messages")
+    text = " ".join(x["content"].strip() for x in chat.turns if x["role"] != "assistant")
+    if len(text) > 8 * context:
+        source.encode(text, False, context)
 
 
 def _probed(source: "Source") -> _Probed:

@@ -22,6 +22,7 @@ _REWRITES: dict[Rewrite, int] = {
     rewrites.reasoning_as_bare_text: 3,
     rewrites.tools_as_text: 8,
     rewrites.calls_as_text: 7,
+    rewrites.one_call_a_turn: 1,
     rewrites.results_as_text: 6,
     rewrites.common_roles: 4,
     rewrites.one_system_turn: 2,
@@ -32,7 +33,6 @@ _REWRITES: dict[Rewrite, int] = {
     rewrites.described_tools: 0,
     rewrites.regular_calls: 0,
     rewrites.text_before_calls: 1,
-    rewrites.one_call_a_turn: 1,
     rewrites.answered_results: 1,
 }
 
@@ -106,6 +106,7 @@ class Template:
         plain = _apply(always, probe.chat)
         if (fault := self._fault(probe, plain)) is None:
             return always
+        # Begin with every rewrite, and do without each that is not needed, the harshest first.
         chosen, best, fits = self._rewrites, plain, False
         for dropped in sorted(chosen, key=lambda rewrite: -_REWRITES[rewrite]):
             fewer = [rewrite for rewrite in chosen if rewrite is not dropped]

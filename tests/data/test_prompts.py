@@ -16,6 +16,7 @@ from draftloop.data.prompts import read_as, read_prompts
 from draftloop.data.reading import json_files
 from draftloop.data.reading.records import MOST_CHARACTERS
 from draftloop.errors import UserError
+from tests.chat.habits import call, tool, turn
 from tests.processes import ROOT
 
 FORMATS = ROOT.parent / "shared/data/formats"
@@ -274,3 +275,71 @@ def test_real_files_are_read_whole(name, records, answers):
         assert len(prompt.follow_ups) == (name == "mt_bench.jsonl")
         assert bool(prompt.tools) == ("tool" in name)
         assert prompt.left_out == ("parts" in name)
+
+
+def record_of(folder, record, **reading):
+    (path := folder / "a.jsonl").write_text(json.dumps(record))
+    [prompt] = read_prompts(str(path), None, ReadingConfig(**reading))
+    return prompt
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"system": [{"type": "text", "text": "Be brief."}], "messages": [turn("user", "When?")]},
+        {"system": "Be brief.", "messages": [turn("system", "Be brief."), turn("user", "When?")]},
+        {"instructions": "Be brief.", "input": "When?"},
+        {"request": {"instructions": "Be brief.", "input": [turn("user", "When?")]}},
+        {"prompt": [turn("developer", "Be brief."), turn("user", "When?")]},
+        {"system": "Be brief.", "query": "When?"},
+    ],
+)
+def test_the_system_text_and_the_tools_are_kept_in_every_layout(tmp_path, record):
+    record.get("request", record)["tools"] = json.dumps([tool()["function"]])
+    prompt = record_of(tmp_path, record)
+    assert prompt.messages == [turn("system", "Be brief."), turn("user", "When?")]
+    assert (prompt.tools, prompt.left_out) == ([tool()], 0)
+
+
+def test_a_system_field_is_kept_beside_another_system_turn(tmp_path):
+    turns = [turn("system", "Use UTC."), turn("user", "When?")]
+    prompt = record_of(tmp_path, {"system": "Be brief.", "messages": turns})
+    assert prompt.messages == [turn("system", "Be brief."), *turns]
+
+
+@pytest.mark.parametrize("column", ["log", "Log.input", "log.input"])
+def test_a_column_reaches_into_an_object(tmp_path, column):
+    record = {"text": "x", "log": {"input": [turn("user", "When?")], "tools": [tool()]}}
+    prompt = record_of(tmp_path, record, column=column)
+    assert (prompt.messages, prompt.tools) == ([turn("user", "When?")], [tool()])
+
+
+def test_an_answer_that_is_stored_as_turns_keeps_its_reasoning(tmp_path):
+    answer = turn("assistant", "Six.", reasoning_content="Easy.")
+    record = {"prompt": [turn("user", "When?")], "completion": [answer]}
+    assert record_of(tmp_path, record).answer == answer
+
+
+@pytest.mark.parametrize("kind", ["parquet", "hub", "json column"])
+def test_the_nulls_that_pad_a_table_are_dropped_and_those_of_json_are_not(
+    tmp_path, monkeypatch, kind
+):
+    given = [{"port": "Arva"}, {"day": "Monday"} | ({"port": None} if "json" in kind else {})]
+    rows = [
+        {
+            "messages": [turn("assistant", "", tool_calls=[call("c", **x)]), turn("tool", "noon")],
+            "tools": [tool(key=next(iter(x)))],
+        }
+        for x in given
+    ]
+    table = pa.Table.from_pylist(rows)
+    if kind == "json column":
+        cells = pa.array([json.dumps(row["messages"]) for row in rows], pa.json_())
+        table = table.set_column(0, "messages", cells)
+    pq.write_table(table, name := str(tmp_path / "train.parquet"))
+    if kind == "hub":
+        load, name = datasets.load_dataset, "acme/tides"
+        monkeypatch.setattr(
+            datasets, "load_dataset", lambda _, *a, **k: load(str(tmp_path), *a, **k)
+        )
+    assert [{"messages": x.messages, "tools": x.tools} for x in read_prompts(name)] == rows
