@@ -57,7 +57,7 @@ DAMAGE = {
     "another target": lambda f: edit_manifest(f, target_fingerprint="0" * 32),
     "norm.weight": lambda f: _rewrite(f, lambda tensors: tensors.pop("norm.weight")),
     "d2t": lambda f: _rewrite(f, lambda tensors: tensors["d2t"].add_(1000)),
-    "format 2": lambda f: edit_manifest(f, draftloop_format=2),
+    "format 99": lambda f: edit_manifest(f, draftloop_format=99),
     "unknown": lambda f: edit_manifest(f, kind="oracle"),
     "config.json is damaged": lambda f: (f / "config.json").write_text("{"),
     "cannot read model.safetensors": lambda f: (f / "model.safetensors").unlink(),

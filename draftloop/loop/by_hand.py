@@ -14,6 +14,7 @@ def promote(config: Config, version: int, pin: bool) -> Version:
     storage.check(config)
     route = only_route(config)
     _check(version, route, config)
+    route.protect()
     with route.store.writing():
         route.promote(version)
         route.set_alias(PINNED, version if pin else None)
@@ -29,6 +30,7 @@ def rollback(config: Config) -> Version:
         _check(previous, route, config)
     except UserError as error:
         raise UserError(f"{error} To go further back, promote an earlier version.") from error
+    route.protect()
     with route.store.writing():
         deposed, version = route.champion(), route.rollback()
         if route.standing().pinned:

@@ -15,7 +15,7 @@ from draftloop import cluster, storage
 from draftloop.config import Config
 from draftloop.data.lessons import Lessons, Texts, split, trim_cache
 from draftloop.delegation import delegate, delegates
-from draftloop.drafters.base import Metrics, Narrowed
+from draftloop.drafters.base import Drafter, Metrics, Narrowed
 from draftloop.engine.replay import Acceptance, acceptance_by_position, tokens_per_step
 from draftloop.errors import UserError
 from draftloop.files import make_folder, make_home, remove_partial_files, replacing
@@ -28,6 +28,7 @@ from draftloop.models.target import Target
 from draftloop.placement import await_room, check_nodes, check_room
 from draftloop.progress import progress
 from draftloop.registry.checkpoint import load_drafter
+from draftloop.registry.outage import patiently
 from draftloop.registry.resolve import open_target, usable_version
 from draftloop.registry.runs import Run, open_run
 from draftloop.registry.versions import Route
@@ -59,6 +60,10 @@ class Verdict:
     rival: int | None  # the champion at the time
     decision: Decision
 
+    @property
+    def scores(self) -> dict[str, float]:
+        return {"tokens_per_step": tokens_per_step(self.answers), "budget": self.budget}
+
 
 @dataclass(frozen=True)
 class Generated:
@@ -89,12 +94,14 @@ def distill(config: Config, promote: bool = True) -> Distilled:
                     config = replace(config, training=settled(config.training, kind, target))
                     lessons = Narrowed(training, kinds[kind], corpus.taps)
                     candidate = _train(config, lessons, attempt / "train", learning, run)
+            patiently("Scoring", route.champion)  # here, since a worker's warnings are not shown
             verdict = delegate(config, "evaluate", _judge, candidate, scored, corpus.taps)
-            # As one step: a stop in here would register it twice.
-            with storage.fetched(candidate) as folder, route.store.writing():
-                parameters["training.kind"] = kind
-                result = _register(folder, verdict, route, run, parameters, promote)
-                storage.delete_folder(attempt)
+            parameters["training.kind"] = kind
+            _log_scores(run, verdict)
+            with storage.fetched(candidate) as folder:
+                register = partial(_register, folder, verdict, route, run.id, parameters, promote)
+                result = patiently("Registration", register)
+        storage.delete_folder(attempt)  # until now, a stopped run finds its version again
         trim_cache(config.home / "lessons" / route.name, config.distill.lesson_cache_gib * 2**30)
     return replace(result, audition=speeds)
 
@@ -115,7 +122,8 @@ def _prepared(config: Config) -> Iterator[tuple[Config, Target, Route, Corpus]]:
     _check_recipe(config)
     storage.check(config)
     target, route = open_target(config)
-    config = replace(config, target=route.target)  # workers run in other folders
+    # Workers run in other folders, and by then the hub's name may stand for other weights.
+    config = replace(config, target=route.target, revision=target.source.revision)
     kinds = candidates(config.training, target)
     if config.training.kind == AUTO:
         config = replace(config, training=replace(config.training, candidates=tuple(kinds)))
@@ -213,7 +221,11 @@ def _check_disk(config: Config, corpus: Corpus) -> None:
 def _parameters(config: Config, target: Target, corpus: Corpus) -> dict[str, Any]:
     options = {} if config.training.kind == AUTO else asdict(drafter_kind(config.training)[1])
     groups: dict[str, dict[str, Any]] = {
-        "target": {"name": target.source.name, "fingerprint": target.source.fingerprint},
+        "target": {
+            "name": target.source.name,
+            "revision": target.source.revision,
+            "fingerprint": target.source.fingerprint,
+        },
         "data": {"prompts": corpus.size, "digest": corpus.digest},
         "distill": asdict(config.distill),
         "training": _without(config.training, "options"),
@@ -242,50 +254,58 @@ def _judge(
     target, route = open_target(config)
     scorer = Scorer(target, config.engine, held_out, taps)
     with storage.fetched(candidate) as folder:
-        drafter, rival = load_drafter(folder, target), route.champion()
-    champion = None if rival is None else usable_version(rival, scorer.target, route)
+        drafter = load_drafter(folder, target)
+    rival, champion = patiently("Scoring", _champion, scorer.target, route)
     costs = drafter.step_cost(), 0.0 if champion is None else champion.step_cost()
     answers = scorer.score(drafter, "Scoring")
     theirs = None if champion is None else scorer.score(champion, "Scoring the champion")
     return Verdict(answers, scorer.budget.nodes, rival, gate(answers, theirs, costs))
 
 
+def _champion(target: Target, route: Route) -> tuple[int | None, Drafter | None]:
+    version = route.champion()
+    return version, None if version is None else usable_version(version, target, route)
+
+
+def _log_scores(run: Run, verdict: Verdict) -> None:
+    run.log(verdict.scores | {"held_out_answers": len(verdict.answers)})
+    for position, rate in enumerate(acceptance_by_position(verdict.answers), 1):
+        run.log({"acceptance_by_position": rate}, position)
+
+
 def _register(
     candidate: Path,
     verdict: Verdict,
     route: Route,
-    run: Run,
+    run_id: str,
     parameters: dict[str, Any],
     promote: bool,
 ) -> Distilled:
-    speed, by_position = tokens_per_step(verdict.answers), acceptance_by_position(verdict.answers)
-    scores = {"tokens_per_step": speed, "budget": verdict.budget}
-    run.log(scores | {"held_out_answers": len(verdict.answers)})
-    for position, rate in enumerate(by_position, 1):
-        run.log({"acceptance_by_position": rate}, position)
-
+    """Safe to repeat after a failure at any point: a run has one version."""
     facts = {
         "kind": parameters["training.kind"],
         "target_fingerprint": parameters["target.fingerprint"],
+        "target_revision": parameters["target.revision"],
         "data": parameters["distill.prompts"],
         "data_digest": parameters["data.digest"],
         "compared_with": verdict.rival,
         "decision": verdict.decision,
     }
-    version = route.register(candidate, run.id, facts | scores)
-    # If an operator moved the alias meanwhile, that champion was never compared, and it stays.
-    crowned = promote and verdict.decision.passed and route.champion() == verdict.rival
-    if crowned:
-        route.promote(version)
-        route.record(version, "promoted", f"it was distilled, and {verdict.decision}")
+    with route.store.writing():
+        version = route.register(candidate, run_id, facts | verdict.scores)
+        # If an operator moved the alias meanwhile, that champion was never compared, and it stays.
+        if promote and verdict.decision.passed and route.champion() in (verdict.rival, version):
+            route.promote(version)
+            route.record(version, "promoted", f"it was distilled, and {verdict.decision}")
+        crowned, stored = route.champion() == version, route.facts(version)
     return Distilled(
         target=route.target,
         route=route.route,
         version=version,
         kind=facts["kind"],
         champion=crowned,
-        decision=str(verdict.decision),
-        tokens_per_step=speed,
-        acceptance_by_position=by_position,
-        run_id=run.id,
+        decision=stored["decision"],
+        tokens_per_step=tokens_per_step(verdict.answers),
+        acceptance_by_position=acceptance_by_position(verdict.answers),
+        run_id=run_id,
     )

@@ -27,6 +27,7 @@ def advance(
     moves: list[Move] = []
     if not route.store.exists:
         return moves
+    route.protect()
     with route.store.writing():
         if fingerprint:
             _set_aside(route, fingerprint)

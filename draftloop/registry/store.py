@@ -4,18 +4,21 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote, urlsplit
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from draftloop import storage
 from draftloop.config import Config
 from draftloop.errors import UserError
-from draftloop.files import make_home
+from draftloop.files import PRIVATE_FILE, make_home, private_file
+from draftloop.registry.outage import reason
 from draftloop.signals import uninterrupted
 from draftloop.storage import lease
 
@@ -30,6 +33,8 @@ _CLIENT = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",  # its default takes minutes to give up
 }
 _LOCK_PATIENCE = 300  # seconds
+_FIRST_ANSWER = 30.0  # seconds in which the store must answer when it is opened
+_SIGNAL_DELAY = 2.0  # seconds for which writes to a server may hold Ctrl-C back
 
 
 def target_name(target: str) -> str:
@@ -51,6 +56,7 @@ class Store:
         self._client: MlflowClient | None = None
         self._database = None if config.registry.uri else self.home / "mlflow.db"
         self.uri = _without_login(config.registry.uri or f"sqlite:///{quote(str(self._database))}")
+        self.is_sqlite = self.uri.startswith("sqlite")
         self.root, self.shared = storage.root(config), config.storage.uri is not None
         if self.shared and self.artifacts:
             raise UserError("registry.uri: with storage.uri, give an MLflow server's http address.")
@@ -73,18 +79,34 @@ class Store:
             if self.shared and not lease.holds(lock := self.root / "registry.lock"):
                 try:
                     held.enter_context(storage.locked(lock, _LOCK_PATIENCE))
-                except Timeout:
-                    raise UserError(f"Another process has held {lock} for five minutes.") from None
+                except Timeout as error:
+                    raise UserError(f"Another process has held {lock} for five minutes.") from error
             lease.confirm_all()  # a distill's or a retrain's too
-            with self.appending():
+            with self._home_lock(), self.uninterrupted():
                 yield
 
-    @contextmanager
-    def appending(self) -> Iterator[None]:
-        """Enough for a write that depends on no read. A signal in the middle of a transaction
-        would leave SQLite locked."""
-        with FileLock(make_home(self.home) / "registry.lock", is_singleton=True), uninterrupted():
-            yield
+    def uninterrupted(self) -> AbstractContextManager[None]:
+        """Holds Ctrl-C back, which in the middle of a transaction would leave SQLite locked.
+
+        A server may hang, so there it is held only for as long as healthy writes take.
+        """
+        return uninterrupted(None if self.is_sqlite else _SIGNAL_DELAY)
+
+    def _home_lock(self) -> BaseFileLock:
+        lock = make_home(self.home) / "registry.lock"
+        return FileLock(lock, mode=PRIVATE_FILE, is_singleton=True)
+
+    def experiment(self, name: str) -> Any:
+        """The experiment of that name, which is created or restored if need be."""
+        found = self.client.get_experiment_by_name(name)
+        if found is not None and found.lifecycle_stage == "active":
+            return found
+        with self.writing():
+            if (found := self.client.get_experiment_by_name(name)) is None:
+                self.client.create_experiment(name, self.artifacts)
+            elif found.lifecycle_stage != "active":
+                self.client.restore_experiment(found.experiment_id)
+            return self.client.get_experiment_by_name(name)
 
     @property
     def client(self) -> "MlflowClient":
@@ -99,18 +121,53 @@ class Store:
         from mlflow import MlflowClient
 
         logging.getLogger("mlflow").setLevel(logging.WARNING)
-        # Processes that create the tables at the same moment break each other's migrations.
-        with self.appending():
-            try:
-                client = MlflowClient(self.uri, self.uri)
-                client.search_registered_models(max_results=1)
-            except Exception as error:  # each database driver and HTTP stack has its own types
-                where = self._database or "registry.uri"
-                reason = re.sub(r"://[^/@\s]*@", "://", str(error).splitlines()[0])
-                if "Host header" in str(error):
-                    reason = f"add {urlsplit(self.uri).netloc} to the server's --allowed-hosts."
-                raise UserError(f"{where}: cannot open the MLflow store: {reason}") from error
-        return client
+
+        def connect() -> MlflowClient:
+            client = MlflowClient(self.uri, self.uri)
+            client.search_registered_models(max_results=1)
+            return client
+
+        try:
+            if self.artifacts is None:
+                return _in_time(connect)
+            # Processes that create the tables at the same moment break each other's migrations.
+            with self._home_lock(), self.uninterrupted():
+                if self._database:
+                    private_file(self._database)
+                return connect()
+        except UserError:
+            raise
+        except Exception as error:  # each database driver and HTTP stack has its own types
+            where, cause = self._database or "registry.uri", reason(error)
+            if "Host header" in str(error):
+                cause = f"add {urlsplit(self.uri).netloc} to the server's --allowed-hosts."
+            raise UserError(f"{where}: cannot open the MLflow store: {cause}") from error
+
+
+def unless_missing(call: Callable[..., Any], *arguments: Any) -> Any:
+    """One of the client's calls. None if what it names does not exist."""
+    try:
+        return call(*arguments)
+    except Exception as error:
+        if getattr(error, "error_code", None) == "RESOURCE_DOES_NOT_EXIST":
+            return None
+        raise
+
+
+def _in_time(connect: Callable[[], "MlflowClient"]) -> "MlflowClient":
+    """MLflow itself would wait for minutes on an address that says nothing."""
+    result: Future[MlflowClient] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(connect())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    if not wait([result], _FIRST_ANSWER).done:
+        raise TimeoutError(f"the server gave no answer in {_FIRST_ANSWER:g} seconds.")
+    return result.result()
 
 
 def _without_login(uri: str) -> str:

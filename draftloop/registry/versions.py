@@ -1,7 +1,7 @@
 """A route's versions and aliases. The registry is the only state that replicas follow."""
 
 import json
-import tempfile
+import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,14 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from draftloop.errors import UserError
+from draftloop.registry import weights
+from draftloop.registry.files import Artifacts
+from draftloop.registry.outage import is_outage, reason
 from draftloop.registry.standing import CHAMPION, TAG, Standing, Trial
-from draftloop.registry.store import Store, model_name, target_name
+from draftloop.registry.store import Store, model_name, target_name, unless_missing
+from draftloop.scratch import scratch_folder
 
-FORMAT = 1
+log = logging.getLogger(__name__)
+
+FORMAT = 1  # of a route's own tags
+VERSION_FORMAT = 2  # of a version's tags, and of where its files are: see `weights`
 _HISTORY = TAG + "champions"  # oldest first, as JSON
 _HISTORY_LENGTH = 100
 _EVENTS = 16  # per version: a tag holds 5,000 characters
-_ARTIFACT = "drafter"
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,8 @@ class Route:
         self.target = target_name(target)
         self.route = route
         self.name = model_name(self.target, route)
+        self._protected = False
+        self._uploads: dict[str, set[str]] = {}  # by run: where its tries have left files
 
     def __str__(self) -> str:
         return f"{self.target} (route {self.route})"
@@ -55,9 +63,7 @@ class Route:
 
     def all_facts(self) -> dict[int, dict[str, str]]:
         """Each version's tags, without their prefix."""
-        if self._model() is None:
-            return {}
-        found = _all_pages(self.store.client.search_model_versions, f"name='{self.name}'")
+        found = self._entries()
         return {int(x.version): {k.removeprefix(TAG): v for k, v in x.tags.items()} for x in found}
 
     def facts(self, version: int) -> dict[str, str]:
@@ -69,7 +75,7 @@ class Route:
         if model is None:
             return []
         versions = []
-        for entry in _all_pages(self.store.client.search_model_versions, f"name='{self.name}'"):
+        for entry in self._search():
             number, score = int(entry.version), entry.tags.get(TAG + "tokens_per_step")
             aliases = sorted(alias for alias, held in model.aliases.items() if int(held) == number)
             kind, decision = entry.tags.get(TAG + "kind"), entry.tags.get(TAG + "decision")
@@ -82,34 +88,84 @@ class Route:
         return sorted(versions, key=lambda version: version.version)
 
     def register(self, folder: Path, run_id: str, facts: Mapping[str, Any]) -> int:
-        """Store a checkpoint under a run, as a new version with `facts` as its tags."""
-        client = self.store.client
-        client.log_artifacts(run_id, str(folder), _ARTIFACT)
-        source = f"{client.get_run(run_id).info.artifact_uri}/{_ARTIFACT}"
+        """Store a run's checkpoint as a new version, with `facts` as its tags.
+
+        A run has one version. So a call that failed, or whose reply was lost, is safe to repeat.
+        """
+        self.protect()
+        uploads = self._uploads.setdefault(run_id, set())
+        entry = self._entry_of(run_id) or self._add(folder, run_id, facts, uploads)
+        for unused in uploads - {entry.source}:
+            Artifacts(self.store, unused).delete()
+        del self._uploads[run_id]
+        return int(entry.version)
+
+    def _add(self, folder: Path, run_id: str, facts: Mapping[str, Any], uploads: set[str]) -> Any:
+        client, experiment = self.store.client, self.store.experiment(self.name).experiment_id
+        # Without its logged model, a server refuses an earlier request that is still on its way.
+        for earlier in client.search_logged_models([experiment], f"source_run_id = '{run_id}'"):
+            uploads.add(earlier.artifact_location)
+            with self.store.uninterrupted():
+                client.delete_logged_model(earlier.model_id)
+        model = weights.upload(self.store, experiment, run_id, folder)
+        uploads.add(source := model.artifact_location)
         identity = {"format": FORMAT, "target": self.target, "route": self.route}
+        own = identity | {"format": VERSION_FORMAT, "logged_model": model.model_id}
         with self.store.writing():
             if self._model() is None:
                 client.create_registered_model(self.name, _tags(identity), f"Drafters for {self}.")
-            tags = _tags({**identity, **facts})
-            return int(client.create_model_version(self.name, source, run_id, tags).version)
+            return self._entry_of(run_id) or client.create_model_version(
+                self.name, source, run_id, _tags({**own, **facts}), model_id=model.model_id
+            )
 
     @contextmanager
     def download(self, version: int) -> Iterator[Path]:
         """A private copy of a version's checkpoint."""
-        known = [entry.version for entry in self.versions()]
-        if version not in known:
-            listed = ", ".join(map(str, known[-10:])) or "none"
+        entries, name = {int(x.version): x for x in self._entries()}, f"version {version} of {self}"
+        if (entry := entries.get(version)) is None:
+            listed = ", ".join(map(str, sorted(entries)[-10:])) or "none"
             raise UserError(f"{self} has no version {version}. It has: {listed}.")
-        source = self.store.client.get_model_version(self.name, str(version)).source
-        from mlflow.artifacts import download_artifacts  # the client has set MLflow up by now
-        from mlflow.exceptions import MlflowException
+        if (found := entry.tags.get(TAG + "format", "1")) not in ("1", str(VERSION_FORMAT)):
+            raise UserError(f"The format of {name} is {found}; this release reads 1 and 2.")
+        from mlflow.exceptions import MlflowException  # the client has set MLflow up by now
 
-        with tempfile.TemporaryDirectory() as scratch:
+        with scratch_folder() as folder:
             try:
-                folder = download_artifacts(source, dst_path=scratch, tracking_uri=self.store.uri)
+                if present := (files := weights.checkpoint(self.store, entry)).names():
+                    files.download(folder)
             except (MlflowException, OSError) as error:
-                raise Unreachable(f"Cannot fetch version {version} of {self}: {error}") from error
-            yield Path(folder)
+                raise Unreachable(f"Cannot fetch {name}: {error}") from error
+            if present:
+                yield folder
+            elif weights.is_in_run(entry) and weights.run_files(self.store, entry) is None:
+                raise UserError(
+                    f"The files of {name} were deleted with its MLflow run. "
+                    "Promote another version, or train a new one."
+                )
+            else:
+                raise Unreachable(f"Cannot fetch {name}: {entry.source} holds no files.")
+
+    def run_file(self, version: int, name: str) -> str | None:
+        """A file that format 1 kept in a version's run. None if it is not there, or no longer."""
+        entry = unless_missing(self.store.client.get_model_version, self.name, str(version))
+        files = entry and weights.run_files(self.store, entry)
+        return files.read(name) if files else None
+
+    def protect(self) -> None:
+        """Copy the files of format 1 out of their runs, once. It never raises."""
+        if self._protected:
+            return
+        try:
+            for exposed in filter(weights.is_exposed, self._entries()):
+                with self.store.writing():  # or a version that is being pruned would leave a copy
+                    entry = self._entry_of(exposed.run_id)
+                    if entry and weights.is_exposed(entry):
+                        weights.copy_run(self.store, entry)
+        except Exception as error:  # each store fails in its own way
+            if is_outage(error):
+                return
+            log.warning("Older versions of %s still need their runs: %s", self, reason(error))
+        self._protected = True
 
     def promote(self, version: int) -> None:
         with self.store.writing():
@@ -157,14 +213,10 @@ class Route:
 
     def delete(self, version: int) -> None:
         """The version and its weights. Its run stays, with its curves and numbers."""
-        client = self.store.client
-        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-
         with self.store.writing():
-            run_id = client.get_model_version(self.name, str(version)).run_id
-            client.delete_model_version(self.name, str(version))
-            files = str(client.get_run(str(run_id)).info.artifact_uri)
-            get_artifact_repository(files, self.store.uri).delete_artifacts(_ARTIFACT)
+            entry = self.store.client.get_model_version(self.name, str(version))
+            self.store.client.delete_model_version(self.name, str(version))
+            weights.free(self.store, entry)
 
     def previous_champion(self) -> int:
         earlier = self._earlier_champions(self.champion())
@@ -195,13 +247,18 @@ class Route:
     def _model(self) -> Any:
         if not self.store.exists:
             return None
-        try:
-            model = self.store.client.get_registered_model(self.name)
-        except Exception as error:
-            if getattr(error, "error_code", None) == "RESOURCE_DOES_NOT_EXIST":
-                return None
-            raise
-        return _readable(model)
+        model = unless_missing(self.store.client.get_registered_model, self.name)
+        return model and _readable(model)
+
+    def _entries(self) -> list[Any]:
+        return [] if self._model() is None else self._search()
+
+    def _search(self) -> list[Any]:
+        return list(_all_pages(self.store.client.search_model_versions, f"name='{self.name}'"))
+
+    def _entry_of(self, run_id: str) -> Any:
+        query = f"name='{self.name}' AND run_id='{run_id}'"
+        return next(iter(self.store.client.search_model_versions(query)), None)
 
 
 def _readable(model: Any) -> Any:

@@ -72,6 +72,8 @@ class Follower:
 
     def start(self, seconds: float) -> None:
         def run() -> None:
+            for name in self._lineups:
+                self._route.sibling(name).protect()
             while not self._closed.wait(seconds):
                 self.poll()
 

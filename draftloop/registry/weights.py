@@ -1,0 +1,73 @@
+"""Where a version's checkpoint is kept, so that `mlflow gc` leaves it alone.
+
+Format 2 keeps it in a logged model, which outlives its run, and which gc spares while a version
+uses it. Format 1 kept it inside the run. A version's source cannot be changed, so such a version
+gets a copy of its run's files beside the runs, and a tag that says where.
+
+Each `entry` is one of MLflow's model versions.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from draftloop.registry.files import Artifacts
+from draftloop.registry.standing import TAG
+from draftloop.registry.store import Store, unless_missing
+from draftloop.scratch import scratch_folder
+
+COPY = TAG + "run_copy"
+_NAME = "drafter"
+
+
+def upload(store: Store, experiment: str, run_id: str, folder: Path) -> Any:
+    """Returns the new logged model."""
+    with store.uninterrupted():
+        model = store.client.create_logged_model(experiment, _NAME, run_id)
+    Artifacts(store, model.artifact_location).upload(folder)
+    with store.uninterrupted():
+        store.client.finalize_logged_model(model.model_id, "READY")
+    return model
+
+
+def checkpoint(store: Store, entry: Any) -> Artifacts:
+    copy = entry.tags.get(COPY)
+    return Artifacts(store, f"{copy}/{_NAME}" if copy else entry.source)
+
+
+def is_in_run(entry: Any) -> bool:
+    return bool(entry.run_id) and entry.source.endswith(f"/{_NAME}")
+
+
+def run_files(store: Store, entry: Any) -> Artifacts | None:
+    """The files of a version's run, or their copy. None if gc has taken the run."""
+    if copy := entry.tags.get(COPY):
+        return Artifacts(store, copy)
+    run = entry.run_id and unless_missing(store.client.get_run, entry.run_id)
+    return Artifacts(store, run.info.artifact_uri) if run else None
+
+
+def is_exposed(entry: Any) -> bool:
+    """Whether gc of its run would take its only checkpoint."""
+    return is_in_run(entry) and COPY not in entry.tags
+
+
+def copy_run(store: Store, entry: Any) -> None:
+    """Protect a version of format 1. The originals stay, for whoever follows its source."""
+    run = unless_missing(store.client.get_run, entry.run_id)
+    if run and _NAME in (files := Artifacts(store, run.info.artifact_uri)).names():
+        root = store.client.get_experiment(run.info.experiment_id).artifact_location
+        copy = f"{root}/copies/{entry.run_id}"
+        with scratch_folder() as scratch:
+            files.download(scratch)
+            Artifacts(store, copy).upload(scratch)
+        store.client.set_model_version_tag(entry.name, str(entry.version), COPY, copy)
+
+
+def free(store: Store, entry: Any) -> None:
+    """Delete the files of a version that has been deleted, if it was we who stored them."""
+    if copy := entry.tags.get(COPY):
+        Artifacts(store, copy).delete()
+    if model_id := entry.tags.get(TAG + "logged_model"):
+        unless_missing(store.client.delete_logged_model, model_id)
+    if model_id or is_in_run(entry):
+        Artifacts(store, entry.source).delete()
