@@ -13,11 +13,16 @@ from typing import Literal
 
 from draftloop.config import LearnConfig
 from draftloop.data.traffic import Entry
-from draftloop.loop.evidence import Ratio, unpaired
+from draftloop.loop.evidence import Ratio, unpaired, while_drafting
 from draftloop.registry.standing import CHALLENGER, CHAMPION, PREVIOUS, Standing, Trial
 
 _SURE = 0.99  # to end a trial early: it is looked at many times
+_LIKELY = 0.9  # to end it once it has had its requests
 _TOLERANCE = 0.95  # the gate has shown a gain, which few requests or a heavy load may hide
+_HARM = 0.8  # a speed that a promotion has to rule out
+_FEWEST = 6  # requests per arm: fewer say little even of their own spread
+_OVERTIME = 4  # times its requests, after which an unclear canary goes by its estimate
+_LONGEST_WAIT = 86400  # seconds: a challenger holds up the retrain that new traffic may need
 _PATIENCE = 10  # times the requests that a trial should take
 
 
@@ -52,13 +57,29 @@ def _canary(standing: Standing, entries: Sequence[Entry], config: LearnConfig) -
         if passed_by > _PATIENCE * wanted / config.canary_share:
             return Move("drop", trial.version, "the replicas did not serve it")
         return None
-    ratio, ended = _ratio(own, theirs), len(own) >= wanted
+    lasted = own[-1].created - own[0].created
+    own, theirs = while_drafting(own, theirs)
+    ratio = _ratio(own, theirs, wanted // 2)
+    if ratio is None or (won := _has_won(ratio, len(own) / wanted)) is None:
+        if lasted > _LONGEST_WAIT:
+            return Move("drop", trial.version, "in a day, too little was drafted to judge it")
+        return None
     reason = f"its live speed is {ratio} times the champion's"
-    if ratio.value < _TOLERANCE and (ended or ratio.bound(_SURE) < 1):
-        return Move("drop", trial.version, reason)
-    if ratio.bound(1 - _SURE) > 1 or ended:
-        return Move("hold" if config.approval else "promote", trial.version, reason)
-    return None
+    return Move(
+        ("hold" if config.approval else "promote") if won else "drop", trial.version, reason
+    )
+
+
+def _has_won(ratio: Ratio, progress: float) -> bool | None:
+    """None while a canary is undecided. `progress` is 1 once it has had the requests it wants."""
+    good = ratio.value >= _TOLERANCE
+    if progress >= _OVERTIME:
+        return good
+    if progress >= 1:
+        clear = ratio.bound(1 - _LIKELY) > _HARM if good else ratio.bound(_LIKELY) < 1
+    else:
+        clear = ratio.bound(1 - _SURE) > 1 if good else ratio.bound(_SURE) < 1
+    return good if clear else None
 
 
 def _watch(standing: Standing, entries: Sequence[Entry], config: LearnConfig) -> Move | None:
@@ -66,10 +87,9 @@ def _watch(standing: Standing, entries: Sequence[Entry], config: LearnConfig) ->
         return None
     if trial.version != standing.champion:
         return Move("keep", trial.version)
-    previous, own = _arms(entries, trial, PREVIOUS)
-    if min(len(own), len(previous)) < max(2, config.canary_requests // 4):
+    previous, own = while_drafting(*_arms(entries, trial, PREVIOUS))
+    if (ratio := _ratio(own, previous, config.canary_requests // 4)) is None:
         return None
-    ratio = _ratio(own, previous)
     reason = f"its live speed is {ratio} times its predecessor's"
     if ratio.bound(_SURE) < 1 and ratio.value < _TOLERANCE:
         return Move("roll back", trial.version, reason)
@@ -86,6 +106,9 @@ def _arms(
     return theirs, [entry for entry in during if entry.arm == CHAMPION and entry.created >= start]
 
 
-def _ratio(new: Sequence[Entry], old: Sequence[Entry]) -> Ratio:
+def _ratio(new: Sequence[Entry], old: Sequence[Entry], least: int) -> Ratio | None:
+    """None if either arm has too few requests."""
+    if min(len(new), len(old)) < max(_FEWEST, least):
+        return None
     ours, theirs = ([(entry.tokens, entry.passes) for entry in arm] for arm in (new, old))
     return unpaired(ours, theirs)

@@ -134,6 +134,72 @@ def test_a_challenger_that_replicas_refuse_does_not_block_the_loop_for_ever():
     assert trial(np.random.default_rng(0), CANARY, {"champion": 2}, [1]) == "drop"
 
 
+RESTING, DRAFTING = (0.03, 1.02, 0.01), (1.0, 2.0, 0.3)  # of steps: drafted, tokens, extra time
+ARMS = {"canary": (CANARY, "challenger", "champion"), "watch": (WATCH, "champion", "previous")}
+
+
+def spell(kind, new, old, count, start=0, recorded=True, seconds=1):
+    """Requests that take turns between the newer drafter and the older."""
+    noise, entries = np.random.default_rng(start), []
+    for at in range(start, start + count):
+        arm, (share, gain, extra) = (ARMS[kind][1], new) if at % 2 else (ARMS[kind][2], old)
+        steps = int(noise.integers(20, 100))
+        tokens, passes = round(steps * gain), steps * (1 + extra * noise.uniform(0.9, 1.1))
+        entry = Entry(str(at), Path("f"), 0, at * seconds, 0.5, tokens, steps, passes, arm, 2)
+        entries.append(replace(entry, drafted_steps=round(share * steps) if recorded else None))
+    return entries
+
+
+def verdict(kind, entries, config=CONFIG):
+    move = next_move(ARMS[kind][0], entries, config)
+    return move and move.action
+
+
+@pytest.mark.parametrize("kind", ARMS)
+@pytest.mark.parametrize("recorded", [True, False])
+@pytest.mark.parametrize("probing", [0.01, 0.15])
+def test_a_trial_in_which_little_was_drafted_waits(kind, recorded, probing):
+    entries = spell(kind, (0.1, 1.02, probing), RESTING, 3000, recorded=recorded)
+    eager = replace(CONFIG, canary_requests=8)
+    assert {verdict(kind, entries[:count], eager) for count in (8, 16, 100, 3000)} == {None}
+
+
+@pytest.mark.parametrize(
+    ("kind", "new", "action"),
+    [
+        ("canary", (1.0, 2.4, 0.3), "promote"),
+        ("canary", (1.0, 1.6, 0.3), "drop"),
+        ("canary", RESTING, "drop"),
+        ("watch", DRAFTING, "keep"),
+        ("watch", RESTING, "roll back"),
+    ],
+)
+def test_a_trial_is_decided_by_the_requests_from_when_either_arm_drafted(kind, new, action):
+    loaded = spell(kind, (0.1, 1.02, 0.08), RESTING, 2000)
+    assert verdict(kind, loaded + spell(kind, new, DRAFTING, 80, start=2000)) == action
+
+
+def test_a_challenger_wins_against_a_champion_that_rests():
+    assert verdict("canary", spell("canary", DRAFTING, RESTING, 40)) == "promote"
+
+
+def test_a_challenger_that_never_drafts_holds_up_retraining_for_a_day_only():
+    entries = spell("canary", RESTING, RESTING, 26 * 6, seconds=600)
+    assert verdict("canary", entries[: 23 * 6]) is None
+    assert "too little was drafted" in next_move(CANARY, entries, CONFIG).reason
+
+
+def test_a_few_noisy_requests_seldom_drop_a_better_challenger():
+    def dropped():
+        entries = []
+        while not (move := next_move(CANARY, entries, replace(CONFIG, canary_requests=4))):
+            entries += served(noise, len(entries), speeds, [0.7, 0.3], 2)
+        return move.action == "drop"
+
+    noise, speeds = np.random.default_rng(0), {"champion": 2, "challenger": 2.1}
+    assert np.mean([dropped() for _ in range(200)]) < 0.07
+
+
 def test_approval_holds_a_winner():
     assert canary(np.random.default_rng(0), 1.5, replace(CONFIG, approval=True)) == "hold"
 
