@@ -16,6 +16,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from draftloop.chat.prompt import encode_chat
 from draftloop.config import TrainingConfig
 from draftloop.data.lessons import Lessons, write_lessons
 from draftloop.data.prompts import Prompt, read_prompts
@@ -53,7 +54,7 @@ class Bench:
         records = list(read_prompts(prompts, args.skip + args.limit))[args.skip :]
         path = args.work / f"{Path(prompts).stem}-{args.skip}-{args.limit}.lessons"
         if not path.exists():
-            encoded = [self.target.source.encode_chat(record.messages) for record in records]
+            encoded = [encode_chat(self.target.source, x.messages, x.tools) for x in records]
             engine, sampling = (
                 Engine(self.target, EngineConfig()),
                 Sampling(max_tokens=args.max_tokens),

@@ -15,7 +15,7 @@ import statistics
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ import peer_llama_cpp as llama
 from bandwidth import Bandwidth
 from endpoint import serving
 
+from draftloop.chat.prompt import encode_chat
 from draftloop.config import given, load_config
 from draftloop.data.prompts import Prompt, read_prompts
 from draftloop.data.recorder import answer
@@ -83,7 +84,8 @@ class Peers:
         self.engine, self.small = Engine(self.target, self.config.engine), Source(args.small)
 
     def cases(self, name: str, limit: int) -> list[Case]:
-        sampling, encode = Sampling(max_tokens=self.args.max_tokens), self.target.source.encode_chat
+        sampling = Sampling(max_tokens=self.args.max_tokens)
+        encode = partial(encode_chat, self.target.source)
         prompts = read_prompts(str(self.args.data / f"{name}.jsonl"), limit)
         return [Case(prompt, encode(prompt.messages), sampling) for prompt in prompts]
 

@@ -130,8 +130,8 @@ class CallReader:
         return functions, at
 
     def _function(self, call: Any) -> Function:
-        name, bare = call["name"], {} if len(call) == 1 else None
-        given = call.get("arguments", call.get("parameters", bare))
+        name = call["name"]
+        given = call.get("arguments", call.get("parameters", {} if len(call) == 1 else None))
         given = json.loads(given) if isinstance(given, str) else given
         arguments = json.dumps(given, ensure_ascii=False, allow_nan=False)
         arguments.encode()  # an escape may have spelled half a surrogate pair

@@ -111,6 +111,7 @@ def _recorded(config: Config, function: Callable[..., Any], *arguments: Any) -> 
 def _answer(
     config: Config, prompt: str, sampling: "Sampling", show_drafts: bool, as_json: bool
 ) -> None:
+    from draftloop.chat.prompt import encode_chat
     from draftloop.engine.engine import Engine
     from draftloop.engine.request import AnswerText
     from draftloop.registry.resolve import open_target, resolve_drafter
@@ -118,7 +119,7 @@ def _answer(
     model, versions = open_target(config)
     guesser = resolve_drafter(config.drafter, model, versions)
     engine, source = Engine(model, config.engine), model.source
-    tokens = source.encode_chat([{"role": "user", "content": prompt}])
+    tokens = encode_chat(source, [{"role": "user", "content": prompt}])
     request = engine.request(tokens, sampling, guesser, chat=True)
     stream = AnswerText(request)
     engine.add(request)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from draftloop.scratch import scratch_folder
 from draftloop.config import Config
 from draftloop.data.prompts import Prompt
 from draftloop.delegation import delegate
@@ -101,8 +102,8 @@ def _log(config: Config, route: Route, row: Row) -> None:
     for category, own in row.categories.items():
         figures[f"speedup.{re.sub(r'[^A-Za-z0-9_-]', '_', category)[:200]}"] = own.speedup
     with (
-        tempfile.TemporaryDirectory() as scratch,
-        open_run(route, f"bench-{row.name}", parameters, Path(scratch) / "run_id") as run,
+        scratch_folder() as scratch,
+        open_run(route, f"bench-{row.name}", parameters, scratch / "run_id") as run,
     ):
         run.log({key: float(value) for key, value in figures.items()})
         for position, rate in enumerate(row.acceptance_by_position, 1):

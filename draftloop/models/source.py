@@ -9,7 +9,6 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
-import jinja2
 import torch
 from transformers import AutoConfig, AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -107,22 +106,6 @@ class Source:
         beside = [] if self.revision else sorted(self.folder.glob("model*.safetensors"))
         yield from self.weights.samples(beside)
 
-    def encode_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        tools: list[dict[str, Any]] | None = None,
-        context: int | None = None,
-    ) -> list[int]:
-        if not self.tokenizer.chat_template:
-            raise RequestError(f"{self.name} has no chat template.", "messages")
-        try:
-            text = self.tokenizer.apply_chat_template(
-                list(messages), tools, add_generation_prompt=True, tokenize=False
-            )
-        except (jinja2.TemplateError, TypeError) as error:
-            raise RequestError(f"The chat template refuses this: {error}", "messages") from error
-        return self.encode(text, False, context)
-
     def encode(
         self, text: str, add_special_tokens: bool = True, context: int | None = None
     ) -> list[int]:
@@ -131,11 +114,11 @@ class Source:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError("The prompt is not valid Unicode.", "prompt") from error
-        size = 8 * (context or len(text))
+        size = 2 * (context or len(text))
         while context and size < len(text):
             if len(self.encode(text[:size], False)) > context + 64:  # a cut can add a few tokens
                 raise RequestError(f"The prompt exceeds the context of {context} tokens.", "prompt")
-            size *= 4
+            size *= 2
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def decode(self, tokens: Sequence[int]) -> str:

@@ -29,27 +29,16 @@ class Tool(Body):
     type: Literal["function"]
     function: Function
 
-    def shown(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"function": {"strict"}}, exclude_none=True)
 
-
-class Called(Body):
+class Named(Body):
     name: str
-    arguments: str = "{}"
-
-    def shown(self) -> dict[str, Any]:
-        try:
-            return {"name": self.name, "arguments": json.loads(self.arguments)}
-        except (ValueError, RecursionError):
-            return self.model_dump()
 
 
 class Call(Body):
-    """In an earlier turn, or as `tool_choice`."""
+    """The one tool that `tool_choice` demands."""
 
     type: Literal["function"] = "function"
-    id: str | None = None
-    function: Called
+    function: Named
 
 
 def call_of(functions: Sequence[Function]) -> str:
