@@ -22,6 +22,7 @@ class Calibration:
     def __init__(self) -> None:
         self._tried, self._accepted = np.zeros(len(_BINS)), np.zeros(len(_BINS))
         self._slope, self._offset = _HONEST.tolist()
+        self.hits = 0  # all the nodes that were ever accepted
 
     def __call__(self, claim: float) -> float:
         return _chance(self._slope * _log_odds(claim) + self._offset)
@@ -34,6 +35,7 @@ class Calibration:
         at = round(2 * (_log_odds(claim) + _EDGE))
         self._tried[at] += 1
         self._accepted[at] += accepted
+        self.hits += accepted
 
     def refit(self, steps: int) -> None:
         """Take in what was recorded over that many steps."""

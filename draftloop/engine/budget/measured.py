@@ -7,9 +7,8 @@ its confidence falls below that price.
 """
 
 import math
-from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -20,6 +19,7 @@ from draftloop.engine.budget.base import Group, Mode, Timing, Work
 from draftloop.engine.budget.calibration import Calibration
 from draftloop.engine.budget.choice import THRESHOLDS, Forecast, allot, foresee, row_prices
 from draftloop.engine.budget.costs import Costs, Curve
+from draftloop.engine.budget.record import History, Record
 from draftloop.engine.request import Request
 from draftloop.engine.verify import Walk
 from draftloop.models.blocks import Shape
@@ -31,17 +31,6 @@ _PROBE = Budget(nodes=3)  # how a resting drafter is tried, on at most `_PROBED`
 _PROBED = 4
 _PROBE_SHARE = 0.01  # of all time
 _FIRST_TREES = 4  # that a new drafter may show, whatever they cost
-
-
-@dataclass(eq=False)
-class Record:
-    """How one drafter has done, for one way of sampling."""
-
-    calibration: Calibration = field(default_factory=Calibration)
-    costs: Costs = field(default_factory=lambda: Costs(cheap_size=2))  # of requests + nodes
-    claims: deque[list[float]] = field(default_factory=lambda: deque(maxlen=48))  # per tree
-    budget: Budget | None = None  # None while it rests
-    credit: float = 0.0  # seconds that probes may take
 
 
 @dataclass
@@ -70,7 +59,7 @@ class Step:
 class MeasuredBudget:
     def __init__(self, shape: Shape, cheap_rows: int) -> None:
         self._passes = Costs(cheap_rows)
-        self._records: WeakKeyDictionary[Drafter, dict[Mode, Record]] = WeakKeyDictionary()
+        self._histories: WeakKeyDictionary[Drafter, dict[Mode, History]] = WeakKeyDictionary()
         self._noise = np.random.default_rng(0)
         self._plan: Plan | None = None
         self._step: Step | None = None
@@ -141,16 +130,21 @@ class MeasuredBudget:
         return float(plan.cost(load) / plan.cost(step.load)) if load > step.load else 1.0
 
     def forget(self, drafter: Drafter) -> None:
-        self._records.pop(drafter, None)
+        self._histories.pop(drafter, None)
+
+    def _history(self, group: Group) -> History:
+        histories = self._histories.setdefault(group.drafter, {})
+        if group.mode not in histories:
+            histories[group.mode] = History()
+        return histories[group.mode]
 
     def _record(self, group: Group) -> Record:
-        records = self._records.setdefault(group.drafter, {})
-        if group.mode not in records:
-            records[group.mode] = Record()
-        return records[group.mode]
+        return self._history(group).record
 
     def _new_plan(self, step: Step, decoding: list[float]) -> Plan:
         """Also sets each record's budget."""
+        for group in step.groups:
+            self._history(group).follow(sum(decoding))
         weights = {
             self._record(group): [step.weights[request] for request in requests]
             for group, requests in step.groups.items()
