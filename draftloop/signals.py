@@ -60,5 +60,5 @@ class _Deferral:
         for number, handler in self._before.items():
             signal.signal(number, handler)
         arrived, self._arrived = self._arrived, []
-        for number in arrived[:1]:
-            signal.raise_signal(number)
+        for first in arrived[:1]:
+            signal.raise_signal(first)
