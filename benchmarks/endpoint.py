@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from prometheus_client.parser import text_string_to_metric_families
 
 from draftloop.data.prompts import Prompt
-from draftloop.network import free_port
+from draftloop.serve.ports import free_port
 
 DRAFTLOOP = sys.executable, "-m", "draftloop"
 

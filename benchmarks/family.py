@@ -16,12 +16,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from draftloop.bench.local import Local
+from draftloop.bench.rows import summarise
+from draftloop.bench.turns import Case, take_turns
 from draftloop.chat.prompt import encode_chat
 from draftloop.config import TrainingConfig
-from draftloop.data.lessons import Lessons, write_lessons
 from draftloop.data.prompts import Prompt, read_prompts
 from draftloop.data.recorder import answer
-from draftloop.drafters.base import Drafter, Lesson, Narrowed, Origin
+from draftloop.data.samples import Samples, write_samples
+from draftloop.drafters.base import Drafter, Narrowed, Origin, Sample
 from draftloop.drafters.hybrid import hybrid_of
 from draftloop.drafters.kinds import KINDS
 from draftloop.drafters.tree import Budget
@@ -29,9 +32,6 @@ from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.engine.replay import Acceptance, replay, tokens_per_step
-from draftloop.measure.local import Local
-from draftloop.measure.rows import summarise
-from draftloop.measure.turns import Case, take_turns
 from draftloop.models.source import Source
 from draftloop.models.target import Target
 from draftloop.registry.checkpoint import load_drafter, save_drafter
@@ -48,7 +48,7 @@ class Bench:
             sorted({t for kind in TRAINED for t in first_taps(recipe(kind), self.target)})
         )
 
-    def lessons(self, prompts: str) -> Lessons:
+    def samples(self, prompts: str) -> Samples:
         """The target answers once, and the work folder keeps that."""
         args = self.args
         records = list(read_prompts(prompts, args.skip + args.limit))[args.skip :]
@@ -60,12 +60,12 @@ class Bench:
                 Sampling(max_tokens=args.max_tokens),
             )
             answers = dict(answer(engine, encoded, sampling, self.taps))
-            write_lessons(path, [answers[at] for at in range(len(records))])
-        return Lessons([(path, at) for at in range(len(records))])
+            write_samples(path, [answers[at] for at in range(len(records))])
+        return Samples([(path, at) for at in range(len(records))])
 
     def train(self, name: str) -> None:
-        config, lessons = recipe(name), self.lessons(self.args.prompts)
-        own = Narrowed(lessons, first_taps(config, self.target), self.taps)
+        config, samples = recipe(name), self.samples(self.args.prompts)
+        own = Narrowed(samples, first_taps(config, self.target), self.taps)
         trainer, seconds = Trainer(self.target, own, config), self.args.seconds
         start = time.process_time()
         for _ in trainer.run():
@@ -75,7 +75,7 @@ class Bench:
                     break
         save_drafter(trainer.drafter, self.folder(name))
         (self.args.work / "answers.json").write_text(
-            json.dumps([x.text[x.prompt_length :] for x in lessons])
+            json.dumps([x.text[x.prompt_length :] for x in samples])
         )
         row = {"name": name, "steps": trainer.step, "seconds": round(time.process_time() - start)}
         print(json.dumps(row), flush=True)
@@ -100,7 +100,7 @@ class Bench:
             drafter.remember(Origin(name), known, None)
         return drafter, size / 1e6
 
-    def acceptance(self, name: str, lessons: Lessons) -> dict[str, float]:
+    def acceptance(self, name: str, samples: Samples) -> dict[str, float]:
         """At the fixed budget. A replay takes the engine's own steps, but verifies no node."""
         (drafter, size), budget, spent = self.ready(name), self.args.budget, [0.0]
         for method in "observe", "propose":
@@ -111,25 +111,25 @@ class Bench:
                 Sampling(max_tokens=self.args.max_tokens),
             )
             asked = (
-                engine.request(prompt(x), sampling, drafter, origin=Origin(name)) for x in lessons
+                engine.request(prompt(x), sampling, drafter, origin=Origin(name)) for x in samples
             )
             answers = [Acceptance(len(r.answer) - 1, r.accepted) for r in engine.run(asked, 1)]
         else:
-            own = Narrowed(lessons, drafter.taps, self.taps)
-            answers = [replay(drafter, lesson, Budget(budget), name) for lesson in own]
+            own = Narrowed(samples, drafter.taps, self.taps)
+            answers = [replay(drafter, sample, Budget(budget), name) for sample in own]
         drafting = 1e3 * spent[0] / sum(len(x.accepted) for x in answers)
         return {"tokens_per_step": tokens_per_step(answers), "drafting_ms": drafting, "mb": size}
 
     def measure(self, names: list[str]) -> None:
-        lessons = self.lessons(self.args.prompts)
-        rows = {name: self.acceptance(name, lessons) for name in names}
+        samples = self.samples(self.args.prompts)
+        rows = {name: self.acceptance(name, samples) for name in names}
         if self.args.timed:  # under the measured budget, taking turns
             engine = Engine(self.target, EngineConfig())
             drafters = {"plain": None} | {name: self.ready(name)[0] for name in names}
             field = {name: Local(engine, drafter, route=name) for name, drafter in drafters.items()}
             sampling = Sampling(max_tokens=self.args.max_tokens)
-            asked = islice(lessons, self.args.timed)
-            cases = [Case(Prompt(origin=""), prompt(lesson), sampling) for lesson in asked]
+            asked = islice(samples, self.args.timed)
+            cases = [Case(Prompt(origin=""), prompt(sample), sampling) for sample in asked]
             for found in summarise(take_turns(field, cases))[1:]:
                 rows[found.name] |= {"speedup": found.speedup, "identical": found.identical}
         for name, row in rows.items():
@@ -141,8 +141,8 @@ def recipe(name: str) -> TrainingConfig:
     return TrainingConfig(kind=kind, options=dict(x.split("=") for x in options.split(",") if x))
 
 
-def prompt(lesson: Lesson) -> list[int]:
-    return lesson.text[: lesson.prompt_length]
+def prompt(sample: Sample) -> list[int]:
+    return sample.text[: sample.prompt_length]
 
 
 def timed(function: Callable[..., Any], spent: list[float]) -> Callable[..., Any]:

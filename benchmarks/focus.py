@@ -15,8 +15,8 @@ from draftloop.config import LearnConfig, TrainingConfig
 from draftloop.drafters.base import Narrowed
 from draftloop.drafters.tree import Budget
 from draftloop.engine.replay import replay, tokens_per_step
-from draftloop.loop.evidence import paired
 from draftloop.registry.checkpoint import load_drafter
+from draftloop.rollout.statistics import paired
 from draftloop.train.trainer import Trainer
 
 
@@ -27,9 +27,9 @@ def main() -> None:
     parser.add_argument("--focus", type=float, nargs="+", default=[0, 0.5, 1])
     args = parser.parse_args()
     bench, scores = Bench(args), []
-    start, lessons = load_drafter(args.start, bench.target), bench.lessons(args.prompts)
+    start, samples = load_drafter(args.start, bench.target), bench.samples(args.prompts)
     training, held_out = (
-        Narrowed(lessons.part(rows), start.taps, bench.taps)
+        Narrowed(samples.part(rows), start.taps, bench.taps)
         for rows in (slice(-args.held_out), slice(-args.held_out, None))
     )
     recipe = TrainingConfig(epochs=LearnConfig().epochs)
@@ -37,7 +37,7 @@ def main() -> None:
         trainer = Trainer(bench.target, training, recipe, start, focus)
         list(trainer.run())
         trainer.drafter.pack(bench.target.kernels)
-        answers = [replay(trainer.drafter, lesson, Budget(args.budget)) for lesson in held_out]
+        answers = [replay(trainer.drafter, sample, Budget(args.budget)) for sample in held_out]
         scores.append([(answer.tokens, len(answer.accepted)) for answer in answers])
         row = {"focus": focus, "tokens_per_step": tokens_per_step(answers)}
         print(json.dumps(row | {"over_the_first": str(paired(scores[-1], scores[0]))}), flush=True)

@@ -16,10 +16,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from draftloop.bench.remote import Remote
+from draftloop.bench.turns import Answer, Case, Contestant, Turn
 from draftloop.errors import UserError
-from draftloop.measure.remote import Remote
-from draftloop.measure.turns import Answer, Case, Contestant, Turn
-from draftloop.network import free_port
+from draftloop.serve.ports import free_port
 
 VERSION = "0.3.38"
 _FOLDER = f"llama_cpp_python-{VERSION}"

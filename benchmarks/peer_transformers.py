@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 from transformers import AutoModelForCausalLM
 
-from draftloop.measure.turns import Answer, Case, Turn
+from draftloop.bench.turns import Answer, Case, Turn
 
 _OPENMP_DEFAULT = {"GOMP_SPINCOUNT": "300000"}
 

@@ -24,6 +24,10 @@ import peer_llama_cpp as llama
 from bandwidth import Bandwidth
 from endpoint import serving
 
+from draftloop.bench.local import Local
+from draftloop.bench.remote import Remote
+from draftloop.bench.rows import summarise
+from draftloop.bench.turns import Answer, Case, Contestant, Turn, take_turns
 from draftloop.chat.prompt import encode_chat
 from draftloop.config import given, load_config
 from draftloop.data.prompts import Prompt, read_prompts
@@ -31,10 +35,6 @@ from draftloop.data.recorder import answer
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.engine.timing import pass_seconds
-from draftloop.measure.local import Local
-from draftloop.measure.remote import Remote
-from draftloop.measure.rows import summarise
-from draftloop.measure.turns import Answer, Case, Contestant, Turn, take_turns
 from draftloop.models.source import Source
 from draftloop.registry.resolve import open_target, resolve_drafter
 
@@ -44,7 +44,7 @@ from peer_transformers import Transformers, process  # isort: skip
 
 SECTIONS = "plain", "rows", "prefill", "math", "sql", "streams", "transformers", "lessons"
 KINDS = "f16", "bf16", "q8_0"  # of llama.cpp's weights. The last is for reference: it changes texts
-STREAMS, PREFILL, LESSONS = 16, 512, 32
+STREAMS, PREFILL, SAMPLES = 16, 512, 32
 
 
 def report(section: str, **figures: Any) -> None:
@@ -242,7 +242,7 @@ class Peers:
                 self.cases("math_test", self.args.limit // 3 or 1),
             )
 
-    def lessons(self) -> None:
+    def samples(self) -> None:
         """As `distill` makes them. Transformers only writes the answers, and keeps no states."""
         taps, folder = (0, 1, self.target.shape.layers - 1), str(self.target.source.folder)
 
@@ -250,7 +250,7 @@ class Peers:
             start, prompts = time.perf_counter(), [case.tokens for case in cases]
             made = sorted(answer(self.engine, prompts, cases[0].sampling, taps), key=lambda x: x[0])
             seconds = time.perf_counter() - start
-            texts = [tuple(lesson.text[lesson.prompt_length :]) for _, lesson in made]
+            texts = [tuple(sample.text[sample.prompt_length :]) for _, sample in made]
             return Turn([Answer(text, len(text), 0, seconds) for text in texts], seconds)
 
         with process() as pool:
@@ -258,7 +258,7 @@ class Peers:
                 f"transformers {x}": Transformers(pool, folder, x) for x in ("float32", "bfloat16")
             }
             turns = take_turns(
-                {"draftloop": ours, **theirs}, self.cases("math_test", LESSONS), LESSONS
+                {"draftloop": ours, **theirs}, self.cases("math_test", SAMPLES), SAMPLES
             )
         for row in summarise(turns):
             report("lessons", name=row.name, with_prefill=row.end_to_end_tokens_per_second)

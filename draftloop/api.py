@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from draftloop.bench.rows import Row
     from draftloop.config import Config
-    from draftloop.loop.distill import Distilled, Generated
-    from draftloop.loop.retrain import Retrained
-    from draftloop.measure.rows import Row
+    from draftloop.pipelines.distill import Distilled, Generated
+    from draftloop.pipelines.retrain import Retrained
     from draftloop.registry.versions import Version
 
 Files = str | Path | Sequence[str | Path]
@@ -31,7 +31,7 @@ def distill(
     The arguments are the flags of `draftloop distill`. `config` names YAML files, and `settings`
     maps dotted keys to values, as `--set` does. Bad input raises `UserError`.
     """
-    from draftloop.loop import distill as pipeline
+    from draftloop.pipelines import distill as pipeline
 
     flags = {"target": target and str(target), "route": route, "home": home}
     flags |= _prompt_flags("distill", prompts, limit, max_tokens) | {"training.kind": drafter}
@@ -47,7 +47,7 @@ def retrain(
     settings: Mapping[str, Any] | None = None,
 ) -> "Retrained":
     """One cycle on captured traffic. A version that passes the gate becomes the challenger."""
-    from draftloop.loop import learner
+    from draftloop.pipelines import learner
 
     flags = {"target": target and str(target), "route": route, "home": home}
     return learner.retrain(_configure(flags, config, settings))
@@ -65,7 +65,7 @@ def generate_traces(
     settings: Mapping[str, Any] | None = None,
 ) -> "Generated":
     """Only the target's answers, which `distill` then finds if it is given the same arguments."""
-    from draftloop.loop.distill import generate_only
+    from draftloop.pipelines.distill import generate_only
 
     flags = {"target": target and str(target), "route": route, "home": home}
     flags |= _prompt_flags("distill", prompts, limit, max_tokens)
@@ -85,11 +85,11 @@ def bench(
     settings: Mapping[str, Any] | None = None,
 ) -> list["Row"]:
     """Plain decoding first, and then each drafter."""
-    from draftloop.measure import bench as measuring
+    from draftloop.bench import run as benchmark
 
     flags = {"target": target and str(target), "route": route, "home": home}
     listed = _prompt_flags("bench", prompts, limit, max_tokens) | {"bench.drafters": drafters}
-    return measuring.bench(_configure(flags | listed, config, settings))
+    return benchmark.bench(_configure(flags | listed, config, settings))
 
 
 def promote(
@@ -103,10 +103,10 @@ def promote(
     settings: Mapping[str, Any] | None = None,
 ) -> "Version":
     """Check a version, and make it the champion."""
-    from draftloop.loop import by_hand
+    from draftloop.rollout import manual
 
     flags = {"target": target and str(target), "route": route, "home": home}
-    return by_hand.promote(_configure(flags, config, settings), version, pin)
+    return manual.promote(_configure(flags, config, settings), version, pin)
 
 
 def _configure(
@@ -114,7 +114,7 @@ def _configure(
 ) -> "Config":
     """As a command does, each function begins by deleting the traffic that has expired."""
     from draftloop.config import load_arguments
-    from draftloop.loop.retention import expire
+    from draftloop.pipelines.retention import expire
 
     expire(config := load_arguments(flags, files, settings))
     return config

@@ -10,12 +10,13 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import AfterValidator, Field, PositiveInt
 
+from draftloop.drafters.settings import Settings, limited
 from draftloop.engine.config import EngineConfig
 from draftloop.errors import UserError
-from draftloop.settings import Settings, limited
-from draftloop.shipped import own_or_shipped
 
 Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+_PACKAGE = Path(__file__).parent
+_SHIPPED = "configs", "pipelines", "training"
 ROUTE_PATTERN = r"^[a-z0-9][a-z0-9_-]{0,63}$"
 
 
@@ -255,6 +256,16 @@ def load_config(
 ) -> Config:
     """Later files win over earlier ones, and `overrides`, by dotted key, win over all."""
     return Config.checked(stated(files, overrides))
+
+
+def own_or_shipped(name: str | Path) -> Path:
+    """So that `configs/laptop.yaml` works in any folder. A file of the user's comes first."""
+    path = Path(name).expanduser()
+    if path.exists() or len(path.parts) != 2 or path.parts[0] not in _SHIPPED:
+        return path
+    # A wheel has them inside the package, and a checkout beside it.
+    places = _PACKAGE / "defaults" / path, _PACKAGE.parent / path
+    return next(filter(Path.exists, places), path)
 
 
 def stated(files: Sequence[str | Path], overrides: Mapping[str, Any] | None) -> dict[str, Any]:

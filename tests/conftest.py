@@ -5,7 +5,7 @@ from hypothesis import settings
 
 from draftloop.config import TrainingConfig, load_config
 from draftloop.data.recorder import answer
-from draftloop.drafters.eagle3 import Eagle3
+from draftloop.drafters.trained.eagle3 import Eagle3
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.models.source import Source
@@ -62,7 +62,7 @@ def other_target(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def lessons(target):
+def samples(target):
     prompts = [tiny.encode(target, text) for text in tiny.sentences(64)]
     taps = Eagle3.taps_for(target.shape, Eagle3.Config())
     answers = dict(answer(Engine(target, EngineConfig()), prompts, tiny.greedy(40), taps))
@@ -70,10 +70,10 @@ def lessons(target):
 
 
 @pytest.fixture(scope="session")
-def checkpoint(target, lessons, tmp_path_factory):
-    """An eagle3 that has trained on all but the first eight lessons."""
+def checkpoint(target, samples, tmp_path_factory):
+    """An eagle3 that has trained on all but the first eight samples."""
     config = TrainingConfig(epochs=6, learning_rate=2e-2, options={"vocab_coverage": 0.8})
-    trainer = Trainer(target, lessons[8:], config)
+    trainer = Trainer(target, samples[8:], config)
     list(trainer.run())
     folder = tmp_path_factory.mktemp("eagle3")
     save_drafter(trainer.drafter, folder)
@@ -105,8 +105,8 @@ def route(config):
 
 
 @pytest.fixture(scope="session")
-def family(target, lessons, tmp_path_factory):
-    return Family(target, lessons, tmp_path_factory.mktemp("family"))
+def family(target, samples, tmp_path_factory):
+    return Family(target, samples, tmp_path_factory.mktemp("family"))
 
 
 @pytest.fixture(scope="session")

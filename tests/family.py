@@ -22,17 +22,17 @@ TRAINED = [name for name in VARIANTS if kind_named(name.partition(":")[0]).train
 
 
 class Family:
-    def __init__(self, target, lessons, folder):
-        self.target, self._lessons, self._folder = target, {}, folder
-        self._texts = [(lesson.text, lesson.prompt_length) for lesson in lessons]
+    def __init__(self, target, samples, folder):
+        self.target, self._samples, self._folder = target, {}, folder
+        self._texts = [(sample.text, sample.prompt_length) for sample in samples]
         sizes = {"hidden_size": 64, "num_hidden_layers": 1, "tie_word_embeddings": True}
         self.small = tiny.write_target(folder / "small", seed=2, **sizes)
 
-    def lessons(self, taps):
-        if taps not in self._lessons:
+    def samples(self, taps):
+        if taps not in self._samples:
             engine = Engine(self.target, EngineConfig())
-            self._lessons[taps] = [reread(engine, *text, taps) for text in self._texts]
-        return self._lessons[taps]
+            self._samples[taps] = [reread(engine, *text, taps) for text in self._texts]
+        return self._samples[taps]
 
     def recipe(self, name, **settings):
         options = {k: str(self.small) if v == "small" else v for k, v in VARIANTS[name].items()}
@@ -41,10 +41,10 @@ class Family:
         return TrainingConfig(kind=name.partition(":")[0], options=options, **settings)
 
     def checkpoint(self, name):
-        """It has not seen the first eight lessons."""
+        """It has not seen the first eight samples."""
         if not (folder := self._folder / name).exists():
-            lessons = self.lessons(first_taps(self.recipe(name), self.target))
-            trainer = Trainer(self.target, lessons[8:], self.recipe(name))
+            samples = self.samples(first_taps(self.recipe(name), self.target))
+            trainer = Trainer(self.target, samples[8:], self.recipe(name))
             list(trainer.run())
             save_drafter(trainer.drafter, folder)
         return folder

@@ -14,13 +14,13 @@ import yaml
 from ray.serve.schema import ServeDeploySchema
 from sqlalchemy import make_url
 
-from draftloop.cluster import PRIVATE_ENVIRONMENT
+from draftloop.cluster.connection import PRIVATE_ENVIRONMENT
 from draftloop.config import TrainingConfig, load_config
 from draftloop.data.prompts import read_prompts
 from draftloop.demo.story import PROMPTS, RECIPE
 from draftloop.drafters.kinds import KINDS
-from draftloop.network import free_port
 from draftloop.serve.app import CONTROLLER_ENVIRONMENT
+from draftloop.serve.ports import free_port
 from draftloop.train.trainer import drafter_kind
 from tests import tiny
 from tests.processes import (
@@ -42,7 +42,7 @@ def test_every_file_is_run():
     folders = "jobs", "pipelines", "training", "serving", "configs"
     files = [path for folder in folders for path in (ROOT / folder).iterdir() if path.is_file()]
     files.remove(ROOT / "jobs/job.py")  # the others import it
-    others = [ROOT / "tests/loop/test_always_on.py", ROOT / "tests/serve/test_clients.py"]
+    others = [ROOT / "tests/pipelines/test_always_on.py", ROOT / "tests/serve/test_clients.py"]
     others += (ROOT / "tests/cluster").glob("*.py")
     source = "".join(path.read_text() for path in (Path(__file__), *others))
     assert files
@@ -105,7 +105,7 @@ def test_the_bootstrap_pipeline_auditions_kinds_and_leaves_a_better_champion_in_
     route.promote(register(route, checkpoint))
     prompts = tiny.write_prompts(tmp_path / "prompts.jsonl", 8, seed=3)
     files = "--config", "configs/laptop.yaml"
-    # The champion reads other taps than the newcomer, so its lessons have to be rebuilt.
+    # The champion reads other taps than the newcomer, so its samples have to be rebuilt.
     sets = f"distill.prompts={prompts}", f"bench.prompts={prompts}", "training.kind=auto"
     sets += "training.candidates=[medusa, kangaroo+suffix]", "training.audition_steps=2"
     flags = "--target", config.target, "--home", config.home, *(f"--set={each}" for each in sets)

@@ -14,12 +14,12 @@ from draftloop.data.retention import Failures, Sweep
 from draftloop.data.traces import Trace, read_traces, split_key
 from draftloop.data.traffic import Selection, user_key
 from draftloop.errors import UserError
-from draftloop.loop.taint import taint
 from draftloop.registry.checkpoint import load_drafter
 from draftloop.registry.lineage import Lineages, read_sources
 from draftloop.registry.resolve import resolve_drafter
 from draftloop.registry.standing import Trial
 from draftloop.registry.versions import Version, find_routes
+from draftloop.rollout.taint import taint
 from tests import tiny
 from tests.stores import register
 

@@ -12,7 +12,7 @@ from draftloop.chat.prompt import encode_chat
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
-from draftloop.models.pages import page_bytes
+from draftloop.models.cache.pages import page_bytes
 from draftloop.models.source import Source
 from draftloop.models.target import Target
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from draftloop.chat.nesting import NESTING, too_deep
 from draftloop.errors import RequestError
-from draftloop.nesting import NESTING, too_deep
 
 Turn = dict[str, Any]
 Tool = dict[str, Any]

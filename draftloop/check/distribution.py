@@ -11,7 +11,7 @@ from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.engine.request import Request
 from draftloop.kernels.rows import Segment
-from draftloop.models.pages import new_cache, pages_for
+from draftloop.models.cache.pages import new_cache, pages_for
 from draftloop.models.target import Target
 
 _BIAS = 100.0  # leaves no chance to any other token

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from draftloop.check.distribution import Experiment
-from draftloop.check.guessers import Knowing, Opinionated, Useless
+from draftloop.check.drafters import Knowing, Opinionated, Useless
 from draftloop.drafters.base import Drafter
-from draftloop.drafters.eagle3 import Eagle3
-from draftloop.drafters.lookup import Lookup
+from draftloop.drafters.trained.eagle3 import Eagle3
+from draftloop.drafters.training_free.lookup import Lookup
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
@@ -20,9 +20,9 @@ from draftloop.engine.request import Request
 from draftloop.engine.sampling import adjust, weights
 from draftloop.kernels.choose import Unsuited, compare
 from draftloop.kernels.rows import Segment
-from draftloop.models.foreign import from_pretrained
+from draftloop.models.cache.pages import new_cache, page_bytes, pages_for
+from draftloop.models.fallback import from_pretrained
 from draftloop.models.memory import free_bytes
-from draftloop.models.pages import new_cache, page_bytes, pages_for
 from draftloop.models.runner import NativeRunner, Runner
 from draftloop.models.target import Target
 

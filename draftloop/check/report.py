@@ -23,7 +23,7 @@ from draftloop.errors import UserError
 from draftloop.models.memory import free_bytes
 from draftloop.models.source import Source
 from draftloop.models.target import Target
-from draftloop.scratch import scratch_folder
+from draftloop.storage.scratch import scratch_folder
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def time_passes(target: Target) -> Timings:
     if target.source.native:
         weight_bytes = stored * (parameters(shape) - shape.vocab * shape.hidden)
     else:
-        weight_bytes = stored * target.foreign.num_parameters()
+        weight_bytes = stored * target.fallback.num_parameters()
     bandwidth = _bandwidth(kernels)
     limit_ms = 1e3 * weight_bytes / bandwidth
     return Timings(target.source.name, context, weight_bytes, bandwidth, limit_ms, pass_ms)

@@ -13,8 +13,8 @@ import typer
 
 from draftloop.cli import bench, learning, models, pipelines, portable, reading, versions
 from draftloop.errors import UserError
-from draftloop.scratch import remove_abandoned_scratch
-from draftloop.signals import STOP_SIGNALS
+from draftloop.storage.scratch import remove_abandoned_scratch
+from draftloop.storage.signals import STOP_SIGNALS
 
 app = typer.Typer(
     help="Serve a language model faster, with the same output.",

@@ -11,7 +11,7 @@ from draftloop.cli.output import print_json, print_table
 from draftloop.errors import UserError
 
 if TYPE_CHECKING:
-    from draftloop.measure.rows import Row
+    from draftloop.bench.rows import Row
 
 _POSITIONS = 8  # of acceptance, that a table shows
 
@@ -71,9 +71,9 @@ def bench(
         **r.flags(column, split, form, encoding, skip_bad),
     }
     config = o.configure(home, address, files, sets, flags)
-    from draftloop.measure import bench as measuring
+    from draftloop.bench import run as benchmark
 
-    (print_json if as_json else print_bench)(measuring.bench(config))
+    (print_json if as_json else print_bench)(benchmark.bench(config))
 
 
 def print_bench(rows: list["Row"]) -> None:

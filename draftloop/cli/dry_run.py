@@ -27,12 +27,12 @@ def show_and_stop(config: Config, steps: Sequence[str], as_json: bool = False) -
         settings["registry"]["uri"] = re.sub(r"(?<=://)[^/]*@|\?.*", "", uri)
     estimates: dict[str, Any] = {}
     if "distill" in steps:
-        from draftloop.loop.estimate import estimate
+        from draftloop.pipelines.estimate import estimate
 
         estimates["distill"] = {k: round(x, 3) for k, x in asdict(estimate(config)).items()}
     if "serve" in steps and (config.serve.capture or config.serve.learn):
-        lessons = 0 if config.storage.uri else config.capture.lessons_gib
-        estimates["capture"] = {"most_gib": config.capture.traces_gib + lessons}
+        samples = 0 if config.storage.uri else config.capture.lessons_gib
+        estimates["capture"] = {"most_gib": config.capture.traces_gib + samples}
     plan = {"config": settings, "estimates": estimates}
     print_json(plan) if as_json else print(yaml.safe_dump(plan, sort_keys=False), end="")
     raise Exit

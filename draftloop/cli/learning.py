@@ -14,7 +14,7 @@ from draftloop.config import Config
 from draftloop.errors import UserError
 
 if TYPE_CHECKING:
-    from draftloop.loop.retrain import Retrained
+    from draftloop.pipelines.retrain import Retrained
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _MOMENT = "A time, such as 2026-03-01T12:00, or an age, such as 7d."
@@ -51,7 +51,7 @@ def retrain(
 
 
 def retrain_once(config: Config) -> "Retrained":
-    from draftloop.loop import learner
+    from draftloop.pipelines import learner
 
     learner.lower_priority()
     return learner.retrain(config)
@@ -60,7 +60,7 @@ def retrain_once(config: Config) -> "Retrained":
 def retrain_until_stopped(config: Config, as_json: bool) -> None:
     if as_json:
         raise UserError("--json prints one value, and retraining with a period never ends.")
-    from draftloop.loop import learner
+    from draftloop.pipelines import learner
 
     learner.lower_priority()
     learner.retrain_every(config, config.learn.every_seconds or 0, print_retrained)
@@ -99,8 +99,8 @@ def forget(
         raise UserError("--user, --before and --after cannot be empty.")
     span = _moment("--after", after, 0.0), min(now, _moment("--before", before, now))
     from draftloop.data.traffic import Selection, user_key
-    from draftloop.loop import forget as forgetting
-    from draftloop.loop.retention import expire, folder_model
+    from draftloop.pipelines import forget as forgetting
+    from draftloop.pipelines.retention import expire, folder_model
 
     model = config.target and folder_model(config.target)
     named = config.route if "route" in said else None

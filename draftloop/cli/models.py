@@ -11,10 +11,10 @@ from typer import Argument, Exit, Option
 from draftloop.cli import dry_run
 from draftloop.cli import options as o
 from draftloop.cli.output import print_draft, print_json
+from draftloop.cluster.remote import delegate, delegates
 from draftloop.config import Config, given
-from draftloop.delegation import delegate, delegates
-from draftloop.network import check_port
-from draftloop.progress import console
+from draftloop.pipelines.progress import console
+from draftloop.serve.ports import check_port
 
 if TYPE_CHECKING:
     from draftloop.engine.options import Sampling
@@ -117,10 +117,10 @@ def _answer(
     from draftloop.registry.resolve import open_target, resolve_drafter
 
     model, versions = open_target(config)
-    guesser = resolve_drafter(config.drafter, model, versions)
+    resolved = resolve_drafter(config.drafter, model, versions)
     engine, source = Engine(model, config.engine), model.source
     tokens = encode_chat(source, [{"role": "user", "content": prompt}])
-    request = engine.request(tokens, sampling, guesser, chat=True)
+    request = engine.request(tokens, sampling, resolved, chat=True)
     stream = AnswerText(request)
     engine.add(request)
     while engine.busy:
@@ -158,8 +158,8 @@ def _check(config: Config, drafter: str | None, as_json: bool) -> int:
     from draftloop.check.report import check_and_print
     from draftloop.registry.resolve import open_target, resolve_drafter
 
-    model, guesser = None, None
+    model, resolved = None, None
     if config.target or drafter not in (None, "lookup", "none"):
         model, versions = open_target(config)
-        guesser = resolve_drafter(config.drafter, model, versions)
-    return check_and_print(config.engine, model, guesser, as_json)
+        resolved = resolve_drafter(config.drafter, model, versions)
+    return check_and_print(config.engine, model, resolved, as_json)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from draftloop.config import Config, given, parse_assignment, stated
-from draftloop.loop.retention import expire
+from draftloop.pipelines.retention import expire
 
 DRAFTER_HELP = "champion (the default), a version number, a folder, a kind, A+B, or none."
 

@@ -13,10 +13,10 @@ from draftloop.cli.learning import print_retrained, retrain_until_stopped
 from draftloop.cli.models import serve_until_stopped
 from draftloop.cli.output import print_json, print_table
 from draftloop.errors import UserError
-from draftloop.network import check_port
+from draftloop.serve.ports import check_port
 
 if TYPE_CHECKING:
-    from draftloop.loop.distill import Distilled
+    from draftloop.pipelines.distill import Distilled
 
 
 def distill(
@@ -57,7 +57,7 @@ def distill(
     config = o.configure(home, address, files, sets, flags, dry)
     if dry:
         dry_run.show_and_stop(config, ["distill"], as_json)
-    from draftloop.loop import distill as pipeline
+    from draftloop.pipelines import distill as pipeline
 
     (print_json if as_json else _print_distilled)(pipeline.distill(config))
 
@@ -93,10 +93,10 @@ def run(
         raise UserError(f"{pipeline}: {step} never ends, so it must be the last step.")
     if dry:
         dry_run.show_and_stop(config, config.steps, as_json)
+    from draftloop.bench.run import bench
     from draftloop.data.prompts import read_prompts
-    from draftloop.loop.distill import distill
-    from draftloop.loop.learner import retrain
-    from draftloop.measure.bench import bench
+    from draftloop.pipelines.distill import distill
+    from draftloop.pipelines.learner import retrain
 
     # A later step's bad input should not come to light after an hour of training.
     if "serve" in config.steps:

@@ -12,8 +12,8 @@ from draftloop.cli import options as o
 from draftloop.cli.output import print_json
 from draftloop.config import Config
 from draftloop.errors import UserError
-from draftloop.loop.by_hand import only_route
-from draftloop.progress import console
+from draftloop.pipelines.progress import console
+from draftloop.rollout.manual import only_route
 
 
 def export(
@@ -66,7 +66,7 @@ def import_(
     config = o.configure(home, address, files, sets, flags)
     if taps is not None and not all(tap.strip().isdecimal() for tap in taps.split(",")):
         raise UserError(f"--taps {taps}: give whole numbers, as 2,16,29.")
-    from draftloop.loop.adopt import adopt
+    from draftloop.pipelines.import_drafter import adopt
 
     result = adopt(config, folder, tuple(map(int, taps.split(","))) if taps else None)
     _tell(result.notes)

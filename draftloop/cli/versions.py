@@ -16,12 +16,12 @@ from draftloop.cli import options as o
 from draftloop.cli.output import print_json, print_table
 from draftloop.config import Config
 from draftloop.errors import UserError
-from draftloop.loop import by_hand
-from draftloop.loop.retention import expire
-from draftloop.network import check_port, url
-from draftloop.progress import console
+from draftloop.pipelines.progress import console
+from draftloop.pipelines.retention import expire
 from draftloop.registry.store import NO_TELEMETRY, Store
 from draftloop.registry.versions import Version, find_routes
+from draftloop.rollout import manual
+from draftloop.serve.ports import check_port, url
 
 
 def status(
@@ -63,7 +63,7 @@ def promote(
     """Make a version the champion. Running replicas swap it in."""
     flags = {"target": target, "revision": revision, "route": route}
     config = o.configure(home, address, files, sets, flags)
-    _report(by_hand.promote(config, version, pin), as_json)
+    _report(manual.promote(config, version, pin), as_json)
 
 
 def rollback(
@@ -79,7 +79,7 @@ def rollback(
     """Return to the previous champion."""
     flags = {"target": target, "revision": revision, "route": route}
     config = o.configure(home, address, files, sets, flags)
-    _report(by_hand.rollback(config), as_json)
+    _report(manual.rollback(config), as_json)
 
 
 def _report(champion: Version, as_json: bool) -> None:

@@ -1,1 +1,1 @@
-"""Prompts, traces and lessons."""
+"""Prompts, traces and samples."""

@@ -12,7 +12,7 @@ from typing import Self
 
 from draftloop.config import CaptureConfig
 from draftloop.errors import UserError
-from draftloop.files import make_folder, replacing
+from draftloop.storage.home import make_folder, replacing
 
 FORMAT = 1
 

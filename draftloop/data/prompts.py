@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 from draftloop.chat.prompt import encode_chat
 from draftloop.config import ReadingConfig
-from draftloop.data.reading.layouts import Conversation, understand
-from draftloop.data.reading.records import BadRecord
-from draftloop.data.reading.sources import records
+from draftloop.data.prompt_files.layouts import Conversation, understand
+from draftloop.data.prompt_files.records import BadRecord
+from draftloop.data.prompt_files.sources import records
 from draftloop.errors import UserError
 
 if TYPE_CHECKING:

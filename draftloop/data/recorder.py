@@ -1,10 +1,10 @@
-"""Turn the engine's work into lessons, at no extra target pass."""
+"""Turn the engine's work into samples, at no extra target pass."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from draftloop.drafters.base import Lesson
+from draftloop.drafters.base import Sample
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.engine.request import Request
@@ -13,8 +13,8 @@ from draftloop.models.target import Target
 
 def answer(
     engine: Engine, prompts: Iterable[list[int]], sampling: Sampling, taps: Sequence[int]
-) -> Iterator[tuple[int, Lesson]]:
-    """Have the target answer. Yields each prompt's index and lesson, as they finish."""
+) -> Iterator[tuple[int, Sample]]:
+    """Have the target answer. Yields each prompt's index and sample, as they finish."""
     indices: dict[Request, int] = {}
 
     def requests() -> Iterator[Request]:
@@ -24,22 +24,22 @@ def answer(
             yield request
 
     for request in engine.run(requests()):
-        yield indices.pop(request), lesson_of(engine.target, request)
+        yield indices.pop(request), sample_of(engine.target, request)
 
 
-def reread(engine: Engine, text: list[int], prompt_length: int, taps: Sequence[int]) -> Lesson:
-    """The lesson of a text that is already written."""
+def reread(engine: Engine, text: list[int], prompt_length: int, taps: Sequence[int]) -> Sample:
+    """The sample of a text that is already written."""
     [request] = engine.run([_recording(engine, text[:-1], Sampling(max_tokens=1), taps)])
-    return _lesson(engine.target, request, text, prompt_length)
+    return _sample(engine.target, request, text, prompt_length)
 
 
 def recorded_boundaries(target: Target, taps: Sequence[int]) -> tuple[int, ...]:
-    """What a request must record, to become a lesson with these taps."""
+    """What a request must record, to become a sample with these taps."""
     return (*taps, target.shape.layers)
 
 
-def lesson_of(target: Target, request: Request) -> Lesson:
-    return _lesson(target, request, request.text, request.prompt_length)
+def sample_of(target: Target, request: Request) -> Sample:
+    return _sample(target, request, request.text, request.prompt_length)
 
 
 def _recording(
@@ -48,9 +48,9 @@ def _recording(
     return engine.request(prompt, sampling, None, record=recorded_boundaries(engine.target, taps))
 
 
-def _lesson(target: Target, request: Request, text: list[int], prompt_length: int) -> Lesson:
+def _sample(target: Target, request: Request, text: list[int], prompt_length: int) -> Sample:
     states = request.recorded
     assert states is not None
     hidden = target.head_input(states[prompt_length - 1 :, -1])
     taps = states[:, :-1].to("cpu", torch.bfloat16).contiguous()
-    return Lesson(text, prompt_length, taps, hidden.to("cpu", torch.bfloat16))
+    return Sample(text, prompt_length, taps, hidden.to("cpu", torch.bfloat16))

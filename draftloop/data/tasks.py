@@ -7,11 +7,11 @@ from typing import Any, Self
 from draftloop.chat.messages import Turn
 from draftloop.chat.prompt import encode_answer, encode_chat
 from draftloop.config import DistillConfig
+from draftloop.data.prompt_files.records import BadRecord
 from draftloop.data.prompts import Prompt
-from draftloop.data.reading.records import BadRecord
 from draftloop.data.recorder import answer, reread
 from draftloop.data.traces import split_key
-from draftloop.drafters.base import Lesson
+from draftloop.drafters.base import Sample
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.models.source import Source
@@ -46,8 +46,8 @@ class Task:
     def load(cls, stored: Any) -> Self:
         return cls(**stored) if isinstance(stored, dict) else cls(stored)
 
-    def followed(self, lesson: Lesson, source: Source) -> Self:
-        said = [t for t in lesson.text[lesson.prompt_length :] if t not in source.end_tokens]
+    def followed(self, sample: Sample, source: Source) -> Self:
+        said = [t for t in sample.text[sample.prompt_length :] if t not in source.end_tokens]
         question, *later = self.follow_ups
         messages = [
             *self.messages,
@@ -60,17 +60,17 @@ class Task:
 
 def perform(
     tasks: Sequence[Task], engine: Engine, sampling: Sampling, taps: Sequence[int]
-) -> list[Lesson]:
-    """A lesson for each task in order, and then for each round of follow-ups."""
+) -> list[Sample]:
+    """A sample for each task in order, and then for each round of follow-ups."""
     asked = [at for at, task in enumerate(tasks) if not task.kept]
     answers = answer(engine, (tasks[at].prompt for at in asked), sampling, taps)
-    found = {asked[index]: lesson for index, lesson in answers}
-    lessons = [
+    found = {asked[index]: sample for index, sample in answers}
+    samples = [
         found.get(at) or reread(engine, task.prompt + task.kept, len(task.prompt), taps)
         for at, task in enumerate(tasks)
     ]
     source, room = engine.target.source, engine.context - (sampling.max_tokens or 1)
-    later = [t.followed(x, source) for t, x in zip(tasks, lessons, strict=True) if t.follow_ups]
+    later = [t.followed(x, source) for t, x in zip(tasks, samples, strict=True) if t.follow_ups]
     # An answer can take a few more tokens when it is read back as text.
     later = [task for task in later if len(task.prompt) <= room]
-    return lessons + (perform(later, engine, sampling, taps) if later else [])
+    return samples + (perform(later, engine, sampling, taps) if later else [])

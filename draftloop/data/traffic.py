@@ -20,12 +20,12 @@ from safetensors import SafetensorError
 from draftloop import storage
 from draftloop.config import CaptureConfig
 from draftloop.data import traffic_files as files
-from draftloop.data.lessons import write_lessons
 from draftloop.data.retention import Failures, Sweep
+from draftloop.data.samples import write_samples
 from draftloop.data.traces import DamagedTraces, Trace, read_traces, split_key, write_traces
-from draftloop.data.traffic_files import DAMAGED, DAY, SAMPLES, TRACES, lessons_file
-from draftloop.drafters.base import Lesson
-from draftloop.files import make_folder, replacing
+from draftloop.data.traffic_files import DAMAGED, DAY, SAMPLES, TRACES, samples_file
+from draftloop.drafters.base import Sample
+from draftloop.storage.home import make_folder, replacing
 
 log = logging.getLogger(__name__)
 
@@ -119,19 +119,19 @@ class Traffic:
         self,
         fingerprint: str,
         traces: Sequence[Trace],
-        lessons: Sequence[Lesson],
+        samples: Sequence[Sample],
         taps: Sequence[int],
         retention_seconds: float | None = None,
     ) -> None:
-        """`lessons` are those of all the traces, or there are none."""
+        """`samples` are those of all the traces, or there are none."""
         with self.lock(_PATIENCE):
             barred = [s for s in forgotten(self._root) if s.covers(self.folder)]
             kept = [trace for trace in traces if not any(s.holds(trace) for s in barred)]
             if kept:
                 file = self._write(fingerprint, kept, retention_seconds)
-                if len(lessons) == len(kept) == len(traces):
+                if len(samples) == len(kept) == len(traces):
                     with suppress(OSError, SafetensorError):  # they can be rebuilt
-                        write_lessons(lessons_file(file, taps), lessons)
+                        write_samples(samples_file(file, taps), samples)
 
     def entries(self, fingerprint: str) -> list[Entry]:
         """Oldest first. A file never changes, so each is read once."""

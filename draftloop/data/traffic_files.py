@@ -43,7 +43,7 @@ def traces_name(fingerprint: str, first_arrival: float, retention_seconds: float
     return f"{fingerprint}-{int(first_arrival)}-{uuid.uuid4().hex[:12]}{kept}{TRACES}"
 
 
-def lessons_file(traces: Path, taps: Sequence[int]) -> Path:
+def samples_file(traces: Path, taps: Sequence[int]) -> Path:
     return traces.with_name(f"{traces.stem}-{'_'.join(map(str, taps))}{SAMPLES}")
 
 

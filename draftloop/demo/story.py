@@ -17,15 +17,15 @@ import openai
 from draftloop.config import Config
 from draftloop.data.prompts import Prompt, read_prompts
 from draftloop.errors import UserError
-from draftloop.files import make_home
-from draftloop.loop.distill import distill
-from draftloop.loop.learner import Student
-from draftloop.network import free_port
-from draftloop.progress import console, progress
+from draftloop.pipelines.distill import distill
+from draftloop.pipelines.learner import RouteLearner
+from draftloop.pipelines.progress import console, progress
 from draftloop.registry.resolve import open_target
 from draftloop.registry.store import Store
 from draftloop.registry.versions import Route
 from draftloop.serve.app import serving
+from draftloop.serve.ports import free_port
+from draftloop.storage.home import make_home
 
 RECIPE = Path(__file__).with_name("recipe.yaml")
 PROMPTS = Path(__file__).with_name("prompts.jsonl")
@@ -131,7 +131,7 @@ def tell(config: Config) -> Report:
     try:
         console.print(f"1. Distilling a drafter for {config.target}.")
         version = distill(config, promote=False).version
-    except (UserError, SystemExit):  # no later run would find this home, or its lessons
+    except (UserError, SystemExit):  # no later run would find this home, or its samples
         shutil.rmtree(config.home)
         raise
 
@@ -151,23 +151,26 @@ def tell(config: Config) -> Report:
 
 def _learn(config: Config, traffic: Traffic, live: list[Prompt]) -> tuple[str, bool]:
     """What `serve --learn` does by itself, a step at a time. Returns how it went."""
-    student, settle = Student(config, *open_target(config)), 2 * config.serve.poll_seconds
+    route_learner, settle = (
+        RouteLearner(config, *open_target(config)),
+        2 * config.serve.poll_seconds,
+    )
     with progress("Answering", len(live)) as update:
         for done, _ in enumerate(traffic.crowd(live, config.engine.max_requests), 1):
             update(done)
     time.sleep(2 * config.capture.flush_seconds)
     console.print("Retraining.")
-    result = student.retrain("demo")
+    result = route_learner.retrain("demo")
     if not result.challenger:
         return f"ended at the gate ({result.decision})", False
     console.print(f"Version {result.version} has passed the gate, and serves a share of requests.")
     again = cycle(live)
-    while student.route.standing().challenger:
+    while route_learner.route.standing().challenger:
         list(traffic.crowd(list(islice(again, 32)), streams=16))
-        student.roll_out()
-    crowned = student.route.champion() == result.version
+        route_learner.roll_out()
+    crowned = route_learner.route.champion() == result.version
     time.sleep(settle)
-    story = student.route.facts(result.version or 0)["rollout"]
+    story = route_learner.route.facts(result.version or 0)["rollout"]
     return f"ended with version {result.version} {story}", crowned
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from draftloop.drafters.settings import Settings
 from draftloop.drafters.tree import Budget, Tree
 from draftloop.models.blocks import Block, Shape
 from draftloop.models.target import Target
-from draftloop.settings import Settings
 
 Metrics = dict[str, float]
 
@@ -48,7 +48,7 @@ class Verified:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Sample:
     """One prompt and answer, with the target's states: what training reads."""
 
     text: list[int]
@@ -62,37 +62,37 @@ class Lesson:
         return self.text, self.prompt_length, taps, hidden
 
     @classmethod
-    def from_arrays(cls, text: list[int], prompt_length: int, *bits: np.ndarray) -> "Lesson":
+    def from_arrays(cls, text: list[int], prompt_length: int, *bits: np.ndarray) -> "Sample":
         return cls(text, prompt_length, *(torch.tensor(x).view(torch.bfloat16) for x in bits))
 
 
-def answers_in(lessons: Any) -> Iterable[list[int]]:
-    """Lessons that are costly to read can offer `answers`, which leaves their taps alone."""
-    if hasattr(lessons, "answers"):
-        return lessons.answers()
-    return (lesson.text[lesson.prompt_length :] for lesson in lessons)
+def answers_in(samples: Any) -> Iterable[list[int]]:
+    """Samples that are costly to read can offer `answers`, which leaves their taps alone."""
+    if hasattr(samples, "answers"):
+        return samples.answers()
+    return (sample.text[sample.prompt_length :] for sample in samples)
 
 
 @dataclass(frozen=True)
 class Narrowed:
-    """Lessons with only the `wanted` taps, of those that they hold."""
+    """Samples with only the `wanted` taps, of those that they hold."""
 
-    lessons: Any
+    samples: Any
     wanted: tuple[int, ...]
     held: tuple[int, ...]
 
     def __len__(self) -> int:
-        return len(self.lessons)
+        return len(self.samples)
 
-    def __iter__(self) -> Iterator[Lesson]:
+    def __iter__(self) -> Iterator[Sample]:
         return (self[index] for index in range(len(self)))
 
     def answers(self) -> Iterable[list[int]]:
-        return answers_in(self.lessons)
+        return answers_in(self.samples)
 
-    def __getitem__(self, index: int) -> Lesson:
-        lesson = self.lessons[index]
-        return replace(lesson, taps=lesson.taps[:, [self.held.index(tap) for tap in self.wanted]])
+    def __getitem__(self, index: int) -> Sample:
+        sample = self.samples[index]
+        return replace(sample, taps=sample.taps[:, [self.held.index(tap) for tap in self.wanted]])
 
 
 class Drafter(Block):
@@ -142,7 +142,7 @@ class Drafter(Block):
 
     @classmethod
     def taps_for(cls, shape: Shape, config: Any) -> tuple[int, ...]:
-        """The taps that lessons for this kind must hold."""
+        """The taps that samples for this kind must hold."""
         return ()
 
     @classmethod
@@ -152,12 +152,12 @@ class Drafter(Block):
         return config
 
     @classmethod
-    def untrained(cls, target: Target, config: Any, lessons: Iterable[Lesson]) -> "Drafter":
-        """A starting point for training on `lessons`, which may be read more than once."""
+    def untrained(cls, target: Target, config: Any, samples: Iterable[Sample]) -> "Drafter":
+        """A starting point for training on `samples`, which may be read more than once."""
         return cls(target, config)
 
-    def continued(self, config: Any, lessons: Iterable[Lesson]) -> "Drafter":
-        """A copy to go on training on `lessons`, within the limits of the recipe's `config`."""
+    def continued(self, config: Any, samples: Iterable[Sample]) -> "Drafter":
+        """A copy to go on training on `samples`, within the limits of the recipe's `config`."""
         copy = type(self)(self.target, self.config)
         copy.load_tensors(self.tensors())
         return copy
@@ -167,7 +167,7 @@ class Drafter(Block):
         own = sum(weight.numel() for weight in self.parameters())
         return self.passes * own / self.target.shape.weights_read
 
-    def forward(self, lessons: Sequence[Lesson], focus: float = 0.0) -> tuple[Tensor, Metrics]:
+    def forward(self, samples: Sequence[Sample], focus: float = 0.0) -> tuple[Tensor, Metrics]:
         """The loss on a batch. Trainable kinds only.
 
         `focus` is the share of weight taken from positions that the drafter already gets right.

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from draftloop.drafters.base import Drafter, Lesson, Metrics, Narrowed, Origin, Verified
-from draftloop.drafters.growth import best_first
-from draftloop.drafters.routes import ByRoute
+from draftloop.drafters.base import Drafter, Metrics, Narrowed, Origin, Sample, Verified
+from draftloop.drafters.parts.growth import best_first
+from draftloop.drafters.training_free.routes import ByRoute
 from draftloop.drafters.tree import ROOT, Budget, Tree
 from draftloop.models.blocks import Shape
 from draftloop.models.target import Target
@@ -119,17 +119,17 @@ class Hybrid(Drafter):
     # Training
 
     @classmethod
-    def untrained(cls, target: Target, config: Config, lessons: Iterable[Lesson]) -> Self:
+    def untrained(cls, target: Target, config: Config, samples: Iterable[Sample]) -> Self:
         held = cls.taps_for(target.shape, config)
         parts = [
-            kind.untrained(target, own, Narrowed(lessons, kind.taps_for(target.shape, own), held))
+            kind.untrained(target, own, Narrowed(samples, kind.taps_for(target.shape, own), held))
             for kind, own in cls._options(config)
         ]
         return cls(target, None, parts)
 
-    def continued(self, config: Config, lessons: Iterable[Lesson]) -> Self:
+    def continued(self, config: Config, samples: Iterable[Sample]) -> Self:
         parts = [
-            part.continued(own, Narrowed(lessons, part.taps, self.taps))
+            part.continued(own, Narrowed(samples, part.taps, self.taps))
             for part, (_, own) in zip(self._parts, self._options(config), strict=True)
         ]
         return type(self)(self.target, None, parts)
@@ -137,10 +137,10 @@ class Hybrid(Drafter):
     def step_cost(self) -> float:
         return sum(part.step_cost() for part in self._parts)
 
-    def forward(self, lessons: Sequence[Lesson], focus: float = 0.0) -> tuple[Tensor, Metrics]:
+    def forward(self, samples: Sequence[Sample], focus: float = 0.0) -> tuple[Tensor, Metrics]:
         """The metrics are those of the first part that trains."""
         results = [
-            part(list(Narrowed(lessons, part.taps, self.taps)), focus)
+            part(list(Narrowed(samples, part.taps, self.taps)), focus)
             for part in self._parts
             if part.trainable
         ]

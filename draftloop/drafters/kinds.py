@@ -1,17 +1,17 @@
 """Every kind of drafter, by name."""
 
 from draftloop.drafters.base import Drafter
-from draftloop.drafters.dflash import DFlash
-from draftloop.drafters.eagle3 import Eagle3
 from draftloop.drafters.hybrid import hybrid_of
-from draftloop.drafters.hydra import Hydra
-from draftloop.drafters.kangaroo import Kangaroo
-from draftloop.drafters.lm import LanguageModel
-from draftloop.drafters.lookahead import Lookahead
-from draftloop.drafters.lookup import Lookup
-from draftloop.drafters.medusa import Medusa
-from draftloop.drafters.recycle import Recycle
-from draftloop.drafters.suffix import Suffix
+from draftloop.drafters.trained.dflash import DFlash
+from draftloop.drafters.trained.eagle3 import Eagle3
+from draftloop.drafters.trained.hydra import Hydra
+from draftloop.drafters.trained.kangaroo import Kangaroo
+from draftloop.drafters.trained.lm import LanguageModel
+from draftloop.drafters.trained.medusa import Medusa
+from draftloop.drafters.training_free.lookahead import Lookahead
+from draftloop.drafters.training_free.lookup import Lookup
+from draftloop.drafters.training_free.recycle import Recycle
+from draftloop.drafters.training_free.suffix import Suffix
 
 _ALL = Eagle3, Hydra, DFlash, Medusa, Kangaroo, LanguageModel, Lookup, Suffix, Recycle, Lookahead
 KINDS: dict[str, type[Drafter]] = {kind.kind: kind for kind in _ALL}

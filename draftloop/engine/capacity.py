@@ -6,9 +6,9 @@ from draftloop.engine.config import EngineConfig
 from draftloop.engine.taps import USUAL_TAPS
 from draftloop.errors import UserError
 from draftloop.kernels.rows import PAGE_SIZE
+from draftloop.models.cache.pages import page_bytes, pages_for
 from draftloop.models.graphs import ROW_COUNTS
 from draftloop.models.memory import free_bytes
-from draftloop.models.pages import page_bytes, pages_for
 from draftloop.models.target import Target
 
 MOST_NODES = 1024  # per pass, over all requests: this bounds the memory that logits take

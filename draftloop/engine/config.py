@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from draftloop.settings import Settings, limited
+from draftloop.drafters.settings import Settings, limited
 
 
 class EngineConfig(Settings):

@@ -11,7 +11,7 @@ from draftloop.drafters.tree import Budget, Tree
 from draftloop.engine.request import Request
 from draftloop.engine.taps import TapStore
 from draftloop.engine.verify import Walk
-from draftloop.redaction import describe
+from draftloop.errors import describe
 
 log = logging.getLogger(__name__)
 

@@ -20,14 +20,14 @@ from draftloop.engine.config import EngineConfig
 from draftloop.engine.grammar import Grammar
 from draftloop.engine.layout import Layout
 from draftloop.engine.options import Sampling
-from draftloop.engine.prefixes import SharedPages
+from draftloop.engine.prefix_cache import SharedPages
 from draftloop.engine.request import Request
 from draftloop.engine.scheduler import Scheduler
 from draftloop.engine.taps import TapStore
 from draftloop.engine.verify import verify
 from draftloop.errors import RequestError, UserError
 from draftloop.kernels.rows import PAGE_SIZE, slot
-from draftloop.models.pages import move_slots, new_cache
+from draftloop.models.cache.pages import move_slots, new_cache
 from draftloop.models.runner import Reading
 from draftloop.models.target import Target
 

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
+from draftloop.drafters.settings import Settings, limited
 from draftloop.errors import RequestError
-from draftloop.settings import Settings, limited
 
 MOST_LOGPROBS = 20
 _LONGEST_STOP = 1000

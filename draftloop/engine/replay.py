@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from draftloop.drafters.base import Drafter, Lesson, Origin, Verified
+from draftloop.drafters.base import Drafter, Origin, Sample, Verified
 from draftloop.drafters.tree import Budget
 
 
@@ -29,16 +29,16 @@ def acceptance_by_position(answers: Sequence[Acceptance]) -> list[float]:
 
 
 @torch.no_grad()
-def replay(drafter: Drafter, lesson: Lesson, budget: Budget, route: str = "default") -> Acceptance:
-    """The steps that the engine would take. The lesson's next token stands for each draw.
+def replay(drafter: Drafter, sample: Sample, budget: Budget, route: str = "default") -> Acceptance:
+    """The steps that the engine would take. The sample's next token stands for each draw.
 
     A kind with `top_tokens` does worse here than in the engine, since no node is verified.
     """
-    target, text = drafter.target, lesson.text
+    target, text = drafter.target, sample.text
     target.kernels.claim_threads()
-    taps = lesson.taps.to(target.device)
+    taps = sample.taps.to(target.device)
     state, accepted = drafter.new_state(Origin(route, store=False)), []
-    read, length = 0, lesson.prompt_length + 1
+    read, length = 0, sample.prompt_length + 1
     while length < len(text):
         drafter.observe([state], [Verified(text[:length], taps[read : length - 1])])
         nodes = max(0, min(budget.nodes, drafter.context - length))
@@ -46,4 +46,4 @@ def replay(drafter: Drafter, lesson: Lesson, budget: Budget, route: str = "defau
         accepted.append(run := len(tree.follow(text[length:])))
         read, length = length - 1, length + run + 1
     drafter.release(state)
-    return Acceptance(len(text) - lesson.prompt_length - 1, accepted)
+    return Acceptance(len(text) - sample.prompt_length - 1, accepted)

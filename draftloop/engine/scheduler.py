@@ -5,10 +5,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import count
 
-from draftloop.engine.prefixes import SharedPages, page_keys
+from draftloop.engine.prefix_cache import SharedPages, page_keys
 from draftloop.engine.request import Request
 from draftloop.kernels.rows import PAGE_SIZE
-from draftloop.models.pages import pages_for
+from draftloop.models.cache.pages import pages_for
 
 _MOST_OVERTAKEN = 8  # requests that find no pages: each costs a search of the cache, every step
 

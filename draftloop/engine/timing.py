@@ -9,7 +9,7 @@ import torch
 
 from draftloop.kernels.reference import Kernels
 from draftloop.kernels.rows import Segment
-from draftloop.models.pages import new_cache, pages_for
+from draftloop.models.cache.pages import new_cache, pages_for
 from draftloop.models.target import Target
 
 _REPEATS = 5

@@ -38,7 +38,7 @@ def read_shape(config: Any) -> Shape:
         raise ValueError("its config sets is_causal to false, so each token sees later ones")
     if is_native(config):
         return _native_shape(config)
-    if fault := _foreign_fault(config):
+    if fault := _fallback_fault(config):
         raise ValueError(f"its architecture, '{config.model_type}', is not supported: {fault}")
     return _common_shape(config.get_text_config())
 
@@ -49,7 +49,7 @@ def cache_argument(model: type) -> str | None:
     return next((name for name in ("cache", "past_key_values") if name in accepted), None)
 
 
-def _foreign_fault(config: Any) -> str | None:
+def _fallback_fault(config: Any) -> str | None:
     if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return "it is not a causal language model"
     model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]

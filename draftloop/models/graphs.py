@@ -13,7 +13,7 @@ from torch import Tensor
 
 from draftloop.kernels.choose import relative_error, rounding
 from draftloop.kernels.rows import Rows, Segment
-from draftloop.models.pages import pages_for
+from draftloop.models.cache.pages import pages_for
 
 log = logging.getLogger(__name__)
 

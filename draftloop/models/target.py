@@ -10,7 +10,7 @@ from draftloop.errors import UserError
 from draftloop.kernels.choose import choose_kernels
 from draftloop.kernels.reference import Kernels, Matrix
 from draftloop.kernels.rows import PAGE_SIZE
-from draftloop.models.foreign import ForeignRunner, load_model
+from draftloop.models.fallback import FallbackRunner, load_model
 from draftloop.models.graphs import checked_graphs
 from draftloop.models.head import Tokens, TransformersHead, product
 from draftloop.models.llama import EMBEDDING, FINAL_NORM, HEAD, Llama
@@ -62,14 +62,14 @@ class Target:
     def embedding(self) -> Tensor:
         """[vocab, hidden]."""
         if not self.source.native:
-            return self.foreign.get_input_embeddings().weight.data
+            return self.fallback.get_input_embeddings().weight.data
         return self.source.tensor(EMBEDDING).to(self.device)
 
     @cached_property
     def head_weight(self) -> Tensor:
         """[vocab, hidden]."""
         if not self.source.native:
-            return self.foreign.get_output_embeddings().weight.data
+            return self.fallback.get_output_embeddings().weight.data
         return self.embedding if self.source.ties_head else self.source.tensor(HEAD).to(self.device)
 
     @cached_property
@@ -94,7 +94,7 @@ class Target:
 
     @cached_property
     def _transformers_head(self) -> TransformersHead:
-        model = self.foreign
+        model = self.fallback
         try:
             return TransformersHead(model)
         except Exception as error:  # each architecture fails in its own way
@@ -114,18 +114,18 @@ class Target:
         return decoder
 
     @cached_property
-    def foreign(self) -> Any:
+    def fallback(self) -> Any:
         return load_model(self.source, self.kernels)
 
     def load(self) -> None:
         """Every weight, now, so that what memory is left can be measured."""
-        for part in ("embedding", "decoder", "head") if self.source.native else ("foreign",):
+        for part in ("embedding", "decoder", "head") if self.source.native else ("fallback",):
             getattr(self, part)
 
     def runner(self, cache: Tensor) -> Runner:
         """The cache's last page is the runner's own."""
         if not self.source.native:
-            return ForeignRunner(self.foreign, self.shape, cache)
+            return FallbackRunner(self.fallback, self.shape, cache)
         runner = NativeRunner(self.embedding, self.decoder, self.head, cache)
         if self.kernels.graphable:
             spare_page = cache.shape[3] // PAGE_SIZE - 1

@@ -15,8 +15,8 @@ from torch import Tensor
 from draftloop.drafters.base import Drafter
 from draftloop.drafters.kinds import kind_named
 from draftloop.errors import UserError
-from draftloop.files import private_file, private_folder
 from draftloop.models.target import Target
+from draftloop.storage.home import private_file, private_folder
 
 FORMAT = 2
 # What format 2 adds. A checkpoint that uses none is saved as format 1, which older replicas read.

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from draftloop.files import keep_private, private_folder
 from draftloop.registry.store import Store
-from draftloop.scratch import scratch_folder
+from draftloop.storage.home import keep_private, private_folder
+from draftloop.storage.scratch import scratch_folder
 
 
 class Artifacts:

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from draftloop import storage
 from draftloop.errors import UserError
-from draftloop.files import make_folder, replacing
 from draftloop.registry.versions import Route
+from draftloop.storage.home import make_folder, replacing
 
 FORMAT = 2
 _FORMAT_1 = "sources.json"  # in the version's run, with every ancestor's ids too

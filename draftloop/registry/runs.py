@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from draftloop.errors import UserError
-from draftloop.files import replacing
 from draftloop.registry import outage
 from draftloop.registry.standing import TAG
 from draftloop.registry.store import Store
 from draftloop.registry.versions import Route
+from draftloop.storage.home import replacing
 
 log = logging.getLogger(__name__)
 

@@ -17,10 +17,10 @@ from filelock import BaseFileLock, FileLock, Timeout
 from draftloop import storage
 from draftloop.config import Config
 from draftloop.errors import UserError
-from draftloop.files import PRIVATE_FILE, make_home, private_file
 from draftloop.registry.outage import reason
-from draftloop.signals import uninterrupted
 from draftloop.storage import lease
+from draftloop.storage.home import PRIVATE_FILE, make_home, private_file
+from draftloop.storage.signals import uninterrupted
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

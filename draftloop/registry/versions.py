@@ -15,7 +15,7 @@ from draftloop.registry.files import Artifacts
 from draftloop.registry.outage import is_outage, reason
 from draftloop.registry.standing import CHAMPION, TAG, Standing, Trial
 from draftloop.registry.store import Store, model_name, target_name, unless_missing
-from draftloop.scratch import scratch_folder
+from draftloop.storage.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
 

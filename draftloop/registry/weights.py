@@ -13,7 +13,7 @@ from typing import Any
 from draftloop.registry.files import Artifacts
 from draftloop.registry.standing import TAG
 from draftloop.registry.store import Store, unless_missing
-from draftloop.scratch import scratch_folder
+from draftloop.storage.scratch import scratch_folder
 
 COPY = TAG + "run_copy"
 _NAME = "drafter"

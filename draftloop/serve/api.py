@@ -11,16 +11,16 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from draftloop.backends.native import EngineFailed
 from draftloop.errors import RequestError
 from draftloop.serve import limits
 from draftloop.serve.access import client_of, key_of
+from draftloop.serve.access_log import note_refusal, request_id
 from draftloop.serve.body import Body
 from draftloop.serve.endpoint import Endpoint, UnknownModel
-from draftloop.serve.journal import note_refusal, request_id
 from draftloop.serve.metrics import Snapshot, exposition
-from draftloop.serve.protocol import ChatCompletion, Completion, error_body
-from draftloop.serve.tokenizing import Detokenize, Tokenize
-from draftloop.serve.worker import EngineFailed
+from draftloop.serve.protocols.openai import ChatCompletion, Completion, error_body
+from draftloop.serve.protocols.tokenize import Detokenize, Tokenize
 
 B = TypeVar("B", bound=Body)
 _SMALL_BODY = 1 << 16  # a larger one is parsed on a thread
@@ -109,7 +109,7 @@ def build_api(endpoint: Endpoint, fleet: Fleet) -> fastapi.FastAPI:
 
     @api.get("/health")
     async def health() -> dict[str, str]:
-        if failure := endpoint.worker.failure:
+        if failure := endpoint.engine_thread.failure:
             raise HTTPException(503, str(failure))
         return {"status": "ok"}
 

@@ -15,30 +15,31 @@ from ray.serve.context import _disconnect
 from ray.serve.exceptions import RayServeException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from draftloop import cluster, storage
+from draftloop import storage
+from draftloop.backends.native import EngineFailed
+from draftloop.cluster import connection
+from draftloop.cluster.gpus import worker_config
+from draftloop.cluster.logs import log_to_file
+from draftloop.cluster.placement import await_room, check_nodes, check_room, refusal_in
+from draftloop.cluster.resources import Need, share
 from draftloop.config import Config
 from draftloop.engine.capacity import context_length, memory_share
 from draftloop.errors import UserError
-from draftloop.gpus import worker_config
-from draftloop.loop.learner import Learner
 from draftloop.models.hub import resolve_revision
-from draftloop.network import check_port, url
-from draftloop.notices import log_to_file
-from draftloop.placement import await_room, check_nodes, check_room, refusal_in
-from draftloop.redaction import redact_tracebacks
+from draftloop.pipelines.learner import Learner
 from draftloop.registry.resolve import open_target, resolve_drafter
 from draftloop.registry.versions import CHAMPION
-from draftloop.resources import Need, share
-from draftloop.serve import journal
+from draftloop.serve import access_log
 from draftloop.serve.access import with_all_keys
 from draftloop.serve.api import build_api
 from draftloop.serve.backpressure import PROXY_ENVIRONMENT, REPLICA_ENVIRONMENT, Paced
 from draftloop.serve.endpoint import Endpoint, sampling_defaults
-from draftloop.serve.ledger import Ledger
 from draftloop.serve.loopback import confine_replica_port
 from draftloop.serve.metrics import Snapshot
+from draftloop.serve.metrics_store import MetricsStore
+from draftloop.serve.ports import check_port, url
+from draftloop.serve.redaction import redact_tracebacks
 from draftloop.serve.threads import apart
-from draftloop.serve.worker import EngineFailed
 from draftloop.train.trainer import first_taps
 
 _APP = "draftloop"
@@ -58,18 +59,20 @@ class Replica:
         config = worker_config(config, "serve")
         if config.serve.capture or config.serve.learn:
             log_to_file(config.home)
-        journal.log.handlers = logging.getLogger("ray.serve").handlers  # which Ray rotates
-        journal.log.setLevel(logging.INFO)
-        journal.log.propagate = False
+        access_log.log.handlers = logging.getLogger("ray.serve").handlers  # which Ray rotates
+        access_log.log.setLevel(logging.INFO)
+        access_log.log.propagate = False
         self._endpoint = apart(Endpoint, config)
         self._context = context = serve.get_replica_context()
         self._name = context.replica_id.unique_id
-        self._ledger = Ledger(context.app_name, self._name, self._endpoint.metrics.snapshot)
+        self._metrics_store = MetricsStore(
+            context.app_name, self._name, self._endpoint.metrics.snapshot
+        )
         redact_tracebacks()
 
     def __del__(self) -> None:
         """Serve calls this once a replica has drained, which then writes what it has captured."""
-        for part in getattr(self, "_endpoint", None), getattr(self, "_ledger", None):
+        for part in getattr(self, "_endpoint", None), getattr(self, "_metrics_store", None):
             if part:
                 part.close()
 
@@ -77,14 +80,14 @@ class Replica:
         return Paced(_logging_failures(build_api(self._endpoint, self)))
 
     async def check_health(self) -> None:
-        if failure := self._endpoint.worker.failure:
+        if failure := self._endpoint.engine_thread.failure:
             raise EngineFailed(str(failure))
 
     async def drafter(self, route: str | None) -> dict[str, Any]:
-        return {"replica": self._name, **self._endpoint.follower.status(route)}
+        return {"replica": self._name, **self._endpoint.watcher.status(route)}
 
     async def publish(self) -> None:
-        await asyncio.to_thread(self._ledger.publish)
+        await asyncio.to_thread(self._metrics_store.publish)
 
     async def drafters(self, route: str | None) -> list[Any]:
         return await self._ask_all("drafter", route)
@@ -92,7 +95,7 @@ class Replica:
     async def metrics(self) -> Snapshot:
         with suppress(TimeoutError):  # what they published last will do
             await asyncio.wait_for(self._ask_all("publish"), _GATHER_SECONDS)
-        return await asyncio.to_thread(self._ledger.total)
+        return await asyncio.to_thread(self._metrics_store.total)
 
     async def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
         handle = serve.get_deployment_handle(self._context.deployment, self._context.app_name)
@@ -119,7 +122,7 @@ def _logging_failures(app: ASGIApp) -> ASGIApp:
         try:
             await app(scope, receive, send)
         except Exception:  # FastAPI has sent its 500, or else the connection is now closed
-            journal.log.exception("A request failed.")
+            access_log.log.exception("A request failed.")
 
     return logged
 
@@ -194,15 +197,15 @@ def serving(config: Config) -> Iterator[str]:
     check_port(host, port)
     config = _checked(config)
     purpose = f"serve-{port}"
-    logs = cluster.log_folder(config, purpose)
-    with cluster.retried("Ray Serve", lambda: _deployed(config, purpose), logs):
+    logs = connection.log_folder(config, purpose)
+    with connection.retried("Ray Serve", lambda: _deployed(config, purpose), logs):
         yield url(host, port)
 
 
 @contextmanager
 def _deployed(config: Config, purpose: str) -> Iterator[None]:
     """One try. It takes a new private Ray, since the last may be what failed."""
-    with cluster.connect(config, purpose) as private:
+    with connection.connect(config, purpose) as private:
         if not private and serve.status().proxies:  # its port and routes are somebody else's
             raise UserError("Serve already runs on this Ray. Add draftloop with `serve deploy`.")
         app = application(config)

@@ -5,8 +5,8 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
 
+from draftloop.chat.nesting import NESTING, too_deep
 from draftloop.errors import RequestError
-from draftloop.nesting import NESTING, too_deep
 
 
 class Body(BaseModel):

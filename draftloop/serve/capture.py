@@ -14,29 +14,29 @@ from numbers import Real
 from typing import NamedTuple
 
 from draftloop import storage
+from draftloop.cluster.logs import Notices, log
 from draftloop.config import Config
 from draftloop.data.activity import Heartbeat
 from draftloop.data.policy import Policy, read_policy, write_policy
-from draftloop.data.recorder import lesson_of, recorded_boundaries
+from draftloop.data.recorder import recorded_boundaries, sample_of
 from draftloop.data.retention import evict_routes
 from draftloop.data.traces import Trace
 from draftloop.data.traffic import Traffic
 from draftloop.data.traffic_files import DAY, model_and_route, route_folders
-from draftloop.drafters.base import Drafter, Lesson
+from draftloop.drafters.base import Drafter, Sample
 from draftloop.engine.engine import Engine
 from draftloop.engine.request import Request
-from draftloop.loop.retention import folder_model
-from draftloop.notices import Notices, log
+from draftloop.pipelines.retention import folder_model
 from draftloop.serve.threads import apart
 from draftloop.train.trainer import first_taps
 
 _BATCH = 32
 # Routes that are not known get half of each of these two, between them.
 _MOST_TRACES = 4096  # unwritten, as on a full disk. Beyond these, new ones are dropped
-_MOST_LESSON_BYTES = 256 << 20  # unwritten. Beyond these, lessons are left to be rebuilt
+_MOST_SAMPLE_BYTES = 256 << 20  # unwritten. Beyond these, samples are left to be rebuilt
 _MOST_ROUTES = 64  # with stored traffic, apart from the known ones
 
-Key = tuple[str, tuple[int, ...]]  # of a batch: its route, and its lessons' taps
+Key = tuple[str, tuple[int, ...]]  # of a batch: its route, and its samples' taps
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,11 @@ class Ticket:
 
 class Captured(NamedTuple):
     trace: Trace
-    lesson: Lesson | None
+    sample: Sample | None
 
     @property
-    def lesson_bytes(self) -> int:
-        return self.lesson.taps.nbytes + self.lesson.hidden.nbytes if self.lesson else 0
+    def sample_bytes(self) -> int:
+        return self.sample.taps.nbytes + self.sample.hidden.nbytes if self.sample else 0
 
 
 class Capture:
@@ -72,13 +72,13 @@ class Capture:
         self.notices = Notices()
         self._home, self._settings, self._engine = config.home, config.capture, engine
         self._root, self._recorded = storage.root(config), False
-        self._keeps_lessons = config.capture.lessons_gib > 0 and not config.storage.uri
+        self._keeps_samples = config.capture.lessons_gib > 0 and not config.storage.uri
         self._first_taps = first_taps(config.training, engine.target)
         source = engine.target.source
         self._fingerprint, self._model = source.fingerprint, folder_model(source.name)
         self._inbox: queue.Queue[tuple[Request, Ticket]] = queue.Queue(_MOST_TRACES)
         self._batches: dict[Key, list[Captured]] = defaultdict(list)
-        self._unwritten = self._lesson_bytes = 0  # in the batches
+        self._unwritten = self._sample_bytes = 0  # in the batches
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="capture", daemon=True)
         self._thread.start()
@@ -88,11 +88,11 @@ class Capture:
 
     def ticket(self, champion: Drafter | None, arm: str | None, prompt_length: int) -> Ticket:
         taps = champion.taps if champion is not None and champion.trainable else self._first_taps
-        keeping_up = self._keeps_lessons and self._inbox.qsize() < 4 * _BATCH
+        keeping_up = self._keeps_samples and self._inbox.qsize() < 4 * _BATCH
         size = 4 * prompt_length * (len(taps) + 1) * self._engine.target.shape.hidden
         record = (
             recorded_boundaries(self._engine.target, taps)
-            if keeping_up and size < _MOST_LESSON_BYTES
+            if keeping_up and size < _MOST_SAMPLE_BYTES
             else ()
         )
         return Ticket(arm, taps, record)
@@ -139,9 +139,9 @@ class Capture:
         if self._unwritten >= _MOST_TRACES * share:
             self._drop(1, "too many are unwritten")
             return
-        lesson = None
-        if ticket.record and self._lesson_bytes < _MOST_LESSON_BYTES * share:
-            lesson = apart(lesson_of, self._engine.target, request)
+        sample = None
+        if ticket.record and self._sample_bytes < _MOST_SAMPLE_BYTES * share:
+            sample = apart(sample_of, self._engine.target, request)
         # Numbers alone: any other option, such as a stop string, can spell a user's text.
         options = {k: v for k, v in asdict(request.sampling).items() if v and isinstance(v, Real)}
         trace = Trace(
@@ -159,9 +159,9 @@ class Capture:
             safety_identifier=request.origin.safety_identifier,
             drafted_steps=request.drafted_steps,
         )
-        self._batches[request.route, ticket.taps].append(captured := Captured(trace, lesson))
+        self._batches[request.route, ticket.taps].append(captured := Captured(trace, sample))
         self._unwritten += 1
-        self._lesson_bytes += captured.lesson_bytes
+        self._sample_bytes += captured.sample_bytes
 
     def _flush(self, due: list[Key]) -> None:
         """Known routes first. Others wait until it is clear that they can have a folder."""
@@ -211,8 +211,8 @@ class Capture:
         traffic = Traffic(self._root, f"{self._model}.{route}")
         with self.notices.survived(_writing(route)):
             while key in self._batches:
-                traces, lessons = zip(*self._batches[key][:_BATCH], strict=True)
-                traffic.add(self._fingerprint, traces, [x for x in lessons if x], taps, retention)
+                traces, samples = zip(*self._batches[key][:_BATCH], strict=True)
+                traffic.add(self._fingerprint, traces, [x for x in samples if x], taps, retention)
                 self._remove(key, len(traces))
 
     def _drop_expired(self) -> None:
@@ -231,7 +231,7 @@ class Capture:
     def _remove(self, key: Key, count: int) -> None:
         batch = self._batches[key]
         self._unwritten -= count
-        self._lesson_bytes -= sum(captured.lesson_bytes for captured in batch[:count])
+        self._sample_bytes -= sum(captured.sample_bytes for captured in batch[:count])
         del batch[:count]
         if not batch:
             del self._batches[key]

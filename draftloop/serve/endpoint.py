@@ -15,6 +15,7 @@ from fastapi.responses import Response, StreamingResponse
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
+from draftloop.backends.native import EngineFailed, EngineThread, Update
 from draftloop.config import Config, ServeConfig
 from draftloop.data.traffic import user_key
 from draftloop.drafters.base import Origin
@@ -26,17 +27,16 @@ from draftloop.errors import RequestError, UserError
 from draftloop.models.source import Source
 from draftloop.registry.resolve import open_target
 from draftloop.serve.access import Client
+from draftloop.serve.access_log import note_answers
 from draftloop.serve.admission import bounded, queue_is_full
 from draftloop.serve.capture import Capture, Ticket
 from draftloop.serve.eraser import Eraser
-from draftloop.serve.follower import Follower
-from draftloop.serve.journal import note_answers
 from draftloop.serve.known_routes import KnownRoutes
 from draftloop.serve.metrics import Metrics
-from draftloop.serve.protocol import ChatCompletion, Generation, error_body
+from draftloop.serve.protocols.openai import ChatCompletion, Generation, error_body
+from draftloop.serve.registry_watcher import RegistryWatcher
 from draftloop.serve.reply import Reply
 from draftloop.serve.structured import Compiler
-from draftloop.serve.worker import EngineFailed, Update, Worker
 
 
 class UnknownModel(RequestError):
@@ -74,16 +74,16 @@ class Endpoint:
         self._defaults = sampling_defaults(self.source, config.serve)
         self.engine = Engine(target, config.engine)
         self.metrics = Metrics(self.source.name, self.engine)
-        self.follower = Follower(config.drafter, target, route, config.learn)
-        self.follower.on_swap = self.metrics.swaps.inc
+        self.watcher = RegistryWatcher(config.drafter, target, route, config.learn)
+        self.watcher.on_swap = self.metrics.swaps.inc
         self.metrics.gauge(
             "draftloop:registry_errors",
             "Replicas that cannot follow the registry.",
-            lambda: self.follower.error is not None,
+            lambda: self.watcher.error is not None,
         )
-        self.engine.warm_up(self.follower.champion())
-        self.follower.start(config.serve.poll_seconds)
-        self.worker = Worker(self.engine, config.serve.stall_seconds)
+        self.engine.warm_up(self.watcher.champion())
+        self.watcher.start(config.serve.poll_seconds)
+        self.engine_thread = EngineThread(self.engine, config.serve.stall_seconds)
         self._compiler = Compiler(Grammars(self.source))
         self.eraser = Eraser(config, self.source.name, self._forget)
         self.known_routes = KnownRoutes(config, route)
@@ -95,14 +95,14 @@ class Endpoint:
         self._created = int(time.time())
 
     def close(self) -> None:
-        watchers = self.follower, self.known_routes, self.eraser
-        for part in *watchers, self._compiler, self.worker, self.capture:
+        watchers = self.watcher, self.known_routes, self.eraser
+        for part in *watchers, self._compiler, self.engine_thread, self.capture:
             if part:
                 part.close()
 
     def _forget(self, selected: Callable[[Origin], bool]) -> None:
         self._compiler.clear()
-        self.worker.call(lambda: self.engine.forget(selected, self.follower.memories()))
+        self.engine_thread.call(lambda: self.engine.forget(selected, self.watcher.memories()))
 
     def model(self) -> dict[str, Any]:
         name = self.source.name
@@ -115,7 +115,7 @@ class Endpoint:
             raise UnknownModel(message, "model")
 
     def check_room(self, answers: int = 1) -> None:
-        if failure := self.worker.failure:
+        if failure := self.engine_thread.failure:
             raise HTTPException(503, str(failure), {"Retry-After": "5"})
         unfinished = (sum(not r.finish_reason for r in job.requests) for job in self._jobs)
         capacity = self.config.engine.max_requests + self.config.serve.max_queue
@@ -171,16 +171,14 @@ class Endpoint:
         stored = body.store and sampling.max_tokens != 0
         capture = self.capture if stored and self.capture and self.capture.samples() else None
         route, context = origin.route, self.engine.context
-        drafter, arm = (
-            self.follower.pick(route, bool(capture)) if body.speculation else (None, None)
-        )
+        drafter, arm = self.watcher.pick(route, bool(capture)) if body.speculation else (None, None)
         prompts, explicit = body.encode(self.source, context), body.token_limit is not None
         samplings = bounded(sampling, [len(prompt) for prompt in prompts], context, explicit)
         chat = isinstance(body, ChatCompletion)
         options = {"origin": origin, "chat": chat, "grammar": grammar, "call": object()}
         requests, tickets = [], {}
         for prompt, own in zip(prompts, samplings, strict=True):
-            ticket = capture and capture.ticket(self.follower.champion(route), arm, len(prompt))
+            ticket = capture and capture.ticket(self.watcher.champion(route), arm, len(prompt))
             record = ticket.record if ticket else ()
             choices = self.engine.choices(prompt, own, drafter, record=record, **options)
             requests += choices
@@ -192,7 +190,7 @@ class Endpoint:
         first: dict[Request, float] = {}
         latest: dict[Request, float] = {}
         try:
-            async with aclosing(self.worker.generate(job.requests, interval)) as updates:
+            async with aclosing(self.engine_thread.generate(job.requests, interval)) as updates:
                 async for update in updates:
                     request, now = job.requests[update.choice], time.perf_counter()
                     if request not in first:

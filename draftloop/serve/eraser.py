@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from draftloop import storage
+from draftloop.cluster.logs import Notices
 from draftloop.config import Config
 from draftloop.data.traffic import Selection, forgotten
 from draftloop.data.traffic_files import DAY
 from draftloop.drafters.base import Origin
-from draftloop.loop.retention import folder_model, sweep, sweep_seconds
-from draftloop.notices import Notices
+from draftloop.pipelines.retention import folder_model, sweep, sweep_seconds
 
 _ROUNDS = 100  # in a retention time. Each pauses the engine, to go through all that it remembers
 _CLOSING_SECONDS = 10

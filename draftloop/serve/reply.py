@@ -9,7 +9,7 @@ from draftloop.chat.tool_calls import MARKERS, CallReader, open_thinking
 from draftloop.engine.grammar import Grammar
 from draftloop.engine.request import AnswerText, Request
 from draftloop.models.source import Source
-from draftloop.serve.protocol import Generation, Piece
+from draftloop.serve.protocols.openai import Generation, Piece
 
 _PROMPT_END = 16  # tokens, in which a template may have opened the thinking
 

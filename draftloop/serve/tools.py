@@ -1,6 +1,5 @@
 """Tools as a request lists them, and the grammar that demands a call of one."""
 
-import json
 from collections.abc import Sequence
 from typing import Any, Literal
 

@@ -10,23 +10,25 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
-from draftloop.config import Config
-from draftloop.files import PRIVATE_FILE, in_bucket, private_file
-from draftloop.scratch import scratch_folder
 from draftloop.storage import bucket
+from draftloop.storage.home import PRIVATE_FILE, in_bucket, private_file
 from draftloop.storage.lease import SECONDS, leased
+from draftloop.storage.scratch import scratch_folder
+
+if TYPE_CHECKING:
+    from draftloop.config import Config
 
 
-def root(config: Config) -> Path:
+def root(config: "Config") -> Path:
     uri = config.storage.uri
     return config.home if uri is None else bucket.path(uri, config.storage.endpoint)
 
 
-def check(config: Config) -> None:
+def check(config: "Config") -> None:
     """Before long work, so that a wrong setting is named at once."""
     if config.storage.uri:
         bucket.check(root(config))

@@ -6,8 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from draftloop.errors import UserError
-from draftloop.extras import need
+from draftloop.errors import UserError, import_extra
 
 # No metadata address is asked for credentials, unless the user sets this to false.
 _NO_METADATA = "AWS_EC2_METADATA_DISABLED"
@@ -16,9 +15,9 @@ _CLIENT = {"connect_timeout": 5, "read_timeout": 30, "retries": {"max_attempts":
 
 def path(uri: str, endpoint: str | None, setting: str = "storage.uri") -> Path:
     os.environ.setdefault(_NO_METADATA, "true")
-    need("s3fs", "s3", setting)
+    import_extra("s3fs", "s3", setting)
     options = {"endpoint_url": endpoint, "use_listings_cache": False, "config_kwargs": _CLIENT}
-    return need("upath", "s3", setting).UPath(uri, **options)
+    return import_extra("upath", "s3", setting).UPath(uri, **options)
 
 
 def call(method: str, place: Any, **arguments: Any) -> dict[str, Any]:

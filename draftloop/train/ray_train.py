@@ -15,22 +15,22 @@ from ray.util.queue import Empty, Queue
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from draftloop import storage
+from draftloop.cluster.gpus import worker_config
+from draftloop.cluster.placement import Watch, in_background
+from draftloop.cluster.resources import Need
 from draftloop.config import Config
 from draftloop.drafters.base import Metrics, Narrowed
-from draftloop.drafters.losses import pooled
+from draftloop.drafters.parts.losses import pooled
 from draftloop.errors import UserError
-from draftloop.files import in_bucket, keep_private, private_folder
-from draftloop.gpus import worker_config
 from draftloop.models.source import Source
 from draftloop.models.target import Target
-from draftloop.placement import Watch, in_background
 from draftloop.registry.checkpoint import save_drafter
-from draftloop.resources import Need
-from draftloop.scratch import scratch_folder
+from draftloop.storage.home import in_bucket, keep_private, private_folder
+from draftloop.storage.scratch import scratch_folder
 from draftloop.train.group import join
+from draftloop.train.hidden_states import Streamed
 from draftloop.train.stepping import Stepper, crew
 from draftloop.train.trainer import Trainer
-from draftloop.train.tutors import Streamed
 from draftloop.train.zero import Zero, read_plan
 
 STATE, _DRAFTER = "trainer.safetensors", "drafter"
@@ -39,7 +39,7 @@ _MOST_FAILURES = 5
 
 def train(
     config: Config,
-    lessons: Narrowed,
+    samples: Narrowed,
     folder: Path,
     needs: list[Need],
     on_step: Callable[[int, Metrics], None],
@@ -50,7 +50,7 @@ def train(
     """
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     reports = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
-    work = {"config": config, "lessons": lessons, "plan": read_plan(config.training)}
+    work = {"config": config, "lessons": samples, "plan": read_plan(config.training)}
     trainer = DataParallelTrainer(
         _work,
         train_loop_config=work | {"reports": reports},
@@ -108,19 +108,19 @@ def _work(arguments: dict[str, Any]) -> None:
 
 
 def _train(
-    config: Config, lessons: Narrowed, plan: dict[str, Any] | None, report: Callable[[Any], None]
+    config: Config, samples: Narrowed, plan: dict[str, Any] | None, report: Callable[[Any], None]
 ) -> None:
     engine = worker_config(config, "train").engine
     target = Target(Source(config.need_target(), config.revision), engine)
     if plan or ray.train.get_context().get_world_size() > 1:
         join(target.device)
     stepper = partial(Zero, plan) if plan else Stepper
-    trainer = Trainer(target, lessons, config.training, stepper=stepper)
+    trainer = Trainer(target, samples, config.training, stepper=stepper)
     if checkpoint := ray.train.get_checkpoint():
         with checkpoint.as_directory() as folder:
             trainer.restore(Path(folder) / STATE)
-    if isinstance(lessons.lessons, Streamed):
-        lessons.lessons.expect(index for batch in trainer.batches() for index in batch)
+    if isinstance(samples.samples, Streamed):
+        samples.samples.expect(index for batch in trainer.batches() for index in batch)
 
     saved = time.monotonic()
     for metrics in trainer.run():

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from draftloop.config import TrainingConfig
-from draftloop.data.lessons import Lessons
-from draftloop.drafters.base import Drafter, Lesson, Metrics, Narrowed
+from draftloop.data.samples import Samples
+from draftloop.drafters.base import Drafter, Metrics, Narrowed, Sample
 from draftloop.drafters.kinds import KINDS, kind_named
-from draftloop.drafters.losses import pooled
+from draftloop.drafters.parts.losses import pooled
 from draftloop.errors import UserError
 from draftloop.models.target import Target
 from draftloop.train.stepping import Stepper, crew, under
@@ -55,8 +55,8 @@ def _for_going_on(start: Drafter, config: TrainingConfig) -> Drafter.Config:
     return start.Config.checked({key: own[key] for key in own.keys() & {"loss"}} | stated)
 
 
-def total_steps(lessons: Sized, config: TrainingConfig) -> int:
-    return config.steps or config.epochs * math.ceil(len(lessons) / config.batch_size)
+def total_steps(samples: Sized, config: TrainingConfig) -> int:
+    return config.steps or config.epochs * math.ceil(len(samples) / config.batch_size)
 
 
 class Diverged(UserError):
@@ -67,21 +67,21 @@ class Trainer:
     def __init__(
         self,
         target: Target,
-        lessons: Lessons | Narrowed | list[Lesson],
+        samples: Samples | Narrowed | list[Sample],
         config: TrainingConfig,
         start: Drafter | None = None,
         focus: float = 0.0,
         stepper: Callable[[Drafter, TrainingConfig], Stepper] = Stepper,
     ) -> None:
         """It trains a copy of `start`, or else a new drafter."""
-        self.lessons, self.config, self._focus = lessons, config, focus
-        self.step, self.steps = 0, total_steps(lessons, config)
+        self.samples, self.config, self._focus = samples, config, focus
+        self.step, self.steps = 0, total_steps(samples, config)
         kind, options = drafter_kind(config)
         torch.manual_seed(config.seed)
         if start is None:
-            drafter = kind.untrained(target, options, lessons)
+            drafter = kind.untrained(target, options, samples)
         else:
-            drafter = start.continued(_for_going_on(start, config), lessons)
+            drafter = start.continued(_for_going_on(start, config), samples)
         self.drafter = drafter.to(target.device)
         self._stepper = stepper
 
@@ -93,10 +93,10 @@ class Trainer:
     def batches(self) -> Iterator[list[int]]:
         """This worker's part of each batch that is left. One too small to divide goes to all."""
         step, size, (rank, workers) = self.step, self.config.batch_size, crew()
-        per_epoch = math.ceil(len(self.lessons) / size)
+        per_epoch = math.ceil(len(self.samples) / size)
         while step < self.steps:
             epoch, done = divmod(step, per_epoch)
-            order = np.random.default_rng([self.config.seed, epoch]).permutation(len(self.lessons))
+            order = np.random.default_rng([self.config.seed, epoch]).permutation(len(self.samples))
             for start in range(done * size, len(order), size)[: self.steps - step]:
                 batch, step = order[start : start + size].tolist(), step + 1
                 yield batch if len(batch) < workers else batch[rank::workers]
@@ -107,7 +107,7 @@ class Trainer:
 
     def _train(self, batch: list[int]) -> Metrics:
         torch.manual_seed(self.config.seed + self.step)  # for a kind that trains with noise
-        loss, metrics = self.stepper.model([self.lessons[index] for index in batch], self._focus)
+        loss, metrics = self.stepper.model([self.samples[index] for index in batch], self._focus)
         if not (mean := pooled(loss)).isfinite():
             raise Diverged(
                 "Training diverged: the loss is not finite. Lower training.learning_rate."

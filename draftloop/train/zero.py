@@ -12,11 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from draftloop.config import TrainingConfig
+from draftloop.config import TrainingConfig, own_or_shipped
 from draftloop.drafters.base import Drafter, Metrics
-from draftloop.errors import UserError
-from draftloop.extras import check_installed, need
-from draftloop.shipped import own_or_shipped
+from draftloop.errors import UserError, check_installed, import_extra
 from draftloop.train.stepping import CLIP, Stepper, adamw, crew, under
 
 _SETTING = "training.deepspeed"
@@ -50,7 +48,7 @@ def read_plan(config: TrainingConfig) -> dict[str, Any] | None:
 class _Whole(nn.Module):
     """What stage 3 gathers as one, since a drafter reads its layers' weights without calling them.
 
-    It is divided again once its inputs have their gradients. Lessons have none, so `anchor` does.
+    It is divided again once its inputs have their gradients. Samples have none, so `anchor` does.
     """
 
     def __init__(self, drafter: Drafter) -> None:
@@ -69,7 +67,7 @@ class Zero(Stepper):
         rank, workers = crew()
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(workers), LOCAL_RANK="0")  # its one GPU
         os.environ["DS_ACCELERATOR"] = drafter.target.device.type
-        deepspeed = need("deepspeed", "deepspeed", _SETTING)
+        deepspeed = import_extra("deepspeed", "deepspeed", _SETTING)
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile C++
         deepspeed.utils.set_z3_leaf_modules(whole := _Whole(drafter), [_Whole])
         self._adamw = adamw([x for x in drafter.parameters() if x.requires_grad])

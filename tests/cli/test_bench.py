@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from draftloop.network import free_port
+from draftloop.serve.ports import free_port
 from tests import tiny
 from tests.serve.running import running
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from draftloop.engine.options import Sampling
-from draftloop.network import free_port
+from draftloop.serve.ports import free_port
 from tests import tiny
 from tests.processes import DRAFTLOOP, call, started
 from tests.stores import damaged, register

@@ -10,8 +10,7 @@ import pytest
 import yaml
 
 from draftloop.cli import EXAMPLES
-from draftloop.errors import UserError
-from draftloop.extras import need
+from draftloop.errors import UserError, import_extra
 from tests import tiny
 from tests.processes import ROOT
 from tests.stores import register
@@ -70,11 +69,11 @@ def test_every_link_leads_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
 
 
-def test_the_kind_that_contributing_walks_through_drafts_and_is_lossless(target, lessons):
+def test_the_kind_that_contributing_walks_through_drafts_and_is_lossless(target, samples):
     exec(blocks(ROOT / "CONTRIBUTING.md", "python")[0], made := {})
-    prompts = [lesson.text[: lesson.prompt_length] for lesson in lessons[:8]]
+    prompts = [sample.text[: sample.prompt_length] for sample in samples[:8]]
     requests = tiny.run(target, prompts, tiny.greedy(40), made["Bigram"](target), budget=4)
-    assert [request.text for request in requests] == [lesson.text for lesson in lessons[:8]]
+    assert [request.text for request in requests] == [sample.text for sample in samples[:8]]
     assert sum(sum(request.accepted) for request in requests) > 8
 
 
@@ -104,4 +103,4 @@ def test_help_imports_nothing_heavy():
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     with pytest.raises(UserError, match=r"storage\.uri: .* draftloop\[s3\]"):
-        need("s3fs", "s3", "storage.uri")
+        import_extra("s3fs", "s3", "storage.uri")

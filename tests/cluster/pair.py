@@ -9,14 +9,14 @@ from pathlib import Path
 import torch.distributed as dist
 
 from draftloop.config import TrainingConfig
-from draftloop.data.lessons import Lessons
+from draftloop.data.samples import Samples
 from draftloop.drafters.base import Narrowed
 from draftloop.train.stepping import Stepper
 from draftloop.train.trainer import Trainer, first_taps
 from draftloop.train.zero import Zero, read_plan
 from tests import tiny
 
-LESSONS = 9  # so that an epoch's last batch has one, too few to divide
+SAMPLES = 9  # so that an epoch's last batch has one, too few to divide
 ZERO = "training/zero1.json", "training/zero2.json", "training/zero3.json"
 KINDS = "eagle3", "hydra", "medusa", "dflash", "kangaroo", "lm", "medusa+suffix"
 WAYS = [("eagle3", "shampoo", None), *(("eagle3", "adamw", plan) for plan in ZERO[:2])]
@@ -26,8 +26,8 @@ WAYS += [(kind, "adamw", plan) for kind in KINDS for plan in (None, ZERO[2])]
 def trainer(target, folder, way, alone=False):
     kind, optimizer, plan = way
     config = TrainingConfig(kind=kind, optimizer=optimizer, deepspeed=plan, steps=6)
-    lessons = Lessons([(folder / "lessons", row) for row in range(LESSONS)])
-    own = Narrowed(lessons, first_taps(config, target), tuple(range(target.shape.layers + 1)))
+    samples = Samples([(folder / "lessons", row) for row in range(SAMPLES)])
+    own = Narrowed(samples, first_taps(config, target), tuple(range(target.shape.layers + 1)))
     stepper = Stepper if alone or not plan else partial(Zero, read_plan(config))
     return Trainer(target, own, config, stepper=stepper)
 

@@ -13,12 +13,12 @@ import pytest
 import yaml
 
 from draftloop import storage
-from draftloop.data.lessons import split
 from draftloop.data.recorder import reread
+from draftloop.data.samples import split
 from draftloop.data.traces import read_traces
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
-from draftloop.loop.corpus import prepare
+from draftloop.pipelines.corpus import prepare
 from draftloop.registry.resolve import open_target
 from draftloop.train.trainer import Trainer, first_taps
 from tests import live, tiny
@@ -199,7 +199,7 @@ def test_a_job_that_loses_actors_and_a_node_loses_no_record_and_repeats_none(
             (shards, 30, 2, lambda: nodes.running("Answerer", nodes.head)[0].kill()),
             (shards, 30, 8, replace_the_second_node),
             (losses, 120, 20, lambda: nodes.running("TrainWorker", nodes.head)[0].kill()),
-            (losses, 120, 45, lambda: nodes.running("Tutor")[0].kill()),
+            (losses, 120, 45, lambda: nodes.running("HiddenStateWorker")[0].kill()),
             (losses, 120, 70, replace_the_second_node),
         ):
             job.wait_for(lambda: len(done()) >= least, 300)  # noqa: B023
@@ -216,8 +216,8 @@ def test_a_job_that_loses_actors_and_a_node_loses_no_record_and_repeats_none(
     ]
     engine, taps = Engine(target, config.engine), first_taps(config.training, target)
     texts = split(order, config.distill.held_out)[0]
-    lessons = [reread(engine, trace.text, trace.prompt_length, taps) for trace in texts]
-    unbroken = Trainer(target, lessons, replace(config.training, optimizer="adamw")).run()
+    samples = [reread(engine, trace.text, trace.prompt_length, taps) for trace in texts]
+    unbroken = Trainer(target, samples, replace(config.training, optimizer="adamw")).run()
     steps, values = zip(*losses(), strict=True)
     assert steps == tuple(range(1, 121))
     assert values == pytest.approx([metrics["loss"] for metrics in unbroken], rel=1e-3)

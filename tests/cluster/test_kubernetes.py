@@ -9,8 +9,8 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
+from draftloop.cluster.resources import Need, Resources, shortfall
 from draftloop.config import load_config
-from draftloop.resources import Need, Resources, shortfall
 from tests.cluster import manifests
 from tests.processes import ROOT, started
 

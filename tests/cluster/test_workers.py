@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from draftloop.data.lessons import write_lessons
 from draftloop.data.recorder import answer
+from draftloop.data.samples import write_samples
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from tests import tiny
@@ -20,11 +20,11 @@ pytestmark = pytest.mark.cluster
 @pytest.fixture(scope="module")
 def trained(target, target_folder, tmp_path_factory):
     folder, engine = tmp_path_factory.mktemp("pair"), Engine(target, EngineConfig())
-    taps, lessons = range(target.shape.layers + 1), []
-    for at, text in enumerate(tiny.sentences(pair.LESSONS)):  # each worker's rows differ in number
-        [(_, lesson)] = answer(engine, [tiny.encode(target, text)], tiny.greedy(2 + 4 * at), taps)
-        lessons.append(lesson)
-    write_lessons(folder / "lessons", lessons)
+    taps, samples = range(target.shape.layers + 1), []
+    for at, text in enumerate(tiny.sentences(pair.SAMPLES)):  # each worker's rows differ in number
+        [(_, sample)] = answer(engine, [tiny.encode(target, text)], tiny.greedy(2 + 4 * at), taps)
+        samples.append(sample)
+    write_samples(folder / "lessons", samples)
     command = sys.executable, "-m", "tests.cluster.pair", target_folder, folder
     with started(*command, 0, quiet=True) as first, started(*command, 1, quiet=True) as second:
         first.finish()

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from draftloop.config import ReadingConfig
+from draftloop.data.prompt_files import json_files
+from draftloop.data.prompt_files.records import MOST_CHARACTERS
 from draftloop.data.prompts import read_as, read_prompts
-from draftloop.data.reading import json_files
-from draftloop.data.reading.records import MOST_CHARACTERS
 from draftloop.errors import UserError
 from tests.chat.habits import call, tool, turn
 from tests.processes import ROOT

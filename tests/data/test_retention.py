@@ -16,10 +16,10 @@ from draftloop.data.policy import Policy, write_policy
 from draftloop.data.retention import NotDeleted, surplus
 from draftloop.data.traces import Trace
 from draftloop.data.traffic import Selection, Traffic
-from draftloop.data.traffic_files import DAY, lessons_file, traces_name
+from draftloop.data.traffic_files import DAY, samples_file, traces_name
 from draftloop.errors import UserError
-from draftloop.loop.forget import forget
-from draftloop.loop.retention import expire, sweep
+from draftloop.pipelines.forget import forget
+from draftloop.pipelines.retention import expire, sweep
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -44,7 +44,7 @@ def add(home, *users, name="m.default"):
     before = set(store.folder.glob("*.parquet"))
     store.add("f", [Trace([1, 2, 3], 1, "{}", "", 1, [0], id=x, user=x) for x in users], [], ())
     [file] = set(store.folder.glob("*.parquet")) - before
-    lessons_file(file, (2,)).touch()
+    samples_file(file, (2,)).touch()
     return file
 
 
@@ -63,7 +63,7 @@ def test_a_command_needs_no_torch_and_creates_nothing(tmp_path):
     code = f"""
 import sys
 from draftloop.config import load_config
-from draftloop.loop.retention import expire
+from draftloop.pipelines.retention import expire
 expire(load_config([], {{"home": "{tmp_path / "home"}"}}))
 assert not {{"torch", "mlflow", "pyarrow"}} & set(sys.modules)
 """
@@ -73,7 +73,7 @@ assert not {{"torch", "mlflow", "pyarrow"}} & set(sys.modules)
 
 def test_every_kind_of_file_goes_and_then_the_folders(tmp_path):
     old = plant(tmp_path, "gone.sql", days=2, retention_days=1)
-    lessons_file(old, (2, 3)).touch()
+    samples_file(old, (2, 3)).touch()
     shutil.copy(old, old.with_name("f-1-a.damaged"))
     for name in (".tmpKilled", ".f.parquet.7.partial", "f-1-orphan-2.safetensors"):
         old.with_name(name).touch()
@@ -140,7 +140,7 @@ def test_the_home_has_one_bound_and_its_largest_route_gives_way_first(tmp_path):
     names = ["a.default"] * 8 + ["b.default"] * 5 + ["b.sql"]
     files = [plant(tmp_path, name, days=at / 100) for at, name in enumerate(names)]
     for file in files:
-        lessons_file(file, (2,)).write_bytes(bytes(10))
+        samples_file(file, (2,)).write_bytes(bytes(10))
     sweep(settings(tmp_path, traces_gib=900 / 2**30, lessons_gib=50 / 2**30))
     assert [at for at, file in enumerate(files) if file.exists()] == [0, 1, 2, 3, 8, 9, 10, 11, 13]
     assert len(list(tmp_path.glob("traffic/*/*.safetensors"))) == 5
@@ -179,7 +179,7 @@ def test_a_folder_is_listed_as_often_however_many_files_it_has(tmp_path, action,
         whole = add(home, "ann")
         for at in range(count):
             file = shutil.copy(whole, whole.with_name(f"f-{at + 1}-x.parquet"))
-            lessons_file(file, (2,)).touch()
+            samples_file(file, (2,)).touch()
             whole.with_name(f"f-{at + 1}-half.parquet").touch()
         with monkeypatch.context() as patch:
             for name in ("scandir", "listdir"):
@@ -203,7 +203,7 @@ def test_forget_reports_what_it_could_not_delete_and_deletes_the_rest(
     tmp_path, monkeypatch, method, samples
 ):
     files = [add(tmp_path, "ann", name=name) for name in ("a.default", "a.default", "b.default")]
-    victim = lessons_file(files[0], (2,)) if samples else files[0]
+    victim = samples_file(files[0], (2,)) if samples else files[0]
     with monkeypatch.context() as patch, pytest.raises(UserError, match=victim.name):
         refuse(patch, method, victim)
         forget(settings(tmp_path), Selection(0, time.time(), "ann"))
@@ -227,7 +227,7 @@ def test_a_folder_that_cannot_be_read_does_not_pass_for_an_empty_one(tmp_path, m
 
 def test_forget_reaches_the_samples_of_a_running_retrain_and_of_a_killed_one(tmp_path):
     (work := tmp_path / "work" / "m.default" / "retrain").mkdir(parents=True)
-    samples = [work / lessons_file(add(tmp_path, user), (2,)).name for user in ("ann", "bob")]
+    samples = [work / samples_file(add(tmp_path, user), (2,)).name for user in ("ann", "bob")]
     for file in samples:
         file.touch()
     with Traffic(tmp_path, "m.default").retraining(0):

@@ -8,11 +8,11 @@ from draftloop.data.traces import split_key
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
-from draftloop.serve.protocol import ChatCompletion
+from draftloop.serve.protocols.openai import ChatCompletion
 from tests import tiny
 
 
-def lessons_of(target, folder, records, **settings):
+def samples_of(target, folder, records, **settings):
     (path := folder / "a.json").write_text(json.dumps(records))
     config = DistillConfig(max_tokens=8, **settings)
     tasks = [Task.of(x, target.source, config, 256) for x in read_prompts(str(path))]
@@ -22,17 +22,17 @@ def lessons_of(target, folder, records, **settings):
 
 def test_answers_are_kept_but_the_target_writes_those_that_are_scored(target, tmp_path):
     records = [{"prompt": text, "output": "mine"} for text in tiny.sentences(12)]
-    lessons = lessons_of(target, tmp_path, records, keep_answers=True, held_out=0.5)
+    samples = samples_of(target, tmp_path, records, keep_answers=True, held_out=0.5)
     kept = [*target.source.encode("mine", False), tiny.END]
     outcomes = {
         (split_key(x.text[: x.prompt_length]) > 0.5, x.text[x.prompt_length :] == kept)
-        for x in lessons
+        for x in samples
     }
     assert outcomes == {(True, True), (False, False)}
 
 
 def test_a_follow_up_is_asked_after_the_targets_own_answer(target, tmp_path):
-    first, other, second = lessons_of(target, tmp_path, [{"turns": ["owl", "why"]}, "cat"])
+    first, other, second = samples_of(target, tmp_path, [{"turns": ["owl", "why"]}, "cat"])
     said = target.source.decode(first.text[first.prompt_length :])
     turns = [("user", "owl"), ("assistant", said), ("user", "why")]
     expected = encode_chat(target.source, [{"role": r, "content": c} for r, c in turns])

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from draftloop.drafters.base import Lesson, Origin, Verified
-from draftloop.drafters.learned import rows_at
-from draftloop.drafters.memory import Memory
+from draftloop.drafters.base import Origin, Sample, Verified
+from draftloop.drafters.parts.kv_cache import Memory
+from draftloop.drafters.trained.base import rows_at
 from draftloop.drafters.tree import ROOT, Budget
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
@@ -34,8 +34,8 @@ def drafter(family, name):
 
 
 @pytest.fixture
-def prompts(lessons):
-    return [lesson.text[: lesson.prompt_length] for lesson in lessons[:4]]
+def prompts(samples):
+    return [sample.text[: sample.prompt_length] for sample in samples[:4]]
 
 
 def run(drafter, prompts, sampling=None, **settings):
@@ -51,9 +51,9 @@ def accepted(requests):
 
 
 @every_kind
-def test_it_is_lossless_and_drafts_the_same_in_a_chunked_batch_as_alone(drafter, lessons, prompts):
+def test_it_is_lossless_and_drafts_the_same_in_a_chunked_batch_as_alone(drafter, samples, prompts):
     together = run(drafter, prompts, budget=6, prefill_rows=5)
-    assert [request.text for request in together] == [lesson.text for lesson in lessons[:4]]
+    assert [request.text for request in together] == [sample.text for sample in samples[:4]]
     assert sum(map(sum, accepted(together))) > 8
     assert accepted(together) == accepted(run(drafter, prompts, budget=6, max_requests=1))
     for memory in (module for module in drafter.modules() if isinstance(module, Memory)):
@@ -84,7 +84,7 @@ def test_it_works_under_the_measured_budget_and_rejection_sampling(drafter):
 @pytest.mark.parametrize("budget", [1, 16])
 def test_replay_takes_the_very_steps_that_the_engine_takes(drafter, family, prompts, budget):
     drafter.top_tokens = 0  # a replay verifies no node, and so cannot show them
-    replayed = [replay(drafter, x, Budget(budget)) for x in family.lessons(drafter.taps)[:2]]
+    replayed = [replay(drafter, x, Budget(budget)) for x in family.samples(drafter.taps)[:2]]
     assert accepted(replayed) == accepted(run(drafter, prompts[:2], budget=budget))
 
 
@@ -116,22 +116,22 @@ def test_it_drafts_the_same_from_a_reused_prefix(drafter, target):
 @pytest.mark.parametrize("name", [name for name in TRAINED if "+" not in name])
 @torch.no_grad()
 def test_training_and_drafting_give_the_same_logits(drafter, family, name):
-    trained, batch = family.load(name), family.lessons(drafter.taps)[:2]
-    columns, chances = [trained.answer_columns(lesson) for lesson in batch], []
+    trained, batch = family.load(name), family.samples(drafter.taps)[:2]
+    columns, chances = [trained.answer_columns(sample) for sample in batch], []
     for depth, outputs in enumerate(trained.outputs(batch)):
         sizes = rows_at(batch, depth)
         logits = trained.score(outputs, list(zip(columns, sizes, strict=True)))[1]
         shares, order = logits.softmax(1).sort(descending=True)
         confident = trained.confident(shares, outputs[sizes[0] :])
         chances.append(torch.empty_like(shares).scatter(1, order, confident))
-    lesson, tokens, depths = batch[1], columns[1].tokens.tolist(), set()
+    sample, tokens, depths = batch[1], columns[1].tokens.tolist(), set()
     drafter.config = replace(drafter.config, min_gain=0)
     for row in range(30):
-        length, state = lesson.prompt_length + 1 + row, drafter.new_state(UNSTORED)
-        drafter.observe([state], [Verified(lesson.text[:length], lesson.taps[: length - 1])])
+        length, state = sample.prompt_length + 1 + row, drafter.new_state(UNSTORED)
+        drafter.observe([state], [Verified(sample.text[:length], sample.taps[: length - 1])])
         [tree] = drafter.propose([state], [Budget(32)])
         expected = 1.0
-        for depth, node in enumerate(tree.follow(lesson.text[length : length + 3])):
+        for depth, node in enumerate(tree.follow(sample.text[length : length + 3])):
             # A kind that reads only tokens trains on one depth, which stands for all.
             own = chances[depth][row] if len(chances) > 1 else chances[0][row + depth]
             expected *= own[tokens.index(tree.tokens[node])].item()
@@ -154,9 +154,9 @@ def test_saving_and_loading_change_nothing(drafter, family, name, prompts, tmp_p
 @every_trained_kind
 def test_it_goes_on_from_where_it_was_even_with_new_tokens_and_short_answers(family, name):
     old = family.load(name)
-    whole, other = family.lessons(old.taps)[:2]
+    whole, other = family.samples(old.taps)[:2]
     end = whole.prompt_length + 2
-    short = Lesson(whole.text[:end], whole.prompt_length, whole.taps[: end - 1], whole.hidden[:2])
+    short = Sample(whole.text[:end], whole.prompt_length, whole.taps[: end - 1], whole.hidden[:2])
     strange = replace(other, text=[*other.text[: other.prompt_length], *range(200, 240)])
     recipe = family.recipe(name, steps=3, batch_size=1, learning_rate=1e-9)
     trainer = Trainer(family.target, [short, whole, strange], recipe, old)
@@ -165,9 +165,9 @@ def test_it_goes_on_from_where_it_was_even_with_new_tokens_and_short_answers(fam
     for before, after in ((a, b) for a, b in pairs if a.trainable):
         assert set(before.vocabulary) < set(after.vocabulary)
         with torch.no_grad():
-            lesson = family.lessons(before.taps)[0]
+            sample = family.samples(before.taps)[0]
             logits = [
-                x.score(x.outputs([lesson])[0], [(x.answer_columns(lesson), 39)])[0]
+                x.score(x.outputs([sample])[0], [(x.answer_columns(sample), 39)])[0]
                 for x in (before, after)
             ]
         kept = after.vocabulary.searchsorted(before.vocabulary)

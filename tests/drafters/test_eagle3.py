@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load_file
 
 from draftloop.drafters.base import Origin, Verified
-from draftloop.drafters.eagle3 import Eagle3
+from draftloop.drafters.trained.eagle3 import Eagle3
 from draftloop.drafters.tree import Budget
 from draftloop.errors import UserError
 from draftloop.registry.checkpoint import load_drafter, save_drafter
@@ -32,10 +32,10 @@ def test_the_checkpoint_has_the_names_that_other_engines_read(checkpoint, target
     assert torch.equal(tensors["lm_head.weight"], target.head_weight[tokens])
 
 
-def test_the_stored_fc_applies_to_raw_taps_and_saving_changes_nothing(drafter, lessons, tmp_path):
+def test_the_stored_fc_applies_to_raw_taps_and_saving_changes_nothing(drafter, samples, tmp_path):
     drafter.tap_scale[::2] *= 4
     save_drafter(drafter, tmp_path / "first")
-    taps, stored = lessons[0].taps, load_file(tmp_path / "first" / "model.safetensors")
+    taps, stored = samples[0].taps, load_file(tmp_path / "first" / "model.safetensors")
     expected = taps.flatten(1).float() @ stored["fc.weight"].float().T
     torch.testing.assert_close(drafter.features(taps), expected)
     save_drafter(load_drafter(tmp_path / "first", drafter.target), tmp_path / "second")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from draftloop.drafters.losses import LOSSES
+from draftloop.drafters.parts.losses import LOSSES
 
 TARGET = torch.tensor([[0.6, 0.3, 0.1]]).log()
 

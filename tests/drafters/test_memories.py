@@ -6,9 +6,9 @@ import pytest
 from draftloop.drafters.base import Origin, Verified
 from draftloop.drafters.hybrid import hybrid_of
 from draftloop.drafters.kinds import kind_named
-from draftloop.drafters.lookahead import Lookahead
-from draftloop.drafters.lookup import Lookup
-from draftloop.drafters.suffix import Suffix
+from draftloop.drafters.training_free.lookahead import Lookahead
+from draftloop.drafters.training_free.lookup import Lookup
+from draftloop.drafters.training_free.suffix import Suffix
 from draftloop.drafters.tree import ROOT, Budget, Tree
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
@@ -70,8 +70,8 @@ def test_a_longer_match_outweighs_a_frequent_short_one(target):
     assert shares[6] > shares[7]
 
 
-def test_jacobi_iteration_drafts_tokens_that_the_text_has_never_held(target, lessons):
-    prompts = [lesson.text[: lesson.prompt_length] for lesson in lessons[:12]]
+def test_jacobi_iteration_drafts_tokens_that_the_text_has_never_held(target, samples):
+    prompts = [sample.text[: sample.prompt_length] for sample in samples[:12]]
     drafter = Lookahead(target)
     with_window = tiny.run(target, prompts, tiny.greedy(40), drafter, budget=15)
     drafter.top_tokens = 0

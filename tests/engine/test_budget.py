@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftloop.check.guessers import Useless
+from draftloop.check.drafters import Useless
 from draftloop.engine.budget.calibration import Calibration
 from draftloop.engine.budget.choice import Outlook, allot, row_prices
 from draftloop.engine.budget.costs import Costs

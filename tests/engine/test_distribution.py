@@ -6,7 +6,7 @@ import torch
 from scipy.stats import chisquare
 
 from draftloop.check.distribution import Experiment
-from draftloop.check.guessers import Opinionated
+from draftloop.check.drafters import Opinionated
 from draftloop.drafters.tree import Proposal, Tree
 from draftloop.engine import rejection, verify
 from draftloop.engine.budget.measured import MeasuredBudget
@@ -96,11 +96,11 @@ def test_judging_leaves_the_weight_of_tokens_that_were_never_proposed(siblings):
     assert chisquare(seen[target > 0], count * target[target > 0] / 10).pvalue > LEVEL
 
 
-def test_eagle3s_drawn_drafts_keep_the_distribution(target, eagle3, lessons, monkeypatch):
-    judged, lesson = [], lessons[0]
+def test_eagle3s_drawn_drafts_keep_the_distribution(target, eagle3, samples, monkeypatch):
+    judged, sample = [], samples[0]
     monkeypatch.setattr(verify, "judge", lambda *a: judged.append(1) or rejection.judge(*a))
-    likely = list(dict.fromkeys(lesson.text[lesson.prompt_length :]))[:3]
-    experiment = Experiment(target, lesson.text[: lesson.prompt_length], likely, 3, 2.0)
+    likely = list(dict.fromkeys(sample.text[sample.prompt_length :]))[:3]
+    experiment = Experiment(target, sample.text[: sample.prompt_length], likely, 3, 2.0)
     engine = Engine(target, EngineConfig(budget=4, rule="rejection"))
     tiny.finish(engine, [1, 2], tiny.greedy(9, temperature=1, seed=1), eagle3)
     assert not judged

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from draftloop.check.guessers import Knowing, Useless
-from draftloop.drafters.lookup import Lookup
+from draftloop.check.drafters import Knowing, Useless
+from draftloop.drafters.training_free.lookup import Lookup
 from draftloop.drafters.tree import Proposal, Tree
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine

@@ -7,7 +7,7 @@ from draftloop.engine import capacity
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
-from draftloop.engine.prefixes import SharedPages
+from draftloop.engine.prefix_cache import SharedPages
 from draftloop.engine.request import Request
 from draftloop.engine.scheduler import Scheduler
 from draftloop.errors import RequestError, UserError

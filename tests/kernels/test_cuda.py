@@ -8,16 +8,16 @@ import sys
 import pytest
 import torch
 
-from draftloop.check.guessers import Knowing
+from draftloop.check.drafters import Knowing
 from draftloop.check.random_models import LLAMA_8B, RandomSource, largest_that_fits, parameters
-from draftloop.drafters.eagle3 import Eagle3
+from draftloop.drafters.trained.eagle3 import Eagle3
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.kernels import choose
 from draftloop.kernels.reference import Kernels, Sizes
 from draftloop.kernels.rows import Rows, Segment
 from draftloop.models import graphs
-from draftloop.models.pages import new_cache
+from draftloop.models.cache.pages import new_cache
 from draftloop.models.target import Target
 from draftloop.registry.checkpoint import load_drafter
 from tests import tiny

@@ -4,15 +4,15 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from draftloop.check.guessers import Knowing
+from draftloop.check.drafters import Knowing
 from draftloop.config import TrainingConfig
 from draftloop.data.recorder import answer
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.errors import UserError
 from draftloop.kernels.rows import Segment
-from draftloop.models.foreign import ForeignRunner
-from draftloop.models.pages import new_cache
+from draftloop.models.cache.pages import new_cache
+from draftloop.models.fallback import FallbackRunner
 from draftloop.registry.checkpoint import load_drafter, save_drafter
 from draftloop.train.trainer import Trainer
 from tests import tiny
@@ -43,7 +43,7 @@ NATIVE = {
     },
     "qwen3": {"kind": "qwen3"},
 }
-FOREIGN = {
+FALLBACK_KINDS = {
     "gpt2": {"kind": "gpt2", "intermediate_size": ..., **UNGROUPED},
     "gpt_neox": {"kind": "gpt_neox", **UNGROUPED},
     "gemma2": {"kind": "gemma2", "sliding_window": 6, "final_logit_softcapping": 5.0},
@@ -51,7 +51,7 @@ FOREIGN = {
     "mixtral": {"kind": "mixtral", "num_local_experts": 3},
     "llama with gelu": {"hidden_act": "gelu"},
 }
-MODELS = NATIVE | FOREIGN
+MODELS = NATIVE | FALLBACK_KINDS
 
 
 def write(folder, name):
@@ -97,20 +97,20 @@ def test_boundaries_are_the_hidden_states_of_transformers(tmp_path, name):
 def test_a_drafter_can_be_trained_for_it(tmp_path, name):
     target = tiny.load(write(tmp_path / "model", name))
     prompts = [tiny.encode(target, text) for text in tiny.sentences(24)]
-    lessons = dict(answer(Engine(target, EngineConfig()), prompts, tiny.greedy(24), (0, 1)))
+    samples = dict(answer(Engine(target, EngineConfig()), prompts, tiny.greedy(24), (0, 1)))
     config = TrainingConfig(epochs=6, learning_rate=2e-2, options={"taps": [0, 1]})
-    trainer = Trainer(target, list(lessons.values()), config)
+    trainer = Trainer(target, list(samples.values()), config)
     list(trainer.run())
     save_drafter(trainer.drafter, tmp_path / "drafter")
     drafter = load_drafter(tmp_path / "drafter", target)
     drafter.pack(target.kernels)
     [request] = tiny.run(target, prompts[:1], tiny.greedy(24), drafter, budget=5)
-    assert request.text == lessons[0].text
+    assert request.text == samples[0].text
     assert request.steps < 18
 
 
 def test_a_model_that_ignores_the_trees_mask_is_refused_at_load(tmp_path, monkeypatch):
-    monkeypatch.setattr(ForeignRunner, "_masks", lambda *_: None)
+    monkeypatch.setattr(FallbackRunner, "_masks", lambda *_: None)
     with pytest.raises(UserError, match="cannot run this 'gpt2' model: its results change"):
         tiny.load(write(tmp_path, "gpt2")).load()
 

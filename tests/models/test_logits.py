@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from draftloop.data.recorder import answer
-from draftloop.drafters.eagle3 import Eagle3
+from draftloop.drafters.trained.eagle3 import Eagle3
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.errors import UserError
@@ -32,21 +32,21 @@ def test_the_teacher_has_the_distribution_that_transformers_gives(tmp_path, kind
         tiny.write_target(tmp_path, kind=kind, num_hidden_layers=2, **MODELS[kind]), tuned=False
     )
     engine = Engine(target, EngineConfig(kv_gib=0.001))
-    [(_, lesson)] = answer(engine, [[*range(10, 20)]], tiny.greedy(6), (0, 1))
+    [(_, sample)] = answer(engine, [[*range(10, 20)]], tiny.greedy(6), (0, 1))
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
-    whole = theirs(torch.tensor([lesson.text[:-1]]), output_hidden_states=True)
+    whole = theirs(torch.tensor([sample.text[:-1]]), output_hidden_states=True)
     torch.testing.assert_close(target.logits(whole.hidden_states[-1][0]), whole.logits[0])
 
     config = Eagle3.Config(vocab_size=64, taps=(0, 1), teacher_temperature=1.0)
-    drafter = Eagle3.untrained(target, config, [lesson])
-    columns = drafter.answer_columns(lesson)
-    expected = columns.restrict(whole.logits[0, lesson.prompt_length :, columns.tokens])
-    hidden = whole.hidden_states[-1][0, lesson.prompt_length :]
-    torch.testing.assert_close(lesson.hidden[1:], hidden.bfloat16(), atol=1e-4, rtol=1e-2)
+    drafter = Eagle3.untrained(target, config, [sample])
+    columns = drafter.answer_columns(sample)
+    expected = columns.restrict(whole.logits[0, sample.prompt_length :, columns.tokens])
+    hidden = whole.hidden_states[-1][0, sample.prompt_length :]
+    torch.testing.assert_close(sample.hidden[1:], hidden.bfloat16(), atol=1e-4, rtol=1e-2)
     torch.testing.assert_close(drafter._teacher(hidden, columns), expected.log_softmax(1))
 
     [again] = engine.run([engine.request([*range(10, 20)], tiny.greedy(6), None)])
-    assert again.text == lesson.text
+    assert again.text == sample.text
 
 
 def test_a_model_whose_logits_need_more_than_its_hidden_states_is_no_teacher(tmp_path):
@@ -55,6 +55,6 @@ def test_a_model_whose_logits_need_more_than_its_hidden_states_is_no_teacher(tmp
     def add_tokens(model, inputs, output):
         output.logits += sum(x[..., None] for x in inputs)
 
-    target.foreign.register_forward_hook(add_tokens)
+    target.fallback.register_forward_hook(add_tokens)
     with pytest.raises(UserError, match="no drafter can be trained for this 'granite' model"):
         target.logits(torch.zeros(1, target.shape.hidden))

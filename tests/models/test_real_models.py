@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from draftloop.drafters.lookup import Lookup
+from draftloop.drafters.training_free.lookup import Lookup
 from tests import tiny
 
 TEXTS = ["Write a Python function that reverses a list.", "What is 12 times 12? Explain. 你好"]

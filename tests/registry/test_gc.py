@@ -9,10 +9,10 @@ import pytest
 from click.testing import CliRunner
 
 from draftloop.errors import UserError
-from draftloop.loop import by_hand, steward
 from draftloop.registry.resolve import open_target, resolve_drafter, usable_version
 from draftloop.registry.runs import open_run
 from draftloop.registry.versions import Route
+from draftloop.rollout import controller, manual
 from tests.stores import register
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -78,17 +78,17 @@ def test_versions_of_both_formats_outlive_gc_and_pruning_frees_their_files(
     registry.collect(what)
 
     assert resolve_drafter("champion", target, route).version == 2
-    assert by_hand.rollback(registry.config).version == 1
+    assert manual.rollback(registry.config).version == 1
     assert [route.run_file(v, "sources.json") for v in (1, 2)] == ["its traces", None]
     route.promote(register(route, checkpoint))
     route.delete(1)
-    assert (steward.prune(route, keep=1), registry.checkpoints) == ([2], 1)
+    assert (controller.prune(route, keep=1), registry.checkpoints) == ([2], 1)
     assert resolve_drafter("champion", target, route).version == 3
 
 
 def test_an_old_version_is_protected_by_the_loop_and_pruned_with_its_copy(registry, checkpoint):
     registry.register_in_run(checkpoint)
-    steward.advance(registry.route, [], None, registry.config.learn)
+    controller.advance(registry.route, [], None, registry.config.learn)
     assert registry.checkpoints == 2
     registry.route.delete(1)
     assert registry.checkpoints == 0

@@ -11,11 +11,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from draftloop.config import TrainingConfig
-from draftloop.drafters.dflash import DFlash
-from draftloop.drafters.eagle3 import Eagle3
 from draftloop.drafters.kinds import kind_named
-from draftloop.drafters.lm import LanguageModel
-from draftloop.drafters.medusa import Medusa
+from draftloop.drafters.trained.dflash import DFlash
+from draftloop.drafters.trained.eagle3 import Eagle3
+from draftloop.drafters.trained.lm import LanguageModel
+from draftloop.drafters.trained.medusa import Medusa
 from draftloop.errors import UserError
 from draftloop.registry.checkpoint import load_drafter, save_drafter
 from draftloop.registry.portable import export_drafter, import_drafter
@@ -35,8 +35,8 @@ YARN = {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_e
 
 
 @pytest.fixture
-def lesson(lessons):
-    return lessons[0]
+def sample(samples):
+    return samples[0]
 
 
 @pytest.fixture
@@ -92,21 +92,21 @@ def assert_drafts_losslessly(drafter, prompt):
     ],
 )
 def test_a_setting_holds_in_drafting_training_storage_and_export(
-    imported, target, lesson, kind, fields, tensors, tmp_path
+    imported, target, sample, kind, fields, tensors, tmp_path
 ):
     drafter = imported(kind, fields, tensors)
-    ours, plain = logits(drafter, lesson), logits(imported(kind), lesson)
+    ours, plain = logits(drafter, sample), logits(imported(kind), sample)
     assert ours[1].shape != plain[1].shape or (ours[1] - plain[1]).abs().max() > 0.02
-    assert_drafts_as_it_trains(drafter, lesson)
+    assert_drafts_as_it_trains(drafter, sample)
 
     save_drafter(drafter, tmp_path / "stored", exact=True)
     stored = load_drafter(tmp_path / "stored", target)
-    assert_same(ours, logits(stored.continued(replace(stored.config, vocab_size=1), []), lesson))
+    assert_same(ours, logits(stored.continued(replace(stored.config, vocab_size=1), []), sample))
     export_drafter(stored, tmp_path / "again", "vllm")
     back, notes = import_drafter(str(tmp_path / "again"), target)
-    assert_same(ours, logits(back, lesson))
+    assert_same(ours, logits(back, sample))
     assert not any("unknown" in note for note in notes)
-    assert_drafts_losslessly(stored, lesson.text)
+    assert_drafts_losslessly(stored, sample.text)
 
 
 @pytest.mark.parametrize(
@@ -130,14 +130,14 @@ def test_dflash_has_the_windows_and_causal_layers_that_vllm_gives_it(
 
 
 @pytest.mark.parametrize(("kind", "oldest"), [("dflash", [-4, -3, -2]), ("eagle3", [-6, -5, -4])])
-def test_a_window_ends_at_each_draft_as_in_the_engines(imported, lesson, kind, oldest):
+def test_a_window_ends_at_each_draft_as_in_the_engines(imported, sample, kind, oldest):
     """`oldest` is the first hidden state that each depth sees, counted from the newest token."""
     drafter, row = imported(kind, WINDOW), 20
-    before, seen = logits(drafter, lesson), [[], [], []]
+    before, seen = logits(drafter, sample), [[], [], []]
     for offset in range(-8, 0):
-        taps = lesson.taps.clone()
-        taps[lesson.prompt_length + row + offset] *= -1
-        for depth, after in enumerate(logits(drafter, replace(lesson, taps=taps))):
+        taps = sample.taps.clone()
+        taps[sample.prompt_length + row + offset] *= -1
+        for depth, after in enumerate(logits(drafter, replace(sample, taps=taps))):
             if not torch.equal(after[row], before[depth][row]):
                 seen[depth].append(offset)
     # EAGLE's deeper rows also inherit what the root saw, through its output.
@@ -155,8 +155,8 @@ def test_a_window_ends_at_each_draft_as_in_the_engines(imported, lesson, kind, o
         {TAPS: None, "eagle_config": {"layer_ids": [2, 3, 4], "use_aux_hidden_state": True}},
     ],
 )
-def test_an_eagle3_is_known_by_its_tensors(imported, lesson, fields):
-    assert_same(logits(imported("eagle3", fields), lesson), logits(imported("eagle3"), lesson))
+def test_an_eagle3_is_known_by_its_tensors(imported, sample, fields):
+    assert_same(logits(imported("eagle3", fields), sample), logits(imported("eagle3"), sample))
 
 
 def test_a_dflash_is_known_by_its_tensors_and_takes_its_authors_defaults(imported):
@@ -167,9 +167,9 @@ def test_a_dflash_is_known_by_its_tensors_and_takes_its_authors_defaults(importe
 
 
 @pytest.mark.parametrize(("kind", "fields"), [("dflash", {}), ("eagle3", {"norm_output": True})])
-def test_logit_scale_scales_the_logits_at_every_depth(imported, lesson, kind, fields):
-    plain = logits(imported(kind, fields), lesson)
-    assert_same(logits(imported(kind, fields | {"logit_scale": 3}), lesson), [3 * x for x in plain])
+def test_logit_scale_scales_the_logits_at_every_depth(imported, sample, kind, fields):
+    plain = logits(imported(kind, fields), sample)
+    assert_same(logits(imported(kind, fields | {"logit_scale": 3}), sample), [3 * x for x in plain])
 
 
 @pytest.mark.parametrize(
@@ -208,20 +208,20 @@ def test_an_unknown_setting_outside_the_methods_own_section_is_reported(target, 
     assert import_drafter(folder, target)[1][-1].endswith("were not used: num_experts.")
 
 
-def test_a_shard_of_an_earlier_save_is_passed_over(imported, target, lesson, tmp_path):
+def test_a_shard_of_an_earlier_save_is_passed_over(imported, target, sample, tmp_path):
     folder = theirs.write(tmp_path / "d", "eagle3")
     save_file({"norm.weight": torch.zeros(32)}, f"{folder}/model-00002-of-00002.safetensors")
     assert_same(
-        logits(import_drafter(folder, target)[0], lesson), logits(imported("eagle3"), lesson)
+        logits(import_drafter(folder, target)[0], sample), logits(imported("eagle3"), sample)
     )
 
 
 def test_an_own_embedding_outlives_training_and_is_exported_as_it_came(
-    imported, target, lessons, tmp_path
+    imported, target, samples, tmp_path
 ):
     table = target.embedding.half() + 0.01
     start = imported("eagle3", {}, {"embed_tokens.weight": table})
-    trainer = Trainer(target, lessons[:2], TrainingConfig(steps=1), start)
+    trainer = Trainer(target, samples[:2], TrainingConfig(steps=1), start)
     list(trainer.run())
     assert torch.equal(trainer.drafter.embed([7]), table[[7]].float())
     for name in ("vllm", "speculators"):
@@ -257,10 +257,10 @@ def small_model(folder, added=(), **settings):
 
 
 @torch.no_grad()
-def assert_transformers_agrees(folder, drafter, lesson):
+def assert_transformers_agrees(folder, drafter, sample):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    wanted = model(torch.tensor([lesson.text[:-1]])).logits[0, lesson.prompt_length :]
-    assert_same(logits(drafter, lesson), [wanted[:, drafter.vocabulary]])
+    wanted = model(torch.tensor([sample.text[:-1]])).logits[0, sample.prompt_length :]
+    assert_same(logits(drafter, sample), [wanted[:, drafter.vocabulary]])
 
 
 @pytest.mark.parametrize(
@@ -272,15 +272,15 @@ def assert_transformers_agrees(folder, drafter, lesson):
     ],
 )
 def test_a_language_model_gives_transformers_logits_past_its_window_and_when_exported(
-    target, lesson, settings, tmp_path
+    target, sample, settings, tmp_path
 ):
     drafter, _ = import_drafter(folder := small_model(tmp_path / "lm", **settings), target)
-    assert_transformers_agrees(folder, drafter, lesson)
-    assert_drafts_as_it_trains(drafter, lesson)
+    assert_transformers_agrees(folder, drafter, sample)
+    assert_drafts_as_it_trains(drafter, sample)
     shutil.rmtree(folder)
     export_drafter(drafter, tmp_path / "again", "vllm")
-    assert_transformers_agrees(tmp_path / "again", drafter, lesson)
-    assert_drafts_losslessly(drafter, lesson.text)
+    assert_transformers_agrees(tmp_path / "again", drafter, sample)
+    assert_drafts_losslessly(drafter, sample.text)
 
 
 def test_a_model_cut_from_the_target_keeps_the_windows_of_its_layers(tmp_path):
@@ -343,8 +343,8 @@ def test_an_eagle3_whose_heads_no_llama_config_can_state_is_refused(tmp_path):
         export_drafter(Eagle3(target), tmp_path / "out", "vllm")
 
 
-def test_medusa_has_every_row_for_vllm_and_still_its_own_best_token(target, lessons, tmp_path):
-    drafter = Medusa.untrained(target, Medusa.Config(vocab_size=20), lessons)
+def test_medusa_has_every_row_for_vllm_and_still_its_own_best_token(target, samples, tmp_path):
+    drafter = Medusa.untrained(target, Medusa.Config(vocab_size=20), samples)
     assert "0.32 is the last" in export_drafter(drafter, tmp_path / "out", "vllm").notes[0]
     rows, x = (
         load_file(tmp_path / "out/model.safetensors")["lm_heads.0.weight"],
@@ -361,14 +361,14 @@ def test_medusa_has_every_row_for_vllm_and_still_its_own_best_token(target, less
     "folder", sorted(FIXTURES.glob("imports-*/*/")), ids=lambda x: x.parent.name + x.name
 )
 def test_a_stored_import_gives_the_logits_that_it_gave_and_drafts_past_its_window(
-    target, lesson, folder
+    target, sample, folder
 ):
     drafter = load_drafter(folder, target)
     text, taps = list(range(40, 46)), torch.arange(480.0).sin().view(5, 3, 32).bfloat16()
-    short = replace(lesson, text=text, prompt_length=2, taps=taps, hidden=lesson.hidden[:4])
+    short = replace(sample, text=text, prompt_length=2, taps=taps, hidden=sample.hidden[:4])
     wanted = json.loads((folder.parent / "logits.json").read_text())[folder.name]
     assert logits(drafter, short)[0][-1, :8].tolist() == pytest.approx(wanted, abs=1e-3)
-    assert_drafts_losslessly(drafter, lesson.text)
+    assert_drafts_losslessly(drafter, sample.text)
 
 
 def test_a_checkpoint_keeps_the_older_format_unless_it_needs_the_newer(imported, target, tmp_path):

@@ -9,10 +9,10 @@ from dataclasses import replace
 import pytest
 
 from draftloop.errors import UserError
-from draftloop.loop import by_hand
-from draftloop.loop import distill as pipeline
+from draftloop.pipelines import distill as pipeline
 from draftloop.registry import outage, runs, store
 from draftloop.registry.resolve import open_target
+from draftloop.rollout import manual
 from tests import tiny
 from tests.processes import wait_until
 from tests.stores import register
@@ -21,7 +21,7 @@ STEPS = 20
 
 
 class Distillation:
-    def __init__(self, config, lessons, checkpoint, folder, patch):
+    def __init__(self, config, samples, checkpoint, folder, patch):
         prompts = str(tiny.write_prompts(folder / "prompts.jsonl", 16))
         self.config = replace(
             config,
@@ -31,7 +31,7 @@ class Distillation:
         self.route, self.trained = open_target(config)[1], []
         self.before_step = lambda step: None
 
-        def train(config, lessons, folder, needs, on_step):
+        def train(config, samples, folder, needs, on_step):
             self.trained.append((config, folder))
             for step in range(1, STEPS + 1):
                 self.before_step(step)
@@ -42,7 +42,7 @@ class Distillation:
         patch.setattr(pipeline, "_needs", lambda *_: [[None], [None]])
         patch.setattr(pipeline, "_generate", lambda *_: None)
         patch.setattr(pipeline, "await_room", lambda *_: None)
-        patch.setattr(pipeline, "_lessons", lambda *_: nullcontext([lessons[:2]] * 3))
+        patch.setattr(pipeline, "_samples", lambda *_: nullcontext([samples[:2]] * 3))
         patch.setattr(pipeline, "total_steps", lambda *_: STEPS)
         patch.setattr(pipeline, "train", train)
 
@@ -67,10 +67,10 @@ class Distillation:
 
 
 @pytest.fixture
-def distill(served, lessons, checkpoint, tmp_path, monkeypatch):
+def distill(served, samples, checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(store, "_SIGNAL_DELAY", 0.05)
     monkeypatch.setattr(runs, "_GRACE", 0.05)
-    return Distillation(served, lessons, checkpoint, tmp_path, monkeypatch)
+    return Distillation(served, samples, checkpoint, tmp_path, monkeypatch)
 
 
 @contextmanager
@@ -199,7 +199,7 @@ def test_ctrl_c_ends_a_promotion_while_mlflow_hangs(distill, mlflow_server, chec
     register(distill.route, checkpoint)
     mlflow_server.fault = lambda path: "hang" if call in path else None
     with ctrl_c_while_hanging(mlflow_server):
-        by_hand.promote(distill.config, 1, pin=False)
+        manual.promote(distill.config, 1, pin=False)
 
 
 @pytest.mark.parametrize("fault", ["cut", "hang"])

@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
 
-from draftloop.drafters.learned import rows_at
+from draftloop.drafters.trained.base import rows_at
 from draftloop.errors import UserError
-from draftloop.loop.adopt import adopt
+from draftloop.pipelines.import_drafter import adopt
 from draftloop.registry.portable import export_drafter, import_drafter
 from draftloop.registry.resolve import load_version, resolve_drafter
 from draftloop.train.trainer import Trainer
@@ -28,10 +28,10 @@ KEYS = {"eagle3": "eagle_aux_hidden_state_layer_ids", "dflash": "aux_hidden_stat
 @torch.no_grad()
 def our_logits(drafter, family):
     """By depth, over the draft vocabulary, and with no copying."""
-    lesson = family.lessons(drafter.taps)[0]
+    sample = family.samples(drafter.taps)[0]
     if drafter.kind == "medusa":
-        return drafter.outputs([lesson])
-    return [drafter.head(drafter.norm(x)) for x in drafter.outputs([lesson])]
+        return drafter.outputs([sample])
+    return [drafter.head(drafter.norm(x)) for x in drafter.outputs([sample])]
 
 
 def assert_same(ours, theirs):
@@ -57,13 +57,13 @@ def their_logits(speculators, folder, drafter, family):
     model.config.transformer_layer_config._attn_implementation = "eager"
     reloaded = type(model)(model.config).eval()  # flex attention would need a compiler
     reloaded.load_state_dict(model.state_dict())
-    lesson, seen = family.lessons(drafter.taps)[0], []
+    sample, seen = family.samples(drafter.taps)[0], []
     reloaded.lm_head.register_forward_hook(lambda _, inputs, logits: seen.append(logits[0]))
-    taps, text, first = lesson.taps.flatten(1).float()[None], lesson.text, lesson.prompt_length
+    taps, text, first = sample.taps.flatten(1).float()[None], sample.text, sample.prompt_length
     documents = torch.zeros(taps.shape[:2], dtype=torch.long)
     if drafter.kind == "eagle3":
         reloaded(taps, torch.tensor([text[1:]]), documents)
-        return [x[first - 1 :][: rows_at([lesson], depth)[0]] for depth, x in enumerate(seen)]
+        return [x[first - 1 :][: rows_at([sample], depth)[0]] for depth, x in enumerate(seen)]
     size, anchors = drafter.config.block_size, 20
     wanted = torch.zeros_like(documents)
     wanted[0, first : first + anchors] = 1
@@ -129,13 +129,13 @@ def test_we_load_what_speculators_wrote_and_give_its_logits(
     assert imported.notes == [
         f"Its taps are the boundaries {list(drafter.taps)}, from {KEYS[kind]}."
     ]
-    assert_drafts_as_it_trains(drafter, family.lessons(drafter.taps)[0])
+    assert_drafts_as_it_trains(drafter, family.samples(drafter.taps)[0])
 
     export_drafter(drafter, tmp_path / "again", "speculators")
     assert_speculators_agrees(speculators, tmp_path / "again", drafter, family)
-    lessons = family.lessons(drafter.taps)
+    samples = family.samples(drafter.taps)
     trainer = Trainer(
-        family.target, lessons[:4], family.recipe(kind, steps=12, learning_rate=0.6), drafter
+        family.target, samples[:4], family.recipe(kind, steps=12, learning_rate=0.6), drafter
     )
     losses = [metrics["loss"] for metrics in trainer.run()]
     assert losses[-1] < 0.8 * losses[0]
@@ -172,11 +172,11 @@ def test_an_export_comes_back_with_the_same_logits(family, name, format_name, tm
 @pytest.mark.parametrize("name", ["lm", "lm:existing"])
 def test_transformers_runs_an_exported_draft_model(family, name, tmp_path):
     export_drafter(ours := family.load(name), tmp_path / "out", "vllm")
-    model, lesson = (
+    model, sample = (
         AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32),
-        family.lessons(())[0],
+        family.samples(())[0],
     )
-    logits = model(torch.tensor([lesson.text[:-1]])).logits[0, lesson.prompt_length :]
+    logits = model(torch.tensor([sample.text[:-1]])).logits[0, sample.prompt_length :]
     assert_same(our_logits(ours, family), [logits[:, ours.vocabulary]])
 
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from draftloop.drafters.base import Origin, Verified
-from draftloop.drafters.learned import rows_at
+from draftloop.drafters.trained.base import rows_at
 from draftloop.drafters.tree import Budget
 from draftloop.registry.checkpoint import storable
 
@@ -79,15 +79,15 @@ def save(folder, config, tensors):
 
 
 @torch.no_grad()
-def logits(drafter, lesson):
+def logits(drafter, sample):
     """By depth, as training computes them."""
-    outputs = enumerate(drafter.outputs([lesson]))
-    columns = drafter.answer_columns(lesson)
-    return [drafter.score(x, [(columns, *rows_at([lesson], depth))])[0] for depth, x in outputs]
+    outputs = enumerate(drafter.outputs([sample]))
+    columns = drafter.answer_columns(sample)
+    return [drafter.score(x, [(columns, *rows_at([sample], depth))])[0] for depth, x in outputs]
 
 
 @torch.no_grad()
-def assert_drafts_as_it_trains(original, lesson):
+def assert_drafts_as_it_trains(original, sample):
     """Along a drafted path, after a text that is read at once and then one that grows."""
     config = replace(original.config, min_gain=0)
     trained, drafter = (type(original)(original.target, config) for _ in range(2))
@@ -96,20 +96,20 @@ def assert_drafts_as_it_trains(original, lesson):
     drafter.pack(trained.target.kernels)
     states, seen = [drafter.new_state(Origin()) for _ in range(2)], [0, 0]
     for step in range(2):
-        lengths = [lesson.prompt_length + 20 + 3 * step + 5 * n for n in range(2)]
+        lengths = [sample.prompt_length + 20 + 3 * step + 5 * n for n in range(2)]
         news = zip(seen, lengths, strict=True)
         drafter.observe(
-            states, [Verified(lesson.text[:n], lesson.taps[m : n - 1]) for m, n in news]
+            states, [Verified(sample.text[:n], sample.taps[m : n - 1]) for m, n in news]
         )
         seen = [length - 1 for length in lengths]
         tree, length = drafter.propose(states, [Budget(4, branches=1)] * 2)[1], lengths[1]
         path = tree.path(2)
-        text = lesson.text[:length] + [tree.tokens[node] for node in path]
+        text = sample.text[:length] + [tree.tokens[node] for node in path]
         ahead = replace(
-            lesson,
+            sample,
             text=text,
-            taps=lesson.taps[: len(text) - 1],
-            hidden=lesson.hidden[: len(text) - lesson.prompt_length],
+            taps=sample.taps[: len(text) - 1],
+            hidden=sample.hidden[: len(text) - sample.prompt_length],
         )
         scores, chance = logits(trained, ahead), 1.0
         for depth, node in enumerate(path):

@@ -7,9 +7,9 @@ import openai
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from draftloop.network import free_port
 from draftloop.serve.api import build_api
 from draftloop.serve.endpoint import Endpoint
+from draftloop.serve.ports import free_port
 from tests.processes import client, wait_until
 
 
@@ -19,7 +19,7 @@ def running(config):
 
     class Alone:
         async def drafters(self, route):
-            return [endpoint.follower.status(route)]
+            return [endpoint.watcher.status(route)]
 
         async def metrics(self):
             return endpoint.metrics.snapshot()

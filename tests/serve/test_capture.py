@@ -11,14 +11,14 @@ import torch
 
 from draftloop.config import ApiKey, CaptureConfig
 from draftloop.data import traffic
-from draftloop.data.lessons import Lessons
 from draftloop.data.recorder import reread
+from draftloop.data.samples import Samples
 from draftloop.data.traces import Trace, read_traces
 from draftloop.data.traffic import Selection, Traffic, user_key
 from draftloop.drafters.base import Origin
 from draftloop.drafters.kinds import kind_named
 from draftloop.engine.engine import Engine
-from draftloop.loop.retention import sweep
+from draftloop.pipelines.retention import sweep
 from draftloop.serve import capture
 from draftloop.serve.capture import Capture, Ticket
 from draftloop.serve.eraser import Eraser
@@ -55,7 +55,7 @@ def test_nothing_is_stored_unless_capture_is_on_and_the_request_allows_it(config
     assert not list(config.home.glob("traffic/*/*"))
 
 
-def test_a_trace_holds_the_request_and_its_lesson_needs_no_second_pass(config, target):
+def test_a_trace_holds_the_request_and_its_sample_needs_no_second_pass(config, target):
     with capturing(config, flush_seconds=1000) as server:  # closing writes it
         reply = ask(server, user="ann", n=3)
     [trace], [file] = stored(config), config.home.glob("traffic/*/*.safetensors")
@@ -64,7 +64,7 @@ def test_a_trace_holds_the_request_and_its_lesson_needs_no_second_pass(config, t
     )
     assert (trace.user, trace.arm, trace.route) == (user_key("ann"), "champion", "default")
     assert len(trace.accepted) == reply.speculation["steps"] / 3 < trace.passes
-    handed = Lessons([(file, 0)])[0]
+    handed = Samples([(file, 0)])[0]
     rebuilt = reread(Engine(target, config.engine), trace.text, trace.prompt_length, (2, 3, 4))
     assert torch.equal(handed.taps, rebuilt.taps) and torch.equal(handed.hidden, rebuilt.hidden)
 
@@ -250,11 +250,11 @@ def test_a_servers_longer_retention_binds_commands_with_default_settings(config,
         assert len(stored(config)) == left
 
 
-def test_old_traces_go_by_time_and_by_size(tmp_path, lessons):
+def test_old_traces_go_by_time_and_by_size(tmp_path, samples):
     store, now = Traffic(tmp_path, "model.default"), time.time()
     for days in (9, 3, 2, 1):
         trace = Trace([1, 2, 3], 1, "{}", "default", None, [0], now - days * 86400, str(days))
-        store.add("f", [trace], lessons[:1], (2, 3, 4))
+        store.add("f", [trace], samples[:1], (2, 3, 4))
     store.trim(CaptureConfig())
     assert [entry.id for entry in store.entries("f")] == ["3", "2", "1"]
     store.trim(CaptureConfig(traces_gib=2.5 * store.entries("f")[0].file.stat().st_size / 2**30))

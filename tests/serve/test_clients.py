@@ -14,7 +14,7 @@ import yaml
 from transformers import AutoModelForCausalLM
 
 from draftloop.engine.options import Sampling
-from draftloop.network import free_port
+from draftloop.serve.ports import free_port
 from tests import tiny
 from tests.processes import DRAFTLOOP, ROOT, call, client, started
 

@@ -204,12 +204,12 @@ def test_a_request_ends_on_its_version_which_is_then_freed(config, route, checkp
     register(route, checkpoint)
     with running(config) as server:
         slowed(server.engine, monkeypatch)
-        old = weakref.ref(server.follower.champion())
+        old = weakref.ref(server.watcher.champion())
         long = {"max_tokens": 200, "extra_body": {"ignore_eos": True}}
         stream = chat(server, stream=True, stream_options={"include_usage": True}, **long)
         next(stream)
         route.promote(2)
-        server.follower.poll()
+        server.watcher.poll()
         assert server.engine.busy
         assert chat(server, max_tokens=2).speculation["version"] == 2
         assert list(stream)[-1].speculation["version"] == 1
@@ -222,7 +222,7 @@ def test_a_damaged_champion_is_refused_and_serving_goes_on(config, route, checkp
         expected = chat(server).choices
         for fault in DAMAGE:
             route.promote(register(route, damaged(checkpoint, tmp_path, fault)))
-            wait_until(lambda: server.follower.poll() or fault in (server.follower.error or ""))  # noqa: B023
+            wait_until(lambda: server.watcher.poll() or fault in (server.watcher.error or ""))  # noqa: B023
             response = chat(server)
             assert (response.choices, response.speculation["version"]) == (expected, 1)
     with running(config) as newcomer:
@@ -235,11 +235,11 @@ def test_a_version_that_could_not_be_fetched_is_tried_again(config, route, check
         version = register(route, checkpoint)
         away = (config.home / "artifacts").rename(config.home / "away")
         route.promote(version)
-        server.follower.poll()
-        assert "Cannot fetch" in server.follower.error
+        server.watcher.poll()
+        assert "Cannot fetch" in server.watcher.error
         away.rename(config.home / "artifacts")
-        server.follower.poll()
-        assert (server.follower.champion().version, server.follower.error) == (1, None)
+        server.watcher.poll()
+        assert (server.watcher.champion().version, server.watcher.error) == (1, None)
 
 
 def test_a_pinned_drafter_ignores_the_alias(config, route, checkpoint):

@@ -13,7 +13,7 @@ import torch
 from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM
 
-from draftloop.check.guessers import Knowing, Opinionated, Useless
+from draftloop.check.drafters import Knowing, Opinionated, Useless
 from draftloop.config import load_config
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.options import Sampling
@@ -49,7 +49,7 @@ def server(serving):
 def ask(server, drafter, prompt=PROMPT, stream=False, **options):
     """With no drafter, plain."""
     if drafter is not None:
-        server.follower.base = drafter
+        server.watcher.base = drafter
     body = {"temperature": 0, "max_tokens": 40, "logprobs": 1, "speculation": bool(drafter)}
     create = server.client.completions.create
     return create(model=server.name, prompt=prompt, stream=stream, extra_body=body | options)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from draftloop.network import free_port
+from draftloop.serve.ports import free_port
 from tests import tiny
 from tests.processes import DRAFTLOOP, call, client, draftloop, started
 from tests.stores import damaged, register

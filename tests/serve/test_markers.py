@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from draftloop.network import free_port
+from draftloop.serve.ports import free_port
 from tests.processes import DRAFTLOOP, call, draftloop, started, wait_until
 
 pytestmark = pytest.mark.ray

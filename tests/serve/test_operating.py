@@ -162,7 +162,7 @@ def test_18_acceptance_follows_each_swap_and_the_metrics_say_so(config, route, c
         answers = []
         for version in 1, 2, 3:
             route.promote(version)
-            server.follower.poll()
+            server.watcher.poll()
             answers.append(complete(server, extra_body={"ignore_eos": True}))
         samples = metrics(server.port)
     assert len({answer.choices[0].text for answer in answers}) == 1
@@ -193,10 +193,10 @@ def test_19_fifty_swaps_under_streams_refuse_bad_versions_and_free_old_ones(
             for swap, version in zip(range(50), cycle(versions[2:]), strict=False):
                 for promoted in (swap % 2 + 1, version)[: 1 + (swap % 5 == 0)]:
                     route.promote(promoted)
-                    server.follower.poll()
-                    assert server.follower.champion().version == swap % 2 + 1
-                    assert bool(server.follower.error) == (promoted > 2)
-                alive.add(server.follower.champion())
+                    server.watcher.poll()
+                    assert server.watcher.champion().version == swap % 2 + 1
+                    assert bool(server.watcher.error) == (promoted > 2)
+                alive.add(server.watcher.champion())
         finally:
             done.set()
         assert [client.result() for client in clients] == [None, None]
@@ -208,9 +208,9 @@ def test_20_requests_are_answered_while_a_version_is_loading(
     config, route, checkpoint, monkeypatch
 ):
     with served(config, poll_seconds=0.05) as server:
-        loading, go_on, load = threading.Event(), threading.Event(), server.follower._load
+        loading, go_on, load = threading.Event(), threading.Event(), server.watcher._load
         monkeypatch.setattr(
-            server.follower, "_load", lambda *a: (loading.set(), go_on.wait(), load(*a))[2]
+            server.watcher, "_load", lambda *a: (loading.set(), go_on.wait(), load(*a))[2]
         )
         route.promote(register(route, checkpoint))
         assert loading.wait(30)
@@ -261,7 +261,7 @@ def test_a_hybrid_follows_the_champion_and_keeps_its_memory(config, route, usele
     with served(replace(config, drafter="champion+suffix:max_tokens=999")) as server:
         cold = complete(server).speculation
         route.promote(register(route, useless))
-        server.follower.poll()
+        server.watcher.poll()
         warm = complete(server).speculation
     assert (cold["drafter"], warm["drafter"], warm["version"]) == (
         "lookup+suffix",

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from transformers import AutoTokenizer
 
-from draftloop.network import free_port
+from draftloop.serve.ports import free_port
 from tests import tiny
 from tests.processes import DRAFTLOOP, call, open_to_others, started, wait_until
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from draftloop.network import free_port
+from draftloop.serve.ports import free_port
 from tests.processes import DRAFTLOOP, call, client, started
 from tests.serve.running import metrics, total
 from tests.stores import register

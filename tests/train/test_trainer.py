@@ -11,20 +11,20 @@ from draftloop.registry.checkpoint import load_drafter
 from draftloop.train.trainer import Trainer, drafter_kind
 
 
-def test_training_raises_acceptance_on_unseen_answers(target, lessons, checkpoint):
+def test_training_raises_acceptance_on_unseen_answers(target, samples, checkpoint):
     scores = []
-    untrained = Trainer(target, lessons[8:], TrainingConfig()).drafter
+    untrained = Trainer(target, samples[8:], TrainingConfig()).drafter
     for drafter in (untrained, load_drafter(checkpoint, target)):
         drafter.pack(target.kernels)
         scores.append(
-            tokens_per_step([replay(drafter, lesson, Budget(5)) for lesson in lessons[:8]])
+            tokens_per_step([replay(drafter, sample, Budget(5)) for sample in samples[:8]])
         )
     assert scores[1] > 1.3 * scores[0]
 
 
-def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(target, lessons, tmp_path):
+def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(target, samples, tmp_path):
     config = TrainingConfig(epochs=3, batch_size=3)
-    unbroken, stopped, resumed = (Trainer(target, lessons[:16], config) for _ in range(3))
+    unbroken, stopped, resumed = (Trainer(target, samples[:16], config) for _ in range(3))
     list(unbroken.run())
     list(islice(stopped.run(), 8))
     stopped.save(tmp_path / "state")
@@ -33,8 +33,8 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(target, lessons,
     torch.testing.assert_close(resumed.drafter.state_dict(), unbroken.drafter.state_dict())
 
 
-def test_divergence_stops_the_run_and_names_the_cure(target, lessons):
-    trainer = Trainer(target, lessons[:8], TrainingConfig())
+def test_divergence_stops_the_run_and_names_the_cure(target, samples):
+    trainer = Trainer(target, samples[:8], TrainingConfig())
     trainer.drafter.fc.weight.data.fill_(float("inf"))
     with pytest.raises(UserError, match="learning_rate"):
         list(trainer.run())

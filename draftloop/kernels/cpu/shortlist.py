@@ -1,4 +1,4 @@
-"""A copying drafter's likeliest tokens, in one call. `drafters/vocabulary.py` is its reference."""
+"""A copying drafter's likeliest tokens, in one call. `drafters/parts/vocabulary.py` is its reference."""
 
 from collections.abc import Sequence
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from draftloop.drafters.base import Drafter
-from draftloop.drafters.vocabulary import token_conflict
+from draftloop.drafters.parts.vocabulary import token_conflict
 from draftloop.errors import UserError
 from draftloop.models.hub import SETTINGS, download
 from draftloop.models.target import Target
@@ -20,7 +20,7 @@ from draftloop.models.weight_files import find_weight_files
 from draftloop.registry.checkpoint import MANIFEST, WEIGHTS, check_finite, storable
 from draftloop.registry.portable import dflash, eagle3, engines, lm, medusa
 from draftloop.registry.portable.layout import Format, Found, Tensors, Written, renamed
-from draftloop.scratch import scratch_folder
+from draftloop.storage.scratch import scratch_folder
 
 _LAYOUTS: dict[str, Any] = {"eagle3": eagle3, "dflash": dflash, "medusa": medusa, "lm": lm}
 _RELATIVES = "DSpark", "DSpine", "DFlash2", "PEagle"  # with similar tensors, and other arithmetic

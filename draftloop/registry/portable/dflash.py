@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from draftloop.drafters.dflash import DFlash
-from draftloop.drafters.learned import Learned
+from draftloop.drafters.trained.base import Learned
+from draftloop.drafters.trained.dflash import DFlash
 from draftloop.models.architecture import SLIDING
 from draftloop.models.blocks import Shape
 from draftloop.registry.portable.layers import read_layers

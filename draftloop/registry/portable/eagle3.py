@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Literal
 
-from draftloop.drafters.eagle3 import Eagle3
-from draftloop.drafters.learned import Learned
+from draftloop.drafters.trained.base import Learned
+from draftloop.drafters.trained.eagle3 import Eagle3
 from draftloop.registry.portable.layers import read_layers
 from draftloop.registry.portable.layout import (
     IMPORTED_PACE,

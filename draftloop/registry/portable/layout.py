@@ -9,8 +9,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from draftloop.drafters.copying import Copying
-from draftloop.drafters.learned import Learned
+from draftloop.drafters.parts.copying import Copying
+from draftloop.drafters.trained.base import Learned
 from draftloop.models.architecture import FULL, SLIDING
 from draftloop.models.blocks import Shape
 from draftloop.models.target import Target

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from draftloop.drafters.learned import Learned
-from draftloop.drafters.lm import LanguageModel
+from draftloop.drafters.trained.base import Learned
+from draftloop.drafters.trained.lm import LanguageModel
 from draftloop.errors import UserError
 from draftloop.models.llama import EMBEDDING, HEAD, tensor_sizes
 from draftloop.models.source import Source

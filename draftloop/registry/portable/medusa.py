@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 import torch
 
-from draftloop.drafters.learned import Learned
-from draftloop.drafters.medusa import Medusa
+from draftloop.drafters.trained.base import Learned
+from draftloop.drafters.trained.medusa import Medusa
 from draftloop.registry.portable.layout import IMPORTED_PACE, Format, Found, Written, renamed
 
 _RELEASES = "vLLM 0.32 is the last release that loads Medusa: 0.33 to 0.36 have no loader for it."

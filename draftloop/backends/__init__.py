@@ -1,0 +1,1 @@
+"""What a replica runs to generate text."""

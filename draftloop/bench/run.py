@@ -1,0 +1,110 @@
+"""Plain decoding beside each drafter, or servers beside each other, on the same prompts."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+
+from draftloop.bench.cases import read_cases
+from draftloop.bench.local import Local
+from draftloop.bench.remote import Remote, address
+from draftloop.bench.rows import Row, summarise
+from draftloop.bench.turns import Case, Contestant, batches, take_turns
+from draftloop.cluster.logs import log
+from draftloop.cluster.remote import delegate
+from draftloop.config import Config
+from draftloop.data.prompts import Prompt
+from draftloop.engine.capacity import context_length
+from draftloop.engine.engine import Engine
+from draftloop.errors import UserError
+from draftloop.pipelines.progress import progress
+from draftloop.registry.resolve import open_target, resolve_drafter
+from draftloop.registry.runs import open_run
+from draftloop.registry.store import Store
+from draftloop.registry.versions import Route
+from draftloop.storage.scratch import scratch_folder
+
+
+def bench(config: Config) -> list[Row]:
+    settings = config.bench
+    if settings.mlflow:
+        _ = Store(config).client  # so that one that is down is found before the measuring
+    if settings.urls:
+        if settings.api_key and len({address(url).netloc for url in settings.urls}) > 1:
+            raise UserError(
+                "--api-key: it would go to several servers. Measure them one at a time."
+            )
+        cases = read_cases(config, lambda prompt: [])
+        servers = {url: Remote.at(url, settings.model, settings.api_key) for url in settings.urls}
+        name, result = next(iter(servers.values())).model, _over_http(config, cases, servers)
+    else:
+        target = open_target(config)[0]
+        context = context_length(target, config.engine)
+
+        def first_turn(prompt: Prompt) -> list[int]:
+            alone = replace(prompt, follow_ups=[])
+            return alone.encode(target.source, settings.max_tokens, context)
+
+        cases = read_cases(config, first_turn)
+        name, result = target.source.name, delegate(config, "evaluate", _in_process, cases)
+    if settings.mlflow:
+        route = Route(Store(config), name, config.route)
+        for row in result:
+            _log(config, route, row)
+    return result
+
+
+def _in_process(config: Config, cases: list[Case]) -> list[Row]:
+    settings, (target, route) = config.bench, open_target(config)
+    drafters = {"plain": None} | {n: resolve_drafter(n, target, route) for n in settings.drafters}
+    engine = Engine(target, replace(config.engine, max_requests=max(settings.concurrencies)))
+    return _sweep(config, cases, lambda: {name: Local(engine, x) for name, x in drafters.items()})
+
+
+def _over_http(config: Config, cases: list[Case], servers: dict[str, Remote]) -> list[Row]:
+    first = next(iter(servers.values()))
+    contestants = ({"plain": first.plain()} if first.ours else {}) | servers
+    greeting = replace(cases[0].prompt, messages=[{"role": "user", "content": "Hello."}], tools=[])
+    for contestant in contestants.values():  # a server's first answer is often slow
+        contestant([Case(greeting, [], replace(cases[0].sampling, max_tokens=4))], 0)
+    return _sweep(config, cases, lambda: contestants)
+
+
+def _sweep(
+    config: Config, cases: list[Case], contestants: Callable[[], Mapping[str, Contestant]]
+) -> list[Row]:
+    settings, result, done = config.bench, [], 0
+    with progress(
+        "Measuring", len(cases) * settings.repeats * len(settings.concurrencies)
+    ) as update:
+
+        def on_done(count: int) -> None:
+            nonlocal done
+            update(done := done + count)
+
+        for concurrency in settings.concurrencies:
+            if any(len(batch) < concurrency for batch in batches(cases, concurrency)):
+                log.warning("Not every batch is of %d. Make --limit a multiple of it.", concurrency)
+            turns = take_turns(contestants(), cases, concurrency, settings.repeats, on_done)
+            result += summarise(turns)
+    return result
+
+
+def _log(config: Config, route: Route, row: Row) -> None:
+    """A run for each row, so that MLflow can set them side by side."""
+    keys = "prompts", "limit", "max_tokens", "temperature", "repeats", "by_category"
+    parameters = {f"bench.{key}": getattr(config.bench, key) for key in keys}
+    parameters |= {"contestant": row.name, "concurrency": row.concurrency}
+    figures = {k: v for k, v in asdict(row).items() if isinstance(v, int | float)}
+    for group in ("first_token_ms", "per_token_ms", "step_shares"):
+        figures |= {f"{group}.{key}": value for key, value in getattr(row, group).items()}
+    for category, own in row.categories.items():
+        figures[f"speedup.{re.sub(r'[^A-Za-z0-9_-]', '_', category)[:200]}"] = own.speedup
+    with (
+        scratch_folder() as scratch,
+        open_run(route, f"bench-{row.name}", parameters, scratch / "run_id") as run,
+    ):
+        run.log({key: float(value) for key, value in figures.items()})
+        for position, rate in enumerate(row.acceptance_by_position, 1):
+            run.log({"acceptance_by_position": rate}, position)
+        for repeat, own in enumerate(row.repeats, 1):
+            run.log({"speedup_by_repeat": own.speedup}, repeat)

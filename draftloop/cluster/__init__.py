@@ -1,0 +1,1 @@
+"""Starting or joining Ray, resources, placement and remote calls."""

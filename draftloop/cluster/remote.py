@@ -1,0 +1,69 @@
+"""Run work that needs one process, such as a retrain, on a node of the cluster that suits it."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from draftloop import storage
+from draftloop.cluster.gpus import require_gpu, worker_config
+from draftloop.cluster.logs import log
+from draftloop.config import Config
+from draftloop.errors import UserError
+from draftloop.registry.store import target_name
+
+T = TypeVar("T")
+_TRIES = 3
+
+
+def delegates(config: Config) -> bool:
+    """Jobs and RAY_ADDRESS name a cluster too, but only shared storage says it has other nodes."""
+    return bool(config.cluster.address or (os.environ.get("RAY_ADDRESS") and config.storage.uri))
+
+
+def delegate(config: Config, stage: str, function: Callable[..., T], *arguments: Any) -> T:
+    """`function(config, *arguments)`, here or there. It is run again if its node is lost."""
+    if not delegates(config):
+        if getattr(config.stages, stage).gpus:  # as in a pod of its own
+            require_gpu(config, stage)
+        return function(config, *arguments)
+    import ray
+
+    from draftloop.cluster import connection, placement
+    from draftloop.cluster.resources import needs_of
+
+    storage.check(config)
+    config = _with_absolute_folders(config)
+    with connection.connect(config, stage):
+        [need] = needs = needs_of(config, [stage], private=False)
+        placement.check_nodes(config)
+        placement.check_room(config, needs)
+        actors: Any = ray.remote(**need.each.options)(Delegate)
+        for _ in range(_TRIES):
+            actor = actors.remote()
+            try:
+                placement.await_actors(config, need, [actor])
+                return ray.get(actor.call.remote(function, config, stage, *arguments))
+            except ray.exceptions.RayActorError:
+                log.warning("The worker of stages.%s was lost.", stage)
+            except ray.exceptions.RayTaskError as error:
+                if isinstance(error.cause, UserError):
+                    raise error.cause from None
+                raise
+            finally:
+                ray.kill(actor)
+    raise UserError(f"The worker of {need} was lost {_TRIES} times. It may lack memory.")
+
+
+class Delegate:
+    """An actor, since Ray tells when one of those has been placed."""
+
+    def call(self, function: Callable[..., T], config: Config, stage: str, *arguments: Any) -> T:
+        return function(worker_config(config, stage), *arguments)
+
+
+def _with_absolute_folders(config: Config) -> Config:
+    """Workers run in other folders."""
+    bench = replace(config.bench, drafters=list(map(target_name, config.bench.drafters)))
+    target = config.target and target_name(config.target)
+    return replace(config, target=target, drafter=target_name(config.drafter), bench=bench)

@@ -1,0 +1,108 @@
+"""Samples on disk. They are a cache: any file can be deleted, and is rebuilt from its traces."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from draftloop.data.traces import Trace, read_traces, split_key
+from draftloop.drafters.base import Sample
+from draftloop.storage.home import replacing
+
+_FORMAT = {"draftloop.lessons": "1"}
+
+Place = tuple[Path, int]  # a file and a row
+
+
+def write_samples(path: Path, samples: Sequence[Sample]) -> None:
+    tensors = {}
+    for row, sample in enumerate(samples):
+        tensors[f"{row}.text"] = torch.tensor(sample.text, dtype=torch.int32)
+        tensors[f"{row}.taps"], tensors[f"{row}.hidden"] = sample.taps, sample.hidden
+    with replacing(path) as scratch:
+        save_file(tensors, scratch, _FORMAT)
+
+
+def holds_samples(path: Path) -> bool:
+    """False for a file that is missing, cut short, or in another format."""
+    try:
+        with safe_open(path, "pt") as file:
+            return file.metadata() == _FORMAT
+    except (OSError, SafetensorError):
+        return False
+
+
+class Samples:
+    """Random access to samples, with one in memory at a time."""
+
+    def __init__(self, places: list[Place]) -> None:
+        self._places = places
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (self[index] for index in range(len(self)))
+
+    def part(self, rows: slice) -> "Samples":
+        return Samples(self._places[rows])
+
+    def __getitem__(self, index: int) -> Sample:
+        path, row = self._places[index]
+        with safe_open(path, "pt") as file:
+            text, taps, hidden = (file.get_tensor(f"{row}.{k}") for k in ("text", "taps", "hidden"))
+            return Sample(text.tolist(), len(text) - len(hidden), taps.clone(), hidden.clone())
+
+
+class Texts:
+    """The traces behind samples that are not stored."""
+
+    def __init__(self, places: list[Place]) -> None:
+        self.places = places
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __iter__(self) -> Iterator[Trace]:
+        return map(trace_at, self.places)
+
+    def stored(self, samples_of: Mapping[Path, Path]) -> Samples:
+        return Samples([(samples_of[file], row) for file, row in self.places])
+
+
+_recent_traces = lru_cache(maxsize=16)(read_traces)
+
+
+def trace_at(place: Place) -> Trace:
+    return _recent_traces(place[0])[place[1]]
+
+
+def split(files: Iterable[Path], held_out_key: float) -> tuple[Texts, Texts]:
+    """The traces for training, and those held out."""
+    training: list[Place] = []
+    held_out: list[Place] = []
+    _recent_traces.cache_clear()
+    for file in files:
+        for row, trace in enumerate(read_traces(file)):
+            if _leaves_something_to_draft(trace):
+                key = split_key(trace.text[: trace.prompt_length])
+                (held_out if key <= held_out_key else training).append((file, row))
+    return Texts(training), Texts(held_out)
+
+
+def _leaves_something_to_draft(trace: Trace) -> bool:
+    return len(trace.text) - trace.prompt_length > 1
+
+
+def trim_cache(folder: Path, budget_bytes: float) -> None:
+    """Delete the least recently written samples until the rest fit."""
+    files = sorted(folder.glob("*.safetensors"), key=lambda path: path.stat().st_mtime)
+    total = sum(path.stat().st_size for path in files)
+    for path in files:
+        if total <= budget_bytes:
+            return
+        total -= path.stat().st_size
+        path.unlink()

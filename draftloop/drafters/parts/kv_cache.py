@@ -1,0 +1,109 @@
+"""A drafter's own KV, and passes of its layers over it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftloop.drafters.trained.base import Search, State
+from draftloop.kernels.reference import Kernels
+from draftloop.kernels.rows import Rows, Segment
+from draftloop.models.blocks import Block, Shape
+from draftloop.models.cache.pages import GrowingCache
+
+_LONG = 16  # new rows per request
+
+
+class Memory(Block):
+    """A layer has `project`, which gives queries, keys and values, and `finish`."""
+
+    rotations: Tensor
+
+    def __init__(self, shape: Shape, layers: int, positions: int) -> None:
+        super().__init__()
+        self.cache = GrowingCache(shape, layers)
+        table = replace(shape, context=positions).rotations()
+        self.register_buffer("rotations", table, persistent=False)
+
+    def pack(self, kernels: Kernels) -> None:
+        super().pack(kernels)
+        self.rotations = self.rotations.to(kernels.device)
+
+    def text(self, state: State, rows: range) -> Segment:
+        self.cache.extend(state.pages, rows.stop, self.kernels)
+        return Segment(state.pages, rows)
+
+    def frontier(self, search: Search, end: int) -> Segment:
+        """Rows for the nodes that grow next, after `end` rows of text."""
+        tree, nodes, branches = search.growth.tree, search.growth.frontier, search.branches
+        for node in nodes:
+            branches[node] = [*branches[tree.parents[node]], end + len(branches) - 1]
+        return self.branches(search.state, end, [branches[node] for node in nodes])
+
+    def branches(self, state: State, end: int, branches: list[list[int]]) -> Segment:
+        self.cache.extend(state.pages, branches[-1][-1] + 1, self.kernels)
+        return Segment(state.pages, range(end, end), branches)
+
+    def release(self, state: State) -> None:
+        self.cache.pool.release(state.pages)
+
+    def attend(self, qkv: Tensor, layer: int, rows: Rows, window: int = 0) -> Tensor:
+        return self.kernels.attend(qkv, self.rotations, self.cache.tensor[layer], rows, window)
+
+    def attend_each(
+        self, qkv: Tensor, layer: int, rows: Rows, windows: Sequence[int], rotations: Tensor
+    ) -> Tensor:
+        """As `attend`, with a window for each row. The kernels take one window a call."""
+        cache = self.cache.tensor[layer]
+        if len(set(windows)) == 1:
+            return self.kernels.attend(qkv, rotations, cache, rows, windows[0])
+        mixed = self.kernels.attend(qkv, rotations, cache, rows, 1)  # stores every row's KV
+        for window in set(windows):
+            chosen = [row for row, own in enumerate(windows) if own == window]
+            apart = _apart(rows, chosen)
+            mixed[chosen] = self.kernels.attend(qkv[chosen], rotations, cache, apart, window)
+        return mixed
+
+    def run(
+        self, layers: Sequence[Any], x: Tensor, segments: list[Segment], first: int = 0
+    ) -> Tensor:
+        """`first` is the place of the first of `layers` in the cache."""
+        rows = Rows.of(segments, x.device) if layers else None
+        for at, layer in enumerate(layers, first):
+            assert rows is not None
+            x = layer(x, self.rotations, self.cache.tensor[at], rows)
+        return x
+
+    def read(
+        self, layers: Sequence[Any], x: Tensor, segments: list[Segment], first: int = 0
+    ) -> Tensor:
+        """As `run`, for text, of which only each segment's last output is wanted."""
+        last = [end - 1 for end in accumulate(segment.size for segment in segments)]
+        if len(x) <= self.kernels.cheap_rows:
+            return self.run(layers, x, segments, first)[last]
+        *lower, top = layers
+        x, at = self.run(lower, x, segments, first), first + len(lower)
+        qkv, rows = top.project(x), Rows.of(segments, x.device)
+        if len(x) <= _LONG * len(segments):
+            return top.finish(self.attend(qkv, at, rows, top.window)[last], x[last])
+        self.attend(qkv, at, rows, window=1)  # the other rows just have to store their KV
+        rows = Rows.of([Segment(s.pages, s.text[-1:]) for s in segments], x.device)
+        return top.finish(self.attend(qkv[last], at, rows, top.window), x[last])
+
+
+def _apart(rows: Rows, chosen: list[int]) -> Rows:
+    """The chosen rows, each as a sequence of its own."""
+    owners = rows.owner[chosen]
+    return Rows(
+        positions=rows.positions[chosen],
+        slots=rows.slots[chosen],
+        prefix=rows.prefix[chosen],
+        branch=rows.branch[chosen],
+        owner=torch.arange(len(chosen), device=owners.device),
+        rank=torch.zeros_like(owners),
+        pages=rows.pages[owners],
+        spans=tuple((n, n + 1, rows.spans[owner][2]) for n, owner in enumerate(owners.tolist())),
+    )

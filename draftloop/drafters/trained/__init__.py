@@ -1,0 +1,1 @@
+"""The kinds of drafter that are trained, one file each."""

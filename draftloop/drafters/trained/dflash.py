@@ -1,0 +1,218 @@
+"""DFlash (Chen et al., 2026): a block of tokens in one pass.
+
+The target's features are every layer's keys and values for the text. A block is the newest token,
+its *anchor*, and then mask tokens. It sees the text before the anchor, and itself. Slot k predicts
+the token k places after the anchor.
+
+Ours has the head that `Copying` describes. `correction_rank` and `confidence` follow DSpark, but
+the correction is added before the head, and so needs no table of its own.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from draftloop.drafters.base import Metrics, Sample, Verified
+from draftloop.drafters.parts.fusing import Fusing, checked_taps
+from draftloop.drafters.parts.kv_cache import Memory
+from draftloop.drafters.settings import limited
+from draftloop.drafters.trained.base import Search, State, newest_tokens, rows_at
+from draftloop.errors import UserError
+from draftloop.kernels.reference import Kernels, rotate
+from draftloop.kernels.rows import Rows
+from draftloop.models.blocks import Projection, RMSNorm, Shape
+from draftloop.models.llama import Layer
+from draftloop.models.target import Target
+
+_MOST_ANCHORS = 512
+
+
+class DFlash(Fusing):
+    class Config(Fusing.Config):
+        taps: tuple[int, ...] | None = None  # None: chosen from the target's depth
+        layers: int = limited(default=1, gt=0)
+        mlp_ratio: int = limited(default=1, gt=0)  # the MLP's width, in hidden sizes
+        block_size: int = limited(default=5, ge=2)  # with the anchor
+        mask_token: int | None = limited(default=None, ge=0)  # None: the last id
+        correction_rank: int = limited(default=0, ge=0)  # of what the token before adds to a slot
+        confidence: bool = False  # a head that says how often a slot's best guess is right
+        # These are for imported checkpoints.
+        shape: Shape | None = None
+        rope: dict[str, Any] | None = None  # its `rope_parameters`, if they scale, for an export
+        own_embedding: bool = False
+        rooted_window: bool = False  # a window ends before the anchor, as speculators trains it
+        causal_layers: tuple[int, ...] = ()  # in which a slot does not see later ones
+
+    kind = "dflash"
+    passes = 2.0
+
+    def __init__(self, target: Target, config: Config | None = None) -> None:
+        config, hidden = self.settled(target, config or self.Config()), target.shape.hidden
+        own = replace(target.shape.plain(config.layers, config.mlp_ratio * hidden), head_norms=True)
+        super().__init__(target, config, shape := config.shape or own, config.own_embedding)
+        self.depth = config.block_size - 1
+        self.hidden_norm = RMSNorm(shape)
+        self.layers = nn.ModuleList(Layer(shape, window) for window in shape.windows)
+        self.memory = Memory(shape, shape.layers, target.shape.context + config.block_size)
+        if rank := config.correction_rank:
+            self.markov_in, self.markov_out = nn.Linear(hidden, rank), nn.Linear(rank, hidden)
+            self.narrow = Projection(self.markov_in)
+        if config.confidence:
+            self.confidence_head = nn.Linear(hidden, 1)
+
+    @classmethod
+    def taps_for(cls, shape: Shape, config: Config) -> tuple[int, ...]:
+        return checked_taps(shape, config.taps)
+
+    @classmethod
+    def settled(cls, target: Target, config: Config) -> Config:
+        last = target.shape.vocab - 1
+        if (mask := last if config.mask_token is None else config.mask_token) > last:
+            raise UserError(f"mask_token: the target's last token is {last}, not {mask}.")
+        return replace(config, taps=cls.taps_for(target.shape, config), mask_token=mask)
+
+    def start(self, samples: Iterable[Sample]) -> None:
+        super().start(samples)
+        if self.config.correction_rank:
+            self.markov_out.weight.zero_()
+
+    def _blocks(self, anchors: Sequence[int]) -> Tensor:
+        masks = [self.config.mask_token] * (self.config.block_size - 1)
+        return self.embed([token for anchor in anchors for token in (anchor, *masks)])
+
+    def _corrected(self, slots: Tensor, tokens_before: Sequence[int]) -> Tensor:
+        if not self.config.correction_rank:
+            return slots
+        before = F.rms_norm(self.embed(tokens_before), slots.shape[1:])
+        return slots + self.markov_out(self.narrow(before))
+
+    def _rotated(self, qkv: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, each [rows, heads, dim]."""
+        shape, rotation = self.shape, self.memory.rotations[positions]
+        heads = [shape.heads, shape.kv_heads, shape.kv_heads]
+        q, k, v = qkv.unflatten(1, (sum(heads), shape.head_dim)).split(heads, 1)
+        return rotate(q, rotation), rotate(k, rotation), v
+
+    def _reach(self, layer: int) -> list[int]:
+        """For each slot of a layer with a window, how many positions before the anchor it sees."""
+        window, slots = self.shape.windows[layer], range(self.config.block_size)
+        return [window if self.config.rooted_window else window - 1 - slot for slot in slots]
+
+    # Drafting
+
+    def pack(self, kernels: Kernels) -> None:
+        super().pack(kernels)
+        for name in ("markov_out", "confidence_head"):
+            if hasattr(self, name):
+                getattr(self, name).to(kernels.device, kernels.dtype)
+        self._unrotated = torch.zeros_like(self.memory.rotations)
+        self._unrotated[:, : self.shape.head_dim // 2] = 1
+
+    def release(self, state: State) -> None:
+        self.memory.release(state)
+
+    def observe(self, states: Sequence[State], verified: Sequence[Verified]) -> None:
+        """A state's outputs are the root's, and then each slot's with no correction."""
+        size, texts, blocks = self.config.block_size, [], []
+        for state, news in zip(states, verified, strict=True):
+            state.text, anchor = np.array(news.text), len(news.text) - 1
+            texts.append(self.memory.text(state, range(anchor - len(news.taps), anchor)))
+            blocks.append(self.memory.text(state, range(anchor, anchor + size)))
+        context = self.hidden_norm(self.features(torch.cat([news.taps for news in verified])))
+        anchors = [news.text[-1] for news in verified]
+        x = self._blocks(anchors)
+        text_rows, rows = Rows.of(texts, x.device), Rows.of(blocks, x.device)
+        for at, layer in enumerate(self.layers):
+            assert isinstance(layer, Layer)
+            self.memory.attend(layer.self_attn.project(context), at, text_rows, window=1)
+            x = layer.finish(self._attend_in_block(layer.project(x), at, rows), x)
+        slots = x.unflatten(0, (-1, size))[:, 1:]
+        roots = self._corrected(slots[:, 0], anchors)
+        for state, root, own in zip(states, roots, slots, strict=True):
+            state.outputs = torch.cat([root[None], own[1:]])
+
+    def _attend_in_block(self, qkv: Tensor, layer: int, rows: Rows) -> Tensor:
+        """The kernels are causal. For a layer that is not, each row is rotated here, and poses as
+        its block's last."""
+        size, rotations = self.config.block_size, self.memory.rotations
+        in_block = list(range(1, size + 1))  # how many slots each one sees
+        if layer not in self.config.causal_layers:
+            qkv = torch.cat(self._rotated(qkv, rows.positions), 1).flatten(1)
+            last = rows.positions + size - 1 - rows.rank
+            rows = replace(rows, positions=last, prefix=last + 1)
+            rotations, in_block = self._unrotated, [size] * size
+        windows = [0] * size
+        if 0 < self.shape.windows[layer] < max(length for _, _, length in rows.spans):
+            windows = [far + near for far, near in zip(self._reach(layer), in_block, strict=True)]
+        return self.memory.attend_each(qkv, layer, rows, windows * len(rows.spans), rotations)
+
+    def advance(self, searches: Sequence[Search]) -> Tensor:
+        before = [path[-1] for search in searches for path in search.paths()]
+        return self._corrected(super().advance(searches), before)
+
+    def confident(self, shares: Tensor, outputs: Tensor) -> Tensor:
+        if not self.config.confidence:
+            return shares
+        best = self.confidence_head(self.norm(outputs)).sigmoid().float()
+        return shares * (best / shares[:, :1]).clamp(min=1e-3, max=1)
+
+    # Training
+
+    def forward(self, samples: Sequence[Sample], focus: float = 0.0) -> tuple[Tensor, Metrics]:
+        """Memory grows with anchors times text, so a long answer's end is left out."""
+        ends = [sample.prompt_length + _MOST_ANCHORS for sample in samples]
+        cut = [
+            Sample(x.text[:end], x.prompt_length, x.taps[: end - 1], x.hidden[:_MOST_ANCHORS])
+            for x, end in zip(samples, ends, strict=True)
+        ]
+        return super().forward(cut, focus)
+
+    def outputs(self, samples: Sequence[Sample]) -> list[Tensor]:
+        slots = [self._every_block(sample) for sample in samples]
+        outputs = []
+        for depth in range(self.config.block_size - 1):
+            rows = zip(slots, rows_at(samples, depth), strict=True)
+            before = [token for sample in samples for token in newest_tokens(sample, depth)]
+            outputs.append(self._corrected(torch.cat([x[:n, depth + 1] for x, n in rows]), before))
+        return outputs
+
+    def _every_block(self, sample: Sample) -> Tensor:
+        """[anchors, slots, hidden], with each of the answer's tokens but the last as an anchor."""
+        size, device = self.config.block_size, self.d2t.device
+        text = torch.arange(len(sample.taps), device=device)
+        anchors, slots = text[sample.prompt_length :], torch.arange(size, device=device)
+        context = self.hidden_norm(self.features(sample.taps))
+        x, positions = self._blocks(newest_tokens(sample, 0)), (anchors[:, None] + slots).flatten()
+        ages = (anchors[:, None] - text)[:, None, None, None]
+        for at, layer in enumerate(self.layers):
+            assert isinstance(layer, Layer)
+            _, text_keys, text_values = self._rotated(layer.self_attn.project(context), text)
+            q, k, v = (
+                y.unflatten(0, (-1, size)) for y in self._rotated(layer.project(x), positions)
+            )
+            unseen, hidden = ages <= 0, (slots > slots[:, None]) & (at in self.config.causal_layers)
+            if layer.window:
+                reach = torch.tensor(self._reach(at), device=device)
+                unseen = unseen | (ages > reach[:, None, None, None])
+                hidden |= -slots > reach[:, None]
+            # a: anchor; s, r: slot; t: text; h: KV head; g: query head of its group; d: dimension
+            q = q.unflatten(2, (self.shape.kv_heads, -1)) * self.shape.head_dim**-0.5
+            far = torch.einsum("ashgd,thd->ashgt", q, text_keys).masked_fill(unseen, -torch.inf)
+            near = torch.einsum("ashgd,arhd->ashgr", q, k)
+            near = near.masked_fill(hidden[:, None, None], -torch.inf)
+            far, near = torch.cat([far, near], -1).softmax(-1).split([len(text), size], -1)
+            mixed = torch.einsum("ashgt,thd->ashgd", far, text_values)
+            mixed = mixed + torch.einsum("ashgr,arhd->ashgd", near, v)
+            x = layer.finish(mixed.flatten(2).flatten(0, 1), x)
+        return x.unflatten(0, (-1, size))
+
+    def side_loss(self, outputs: Tensor, hidden: Tensor, right: Tensor) -> Tensor | float:
+        if not self.config.confidence:
+            return 0.0
+        claims = self.confidence_head(self.norm(outputs))[:, 0]
+        return F.binary_cross_entropy_with_logits(claims, right.float(), reduction="none")

@@ -1,0 +1,86 @@
+"""Hydra (Ankner et al., 2024), and Clover's idea: heads that see the tokens drafted before theirs.
+
+Head d reads the target's last hidden state and the embeddings of the newest d + 1 tokens. Ours has
+the head that `Copying` describes, and no attention layer before the heads.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from draftloop.drafters.base import Sample, Verified
+from draftloop.drafters.parts.fusing import Fusing
+from draftloop.drafters.settings import limited
+from draftloop.drafters.trained.base import Search, State, rows_at
+from draftloop.models.blocks import Block, FeedForward, Projection, RMSNorm, Shape
+from draftloop.models.target import Target
+
+
+class Head(Block):
+    def __init__(self, shape: Shape, tokens: int) -> None:
+        super().__init__()
+        self.token_norm = RMSNorm(shape)
+        self.join_proj = nn.Linear((1 + tokens) * shape.hidden, shape.hidden, bias=False)
+        self.join = Projection(self.join_proj)
+        self.mlp_norm = RMSNorm(shape)
+        self.mlp = FeedForward(shape.hidden, shape.intermediate)
+
+    def forward(self, features: Tensor, embeddings: Tensor) -> Tensor:
+        """features: [rows, hidden]; embeddings: [rows * tokens, hidden]."""
+        width = self.join_proj.in_features - features.shape[1]
+        x = self.join(torch.cat([features, self.token_norm(embeddings).view(-1, width)], 1))
+        return self.mlp(self.mlp_norm(x), x)
+
+
+class Hydra(Fusing):
+    class Config(Fusing.Config):
+        heads: int = limited(default=4, gt=0)
+        mlp_ratio: int = limited(default=1, gt=0)  # the MLP's width, in hidden sizes
+
+    kind = "hydra"
+    passes = 1.5
+
+    def __init__(self, target: Target, config: Config | None = None) -> None:
+        config = config or self.Config()
+        super().__init__(
+            target, config, target.shape.plain(0, config.mlp_ratio * target.shape.hidden)
+        )
+        self.depth = config.heads
+        self.blocks = nn.ModuleList(Head(self.shape, 1 + depth) for depth in range(config.heads))
+
+    @classmethod
+    def taps_for(cls, shape: Shape, config: Config) -> tuple[int, ...]:
+        return (shape.layers,)
+
+    def observe(self, states: Sequence[State], verified: Sequence[Verified]) -> None:
+        """A state's outputs are the root's, and then its feature."""
+        features = self.features(torch.stack([news.taps[-1] for news in verified]))
+        roots = self.blocks[0](features, self.embed([news.text[-1] for news in verified]))
+        for state, news, own in zip(
+            states, verified, torch.stack([roots, features], 1), strict=True
+        ):
+            state.text, state.outputs = np.array(news.text), own
+
+    def advance(self, searches: Sequence[Search]) -> Tensor:
+        nodes = [(search.state, path) for search in searches for path in search.paths()]
+        outputs = nodes[0][0].outputs.new_empty(len(nodes), self.shape.hidden)
+        for depth in {len(path) for _, path in nodes}:
+            rows = [row for row, (_, path) in enumerate(nodes) if len(path) == depth]
+            features = torch.stack([nodes[row][0].outputs[1] for row in rows])
+            tokens = [t for row in rows for t in (int(nodes[row][0].text[-1]), *nodes[row][1])]
+            outputs[rows] = self.blocks[depth](features, self.embed(tokens))
+        return outputs
+
+    def outputs(self, samples: Sequence[Sample]) -> list[Tensor]:
+        features = [self.features(x.taps[x.prompt_length - 1 : -1]) for x in samples]
+        outputs = []
+        for depth, head in enumerate(self.blocks):
+            sizes, tokens = rows_at(samples, depth), []
+            for sample, size in zip(samples, sizes, strict=True):
+                for root in range(sample.prompt_length, sample.prompt_length + size):
+                    tokens += sample.text[root : root + depth + 1]
+            own = torch.cat([x[:size] for x, size in zip(features, sizes, strict=True)])
+            outputs.append(head(own, self.embed(tokens)))
+        return outputs

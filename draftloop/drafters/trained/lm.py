@@ -1,0 +1,151 @@
+"""A small language model, as in the first papers (Leviathan et al., 2023; Chen et al., 2023).
+
+It is an existing model with the target's token ids, or is cut from the target's own layers. Ours
+has the head that `Copying` describes. With `parallel`, mask rows after the text give every depth
+in one pass, as in PARD (An et al., 2025) and ParallelSpec (Xiao et al., 2024).
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from draftloop.drafters.base import Sample, Verified
+from draftloop.drafters.parts.copying import Copying
+from draftloop.drafters.parts.kv_cache import Memory
+from draftloop.drafters.parts.unrolled import unroll
+from draftloop.drafters.parts.vocabulary import token_conflict
+from draftloop.drafters.settings import limited
+from draftloop.drafters.trained.base import Search, State
+from draftloop.errors import UserError
+from draftloop.kernels.reference import Kernels
+from draftloop.models.blocks import Shape
+from draftloop.models.llama import EMBEDDING, FINAL_NORM, HEAD, Layer
+from draftloop.models.source import Source
+from draftloop.models.target import Target
+
+
+class LanguageModel(Copying):
+    class Config(Copying.Config):
+        model: str | None = None  # a hub name or a folder. None: cut from the target
+        layers: int = limited(default=2, gt=0)  # of the target: its first ones, and its last
+        parallel: int = limited(default=0, ge=0)  # drafts per pass. 0: a pass per depth
+        # These are read from the model.
+        shape: Shape | None = None
+        rope: dict[str, Any] | None = None  # its `rope_parameters`, if they scale, for an export
+        tied: bool = True
+
+    kind = "lm"
+    own_embedding: Tensor
+    own_head: Tensor
+
+    def __init__(self, target: Target, config: Config | None = None) -> None:
+        config = config or self.Config()
+        shape = config.shape or _cut(target.shape, config.layers)
+        super().__init__(target, config, shape)
+        self.context = min(self.context, shape.context)
+        self.layers = nn.ModuleList(Layer(shape, window) for window in shape.windows)
+        self.memory = Memory(shape, shape.layers, target.shape.context + config.parallel)
+        if config.model:
+            self.pace /= 10  # it has little to learn, and much to lose
+            for name in ("own_embedding", *(() if config.tied else ("own_head",))):
+                table = torch.zeros(target.shape.vocab, shape.hidden, dtype=torch.bfloat16)
+                self.register_buffer(name, table)
+        if config.parallel:
+            self.depth, self.passes = config.parallel, 1.0
+            self.mask = nn.Parameter(torch.zeros(1, shape.hidden))
+
+    @classmethod
+    def settled(cls, target: Target, config: Config) -> Config:
+        if config.model is None:
+            target.source.need_native("lm is cut from the target's layers, unless a model is named")
+            return replace(config, shape=_cut(target.shape, config.layers))
+        source = Source(config.model)
+        source.need_native("lm runs on our own decoder")
+        if conflict := token_conflict(source.tokenizer, target.source.tokenizer):
+            raise UserError(
+                f"{source.name}: its tokenizer is not that of {target.source.name}: {conflict}."
+            )
+        shape = source.shape
+        rope = source.settings()["rope_parameters"] if shape.rope_frequencies else None
+        return replace(config, model=source.name, shape=shape, rope=rope, tied=source.ties_head)
+
+    @property
+    def embedding(self) -> Tensor:
+        return self.own_embedding if self.config.model else super().embedding
+
+    @property
+    def full_head(self) -> Tensor:
+        if not self.config.model:
+            return super().full_head
+        return self.own_embedding if self.config.tied else self.own_head
+
+    def start(self, samples: Iterable[Sample]) -> None:
+        super().start(samples)
+        source = Source(self.config.model) if self.config.model else self.target.source
+        kept = [*range(self.shape.layers - 1), source.shape.layers - 1]
+        for layer, at in zip(self.layers, kept, strict=True):
+            prefix = f"model.layers.{at}."
+            layer.load_state_dict(
+                {name: source.tensor(prefix + name) for name in layer.state_dict()}
+            )
+        if self.config.model:
+            self.norm.weight.copy_(source.tensor(FINAL_NORM))
+            for table, name in (self.embedding, EMBEDDING), (self.full_head, HEAD):
+                rows = source.tensor(name)[: len(table)]  # an id that it lacks keeps zeros
+                table[: len(rows)] = rows
+            if self.config.copy:
+                self.copy_head.bias.zero_()  # it copies well enough already
+        if self.config.parallel:
+            self.mask.copy_(self.embedding.float().mean(0))
+
+    def pack(self, kernels: Kernels) -> None:
+        super().pack(kernels)
+        for name, table in list(self.named_buffers(recurse=False)):
+            setattr(self, name, table.to(kernels.device))
+
+    def release(self, state: State) -> None:
+        self.memory.release(state)
+
+    def observe(self, states: Sequence[State], verified: Sequence[Verified]) -> None:
+        rows, segments, masks = [], [], max(0, self.config.parallel - 1)
+        for state, news in zip(states, verified, strict=True):
+            rows.append(self.embed(news.text[len(state.text) :]))
+            if masks:  # the next rows of text take their slots
+                rows.append(self.mask.to(rows[-1]).expand(masks, -1))
+            segments.append(self.memory.text(state, range(len(state.text), len(news.text) + masks)))
+            state.text = np.array(news.text)
+        layers, x = list(self.layers), torch.cat(rows)
+        if masks:
+            parts = self.memory.run(layers, x, segments).split([s.size for s in segments])
+            outputs = [part[-1 - masks :] for part in parts]
+        else:
+            outputs = list(self.memory.read(layers, x, segments)[:, None])
+        for state, own in zip(states, outputs, strict=True):
+            state.outputs = own
+
+    def advance(self, searches: Sequence[Search]) -> Tensor:
+        if self.config.parallel:
+            return super().advance(searches)
+        segments = [self.memory.frontier(search, len(search.state.text)) for search in searches]
+        rows = self.embed([path[-1] for search in searches for path in search.paths()])
+        return self.memory.run(list(self.layers), rows, segments)
+
+    def outputs(self, samples: Sequence[Sample]) -> list[Tensor]:
+        return unroll(
+            list(self.layers),
+            (self.shape, self.memory.rotations),
+            samples,
+            [self.embed(sample.text[:-1]) for sample in samples],
+            self.config.parallel or 1,
+            lambda sample, depth, outputs: self.mask.expand_as(outputs),
+        )
+
+
+def _cut(shape: Shape, layers: int) -> Shape:
+    if layers > shape.layers:
+        raise UserError(f"layers: the target has only {shape.layers}.")
+    return replace(shape, layers=layers, windows=shape.windows[: layers - 1] + shape.windows[-1:])

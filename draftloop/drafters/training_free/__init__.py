@@ -1,0 +1,1 @@
+"""The kinds of drafter that need no training, one file each."""

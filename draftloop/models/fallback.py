@@ -1,0 +1,133 @@
+"""Any other causal model, through transformers.
+
+Several sequences go in as one row of the batch, and a mask keeps them and their trees apart. Their
+KV is gathered from our pages for each pass, so prefix reuse and pre-emption work here too.
+"""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, DynamicCache
+
+from draftloop.errors import UserError
+from draftloop.kernels.choose import relative_error, rounding
+from draftloop.kernels.reference import Kernels
+from draftloop.kernels.rows import Rows, Segment
+from draftloop.models.architecture import FULL, SLIDING, cache_argument
+from draftloop.models.blocks import Shape
+from draftloop.models.cache.pages import new_cache
+from draftloop.models.runner import Reading
+from draftloop.models.source import Source
+
+_MOST_KEYS = 4096  # per call, unless one sequence has more: every row pays for every key
+
+
+def from_pretrained(source: Source, dtype: torch.dtype) -> Any:
+    """The model as transformers loads it, unless it would make up weights that are missing."""
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        source.folder,
+        dtype=dtype,
+        variant=source.variant,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    model, report = loaded
+    if report["missing_keys"]:
+        raise ValueError(f"the weights lack the tensor {min(report['missing_keys'])}")
+    model.config.output_router_logits = False  # left on by training; its loss takes no tree mask
+    return model.requires_grad_(False)
+
+
+def load_model(source: Source, kernels: Kernels) -> Any:
+    """The model, once it has shown that it reads a tree as it reads plain text."""
+    try:
+        model = from_pretrained(source, kernels.dtype).to(kernels.device)
+        _compare(model, source.shape, kernels)
+    except Exception as error:  # each architecture fails in its own way
+        raise UserError(
+            f"{source.name}: cannot run this '{source.architecture}' model: {error}"
+        ) from error
+    return model
+
+
+def _compare(model: Any, shape: Shape, kernels: Kernels) -> None:
+    text = [token % shape.vocab for token in (11, 47, 23, 5, 31, 19)]
+    expected = model(torch.tensor([text], device=kernels.device)).logits[0, -1:]
+    runner = FallbackRunner(model, shape, new_cache(shape, shape.layers, 2, kernels))
+    runner.read(text[:3], [Segment([1], range(3))], [0])
+    beside = [Segment([0], range(2)), Segment([1], range(3, 4), [[4], [5], [4, 6], [5, 7]])]
+    found = runner.read([1, 2, text[3], 3, text[4], 4, text[5]], beside, [6]).logits
+    found, expected = (x.float() - x.float().mean() for x in (found, expected))
+    if not relative_error(found, expected) <= 4 * rounding(kernels.dtype):
+        raise ValueError("its results change when it is given a tree and a cache")
+
+
+class FallbackRunner:
+    def __init__(self, model: Any, shape: Shape, cache: Tensor) -> None:
+        self._model, self._shape, self._cache = model, shape, cache
+        self._cache_argument = str(cache_argument(type(model)))
+        self._picks_rows = "logits_to_keep" in inspect.signature(model.forward).parameters
+
+    def read(self, tokens: list[int], segments: Sequence[Segment], scored: list[int]) -> Reading:
+        readings, first = [], 0
+        for group in self._groups(segments):
+            end = first + sum(segment.size for segment in group)
+            wanted = [row - first for row in scored if first <= row < end]
+            readings.append(self._call(tokens[first:end], group, wanted))
+            first = end
+        boundaries = zip(*(reading.boundaries for reading in readings), strict=True)
+        logits = torch.cat([reading.logits for reading in readings])
+        return Reading(logits, [torch.cat(parts) for parts in boundaries])
+
+    def _groups(self, segments: Sequence[Segment]) -> Iterator[list[Segment]]:
+        group: list[Segment] = []
+        keys = 0
+        for segment in segments:
+            length = segment.text.start + segment.size
+            if group and keys + length > min(_MOST_KEYS, self._shape.context):
+                yield group
+                group, keys = [], 0
+            group.append(segment)
+            keys += length
+        yield group
+
+    def _call(self, tokens: list[int], segments: list[Segment], scored: list[int]) -> Reading:
+        device = self._cache.device
+        rows = Rows.of(segments, device)
+        past = [rows.slots_of(index)[: part.text.start] for index, part in enumerate(segments)]
+        slots = torch.cat(past)
+        cache = DynamicCache()
+        for layer, (keys, values) in enumerate(self._cache):
+            cache.update(keys[None, :, slots], values[None, :, slots], layer)
+        wanted = torch.tensor(scored, dtype=torch.int64, device=device)
+        output = self._model(
+            input_ids=torch.tensor([tokens], device=device),
+            position_ids=rows.positions[None],
+            attention_mask=self._masks(rows, segments),
+            use_cache=True,
+            output_hidden_states=True,
+            **{self._cache_argument: cache},
+            **({"logits_to_keep": wanted} if self._picks_rows else {}),
+        )
+        for stored, layer in zip(self._cache, cache.layers, strict=True):  # type: ignore[assignment]
+            new = [x[0, :, len(slots) :] for x in (layer.keys, layer.values)]  # type: ignore[attr-defined]
+            stored[:, :, rows.slots] = torch.stack(new)
+        logits = output.logits[0] if self._picks_rows else output.logits[0, wanted]
+        return Reading(logits, [boundary[0] for boundary in output.hidden_states])
+
+    def _masks(self, rows: Rows, segments: list[Segment]) -> Tensor | dict[str, Tensor]:
+        """Over every sequence's cached keys, and then the new ones."""
+        masks, dtype = {}, self._cache.dtype
+        for window in set(self._shape.windows):
+            old, new = [], []
+            for index, segment in enumerate(segments):
+                visible = rows.visible(index, window)
+                old.append(visible[:, : segment.text.start])
+                new.append(visible[:, segment.text.start :])
+            seen = torch.cat([torch.block_diag(*old), torch.block_diag(*new)], 1)
+            mask = (~seen).to(dtype) * torch.finfo(dtype).min
+            masks[SLIDING if window else FULL] = mask[None, None]
+        return masks if len(masks) > 1 else masks.popitem()[1]

@@ -1,0 +1,1 @@
+"""Distillation, retraining, kind selection, evaluation and the gate."""

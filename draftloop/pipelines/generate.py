@@ -1,0 +1,124 @@
+"""The target answers a corpus under Ray Data, leaving traces and samples."""
+
+import json
+import logging
+import warnings
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import asdict, replace
+from typing import Any
+
+import ray.data
+from ray.exceptions import NodeDiedError, ObjectLostError, RayActorError
+
+from draftloop.cluster.gpus import worker_config
+from draftloop.cluster.logs import log
+from draftloop.cluster.placement import Watch, worker_refusals
+from draftloop.cluster.resources import Need
+from draftloop.config import Config
+from draftloop.data.recorder import reread
+from draftloop.data.samples import write_samples
+from draftloop.data.tasks import Task, perform
+from draftloop.data.traces import Trace, read_traces, write_traces
+from draftloop.engine.engine import Engine
+from draftloop.models.source import Source
+from draftloop.models.target import Target
+from draftloop.pipelines.corpus import Corpus
+from draftloop.pipelines.progress import progress
+
+_MOST_FAILURES = 3  # in a row, with no shard done
+
+
+class Answerer:
+    """Holds the target. Only shard numbers pass through Ray: results go straight to storage.
+
+    A shard's files appear whole, under fixed names, so doing one again repeats no record.
+    """
+
+    def __init__(self, config: Config, corpus: Corpus) -> None:
+        config = worker_config(config, "generate")
+        self.route, self.corpus = config.route, corpus
+        # No prompt is asked twice, so little more than a shared opening is worth keeping.
+        settings = replace(config.engine, prefix_gib=config.engine.prefix_gib or 0.02)
+        self.engine = Engine(
+            Target(Source(config.need_target(), config.revision), settings), settings
+        )
+
+    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+        shard, sampling, taps = (
+            self.corpus.shards[row["shard"]],
+            self.corpus.sampling,
+            self.corpus.taps,
+        )
+        if shard.ready:  # by an actor that was lost before it could say so
+            return {"prompts": shard.size}
+        if shard.traces.exists():
+            traces = read_traces(shard.traces)
+            samples = [reread(self.engine, t.text, t.prompt_length, taps) for t in traces]
+        else:
+            tasks = list(map(Task.load, json.loads(shard.prompts.read_text())))
+            samples = perform(tasks, self.engine, sampling, taps)
+            settings = json.dumps(asdict(sampling))
+            traces = [Trace(new.text, new.prompt_length, settings, self.route) for new in samples]
+            if shard.samples:
+                shard.samples.unlink(missing_ok=True)  # of earlier, deleted traces
+            write_traces(shard.traces, traces)
+        if shard.samples:
+            write_samples(shard.samples, samples)
+        return {"prompts": shard.size}
+
+
+def generate(config: Config, corpus: Corpus, need: Need) -> None:
+    """After a lost actor or node it starts again, with the shards that are still missing."""
+    failures, pending = 0, _pending(corpus)
+    with progress("Answering prompts", corpus.size) as update:
+        while True:
+            update(done := corpus.size - sum(corpus.shards[index].size for index in pending))
+            try:
+                with worker_refusals(), closing(_answered(config, corpus, pending, need)) as counts:
+                    for count in counts:
+                        update(done := done + count)
+                return
+            except (RayActorError, ObjectLostError, NodeDiedError):
+                before, pending = pending, _pending(corpus)
+                if (failures := failures + 1 if pending == before else 0) == _MOST_FAILURES:
+                    raise
+                log.warning("An actor was lost. %d shards are left to answer.", len(pending))
+
+
+def _pending(corpus: Corpus) -> list[int]:
+    """Equal shards share their files, so only one of them is done."""
+    return sorted({s.traces: i for i, s in enumerate(corpus.shards) if not s.ready}.values())
+
+
+def _answered(
+    config: Config, corpus: Corpus, shards: list[int], need: Need
+) -> Generator[int, None, None]:
+    """Yields counts of prompts."""
+    if not shards:
+        return
+    _quieten()
+    rows = [{"shard": index} for index in shards]
+    answered = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
+        Answerer,
+        fn_constructor_args=(config, corpus),
+        max_restarts=0,  # Ray warns that it may lose a restarted actor's arguments
+        compute=ray.data.ActorPoolStrategy(size=min(need.workers, len(rows))),
+        **need.each.options,
+    )
+    batches = answered.iter_batches(batch_size=None, prefetch_batches=0)
+    try:
+        for batch in Watch(config, [need]).through(batches):
+            yield int(batch["prompts"].sum())
+    finally:
+        if executor := answered._current_executor:  # it would go on, on its own thread
+            executor.shutdown(force=True)
+
+
+def _quieten() -> None:
+    warnings.filterwarnings("ignore", "`ray_remote_args`")  # the only way to set max_restarts
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    for handler in logging.getLogger("ray.data").handlers:
+        if handler.name == "console":
+            handler.setLevel(logging.CRITICAL)  # what it would log, it also raises

@@ -1,0 +1,282 @@
+"""The unattended loop: retrain each route when it is due, and roll the results out."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from draftloop import storage
+from draftloop.cluster.logs import Notices
+from draftloop.cluster.remote import delegate, delegates
+from draftloop.config import Config
+from draftloop.data.traffic import Entry, Traffic
+from draftloop.models.target import Target
+from draftloop.pipelines.retention import expire, sweep, sweep_seconds
+from draftloop.pipelines.retrain import Retrained, Retrainer
+from draftloop.pipelines.training_set import due
+from draftloop.registry.resolve import open_target, usable_version
+from draftloop.registry.store import model_name
+from draftloop.registry.versions import Route
+from draftloop.rollout import controller, succession
+from draftloop.train.trainer import Diverged, drafter_kind
+
+log = logging.getLogger(__name__)
+
+_SAMPLE = 16  # requests on which the champion's acceptance is taken
+_SAMPLE_SECONDS = 30
+_FIRST_REST, _LONGEST_REST = 3, 360  # polls
+
+
+def retrain(config: Config, trigger: str = "command") -> Retrained:
+    """One cycle now, whatever the triggers say, after any rollout move that is due."""
+    drafter_kind(config.training)
+    storage.check(config)
+    expire(config, authority=True)
+    route_learner = RouteLearner(config, *open_target(config))
+    route_learner.roll_out()
+    result, deadline = (
+        route_learner.retrain(trigger, delegates(config)),
+        time.monotonic() + config.learn.wait_seconds,
+    )
+    while route_learner.route.standing().challenger and (left := deadline - time.monotonic()) > 0:
+        time.sleep(min(left, config.learn.poll_seconds))
+        route_learner.roll_out()
+    if not (result.version and config.learn.wait_seconds):
+        return result
+    standing, story = (
+        route_learner.route.standing(),
+        route_learner.route.facts(result.version).get("rollout"),
+    )
+    return replace(
+        result,
+        decision=f"{result.decision}; {story}" if story else result.decision,
+        challenger=standing.challenger == result.version,
+        champion=standing.champion == result.version,
+    )
+
+
+def _cycle(config: Config, trigger: str) -> Retrained:
+    return Retrainer(config, *open_target(config)).cycle(trigger)
+
+
+@dataclass
+class Sampled:
+    """When the champion's acceptance was last taken, and up to which request."""
+
+    at: float = -float("inf")
+    until: float = 0.0
+
+
+class RouteLearner:
+    """One route."""
+
+    def __init__(self, config: Config, target: Target, route: Route) -> None:
+        self.route, self._config, self._target = route, config, target
+        self.fingerprint = target.source.fingerprint
+        self._retrainer = Retrainer(config, target, route)
+        self._traffic = Traffic(route.store.root, route.name)  # for the rollout's own thread
+        self._started, self._sampled, self._rest_until = time.time(), Sampled(), 0.0
+        self._failures, self._divergences, self._stalled = 0, 0, False
+
+    def roll_out(self) -> None:
+        entries = self._traffic.entries(self.fingerprint)
+        self._advance(entries)
+        # A made-up route must leave nothing behind, not even a chart.
+        if self.route.route in ("default", self._config.route) or self.route.all_facts():
+            controller.chart(self.route, entries)
+
+    def _advance(self, entries: Sequence[Entry]) -> None:
+        served = (
+            self.fingerprint if self._traffic.newest_fingerprint() == self.fingerprint else None
+        )
+        succession.advance(self.route, self._config.learn.approval)
+        controller.advance(self.route, entries, served, self._config.learn)
+
+    def retrain(self, trigger: str, elsewhere: bool = False) -> Retrained:
+        recipe = self._config.training
+        rate = recipe.rate_for(self._retrainer.target.shape.hidden)
+        gentler = replace(recipe, learning_rate=rate / 4**self._divergences)
+        self._retrainer.config = replace(self._config, training=gentler)
+        succession.advance(self.route, self._config.learn.approval)
+        try:
+            if elsewhere:
+                result = delegate(self._retrainer.config, "retrain", _cycle, trigger)
+            else:
+                result = self._retrainer.cycle(trigger)
+        except Diverged:
+            self._divergences = min(2, self._divergences + 1)
+            raise
+        if result.version:
+            self._divergences = 0
+            log.info("Version %d of %s: %s.", result.version, self.route, result.decision)
+            self._advance(self._retrainer.entries())
+            controller.prune(self.route, self._config.learn.keep_versions)
+            expire(self._config, authority=True)  # it has rebuilt samples
+            result = replace(result, champion=self.route.champion() == result.version)
+        return result
+
+    @property
+    def resting(self) -> bool:
+        return time.monotonic() < self._rest_until
+
+    def retrain_if_due(self) -> None:
+        """After a failure it rests, each time for twice as long."""
+        polls = min(_LONGEST_REST, _FIRST_REST * 2**self._failures)
+        try:
+            trigger = self._trigger()
+            result = self.retrain(trigger) if trigger else None
+            self._failures, polls = 0, _FIRST_REST if result and not result.version else 0
+        except Exception:
+            self._failures += 1
+            raise
+        finally:
+            self._rest_until = time.monotonic() + polls * self._config.learn.poll_seconds
+        if result:
+            if not result.version and not self._stalled:
+                log.info("A retrain of %s is due, and is %s.", self.route, result.decision)
+            self._stalled = not result.version
+
+    def _trigger(self) -> str | None:
+        settings, standing = self._config.learn, self.route.standing()
+        if standing.challenger or standing.pinned:
+            return None
+        if succession.needs_successor(self.route):
+            return "forget"
+        tried = self._tried_until()
+        fresh = [entry for entry in self._retrainer.entries() if entry.created > tried]
+        waited = time.time() - (tried or self._started)
+        cheap = due(fresh, waited, False, settings)
+        return cheap or due(fresh, waited, self._fallen(standing.champion, fresh), settings)
+
+    def _tried_until(self) -> float:
+        """Up to when the last retrain learned. One that was then dropped as tainted is redone."""
+        facts = self.route.all_facts()
+        for version in sorted(facts, key=lambda v: -float(facts[v].get("data_until", 0))):
+            dropped = facts[version].get("stage") == "dropped"
+            if not (dropped and succession.Place(self.route, version).tainted):
+                return float(facts[version].get("data_until", 0))
+        return 0.0
+
+    def _fallen(self, champion: int | None, fresh: Sequence[Entry]) -> bool:
+        """By replay, since served tokens per step also fall when the load rises."""
+        settings, last = self._config.learn, self._sampled
+        unseen = [entry for entry in fresh if entry.created > last.until]
+        enough = len(fresh) * settings.held_out >= settings.least_answers and len(unseen) >= _SAMPLE
+        if not (champion and enough) or time.monotonic() - last.at < _SAMPLE_SECONDS:
+            return False
+        self._sampled = Sampled(time.monotonic(), unseen[-1].created)
+        promised = float(self.route.facts(champion).get("tokens_per_step", 0))
+        if (drafter := usable_version(champion, self._target, self.route)) is None:
+            return False
+        drafter.pack(self._target.kernels)
+        found = self._retrainer.sample(drafter, unseen[-_SAMPLE:])
+        return found < (1 - settings.fall) * promised
+
+
+class Learner:
+    """Every route of a target that has traffic. No fault ends it."""
+
+    def __init__(self, config: Config) -> None:
+        drafter_kind(config.training)
+        self.notices = Notices()
+        self._config, (self._target, self._route) = config, open_target(config)
+        self._fingerprints = {self._target.source.fingerprint}  # that have been looked into
+        self._route_learners: dict[str, RouteLearner] = {}
+        self._closed, self._enrolling = threading.Event(), threading.Lock()
+
+    def start(self) -> None:
+        """On threads of their own, so that no rollout and no retention waits for a retrain."""
+        threading.Thread(target=self._repeat, args=(self.roll_out,), daemon=True).start()
+        threading.Thread(target=self._train_humbly, daemon=True).start()
+        threading.Thread(
+            target=_sweep_until, args=(self._config, self._closed), daemon=True
+        ).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def roll_out(self) -> None:
+        for route_learner in self._enrolled():
+            with self.notices.survived(f"The rollout of {route_learner.route}"):
+                route_learner.roll_out()
+
+    def retrain_where_due(self) -> None:
+        for route_learner in self._enrolled():
+            if not route_learner.resting:
+                with self.notices.survived(f"Retraining {route_learner.route}"):
+                    route_learner.retrain_if_due()
+
+    def _enrolled(self) -> list[RouteLearner]:
+        with self._enrolling, self.notices.survived("Listing the routes"):
+            folders = Traffic.all(self._route.store.root)
+            stored = {traffic.folder.name for traffic in folders}
+            self._route_learners = {
+                k: x for k, x in self._route_learners.items() if x.route.name in stored
+            }
+            for traffic in folders:
+                name = traffic.folder.name.rpartition(".")[2]
+                ours = traffic.folder.name == model_name(self._route.target, name)
+                if ours:
+                    self._notice_new_weights(traffic.newest_fingerprint())
+                if ours and name not in self._route_learners:
+                    route = self._route.sibling(name)
+                    self._route_learners[name] = RouteLearner(self._config, self._target, route)
+        return list(self._route_learners.values())
+
+    def _notice_new_weights(self, served: str | None) -> None:
+        """A replica that started after this process may have found other weights."""
+        if served and served not in self._fingerprints:
+            target = open_target(self._config)[0]
+            self._fingerprints.add(served)
+            if target.source.fingerprint != self._target.source.fingerprint:
+                log.info(
+                    "The weights of %s have changed. Learning starts again.", self._route.target
+                )
+                self._target, self._route_learners = target, {}
+                self._fingerprints = {served, target.source.fingerprint}
+
+    def _train_humbly(self) -> None:
+        lower_priority()
+        self._repeat(self.retrain_where_due)
+
+    def _repeat(self, task: Callable[[], None]) -> None:
+        while not self._closed.wait(self._config.learn.poll_seconds):
+            task()
+
+
+def retrain_every(config: Config, seconds: float, report: Callable[[Retrained], None]) -> None:
+    """For ever, with the rollout going on in between. The target is read afresh each period."""
+    drafter_kind(config.training)
+    storage.check(config)
+    notices, route_learner = Notices(), RouteLearner(config, *open_target(config))
+    threading.Thread(target=_sweep_until, args=(config, threading.Event()), daemon=True).start()
+    while True:
+        next_one = time.monotonic() + seconds
+        with notices.survived("Retraining"):
+            target, route = open_target(config)
+            if target.source.fingerprint != route_learner.fingerprint:
+                route_learner = RouteLearner(config, target, route)
+            route_learner.roll_out()
+            report(route_learner.retrain("period", delegates(config)))
+        while (left := next_one - time.monotonic()) > 0:
+            time.sleep(min(left, config.learn.poll_seconds))
+            with notices.survived("The rollout"):
+                route_learner.roll_out()
+
+
+def _sweep_until(config: Config, closed: threading.Event) -> None:
+    """There may be no replica to do it, at least on this node."""
+    notices = Notices()
+    while not closed.is_set():
+        with notices.survived("Retention"):
+            sweep(config)
+        closed.wait(sweep_seconds(config))
+
+
+def lower_priority() -> None:
+    """On Linux, that of this thread and of the threads that it starts. Elsewhere, the process's."""
+    with suppress(OSError):
+        os.nice(19)

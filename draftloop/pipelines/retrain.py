@@ -1,0 +1,255 @@
+"""One cycle on captured traffic: train from the champion, gate, register.
+
+Nothing in the registry changes before the last step, so a cycle can be killed at any point.
+"""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from filelock import Timeout
+
+from draftloop import storage
+from draftloop.config import Config
+from draftloop.data.activity import Courtesy
+from draftloop.data.recorder import reread
+from draftloop.data.retention import RETRAIN_GIB
+from draftloop.data.samples import Samples, holds_samples, write_samples
+from draftloop.data.traces import read_traces
+from draftloop.data.traffic import Entry, Traffic
+from draftloop.data.traffic_files import RETRAIN_LOCK, retrain_folder, samples_file
+from draftloop.drafters.base import Drafter
+from draftloop.drafters.kinds import KINDS
+from draftloop.engine.engine import Engine
+from draftloop.engine.replay import Acceptance, replay, tokens_per_step
+from draftloop.errors import UserError
+from draftloop.models.target import Target
+from draftloop.pipelines.evaluation import scoring_budget
+from draftloop.pipelines.gate import Decision, Scores, prove
+from draftloop.pipelines.training_set import TrainingSet, plan
+from draftloop.registry.checkpoint import load_drafter, save_drafter
+from draftloop.registry.lineage import Lineage, Lineages
+from draftloop.registry.resolve import FALLBACK, usable_version
+from draftloop.registry.runs import Run, close_abandoned_run, open_run
+from draftloop.registry.versions import Route
+from draftloop.rollout.controller import GATED
+from draftloop.rollout.succession import SUCCESSOR, Place, champions, clean_versions
+from draftloop.rollout.taint import ensure_record, sources
+from draftloop.storage.home import make_folder, private_folder
+from draftloop.train.trainer import Trainer, first_taps
+
+
+@dataclass(frozen=True)
+class Retrained:
+    target: str
+    route: str
+    decision: str
+    version: int | None = None  # None if nothing was trained
+    parent: int | None = None
+    tokens_per_step: float | None = None
+    challenger: bool = False
+    champion: bool = False  # by the end of any wait for its trial
+
+
+@dataclass(frozen=True)
+class Footing:
+    """What a retrain starts from, and what the result must beat. None is no trained drafter."""
+
+    start: tuple[Place, Drafter] | None
+    rival: tuple[Place, Drafter] | None
+    replaces: Place | None = None  # the tainted version that serves the route
+
+
+class Retrainer:
+    def __init__(self, config: Config, target: Target, route: Route) -> None:
+        self.config, self.target, self.route = config, target, route
+        self.traffic = Traffic(route.store.root, route.name)
+        self._folder = retrain_folder(config.home, route.name)
+        self._marker = route.store.root / "work" / route.name / "retrain_run"
+        self._courtesy = Courtesy(config.home)
+
+    def entries(self) -> list[Entry]:
+        return self.traffic.entries(self.target.source.fingerprint)
+
+    def cycle(self, trigger: str) -> Retrained:
+        with self._workspace():
+            standing, settings = self.route.standing(), self.config.learn
+            if standing.pinned:
+                return self._waiting("the champion is pinned")
+            if standing.challenger:
+                return self._waiting(f"version {standing.challenger} is still the challenger")
+            served = next(champions(self.route), None)
+            tainted = served is not None and served.tainted
+            # A tainted champion's successor has yet to learn what that one did.
+            facts = self.route.facts(standing.champion) if standing.champion and not tainted else {}
+            since, token_bytes = float(facts.get("data_until", 0)), 8 * self.target.shape.hidden
+            most_tokens = max(RETRAIN_GIB, self.config.capture.lessons_gib) * 2**30 / token_bytes
+            entries = self.traffic.lasting(self.entries(), self.config.capture)
+            training_set = plan(entries, since, settings, most_tokens)
+            if not training_set.new or len(training_set.recent) < settings.least_answers:
+                return self._waiting(
+                    f"of the new requests, {len(training_set.new)} are for training and "
+                    f"{len(training_set.recent)} held out; the gate needs {settings.least_answers}"
+                )
+            return self._attempt(training_set, standing.champion, trigger)
+
+    def _attempt(self, training_set: TrainingSet, champion: int | None, trigger: str) -> Retrained:
+        footing = self._footing()
+        parent, start = footing.start or (None, None)
+        ancestor = ensure_record(*parent, parent.route.facts(parent.version)) if parent else None
+        rival_place, rival = footing.rival or (None, None)
+        own_rival = rival_place.version if rival_place and rival_place.route is self.route else None
+        facts: dict[str, object] = {
+            "parent": parent and parent.version,
+            "parent_route": parent and parent.route.route,
+            "compared_with": own_rival if footing.replaces else champion,
+            "target_fingerprint": self.target.source.fingerprint,
+            "trigger": trigger,
+            "data": f"{len(training_set.new)} new and {len(training_set.replay)} older requests",
+            "data_until": training_set.until,
+        }
+        if footing.replaces:
+            facts |= {"replaces": footing.replaces, "fallback": own_rival}
+        settings = {f"learn.{key}": value for key, value in asdict(self.config.learn).items()}
+        with open_run(self.route, "retrain", facts | settings, self._marker) as run:
+            checkpoint = self._train(start, training_set, run)
+            candidate = load_drafter(checkpoint, self.target)
+            ours = self._scores(candidate, training_set)
+            theirs = self._scores(rival or KINDS[FALLBACK](self.target), training_set)
+            decision = prove(ours, theirs, self.config.learn)
+            speed = tokens_per_step(ours.recent)
+            run.log(
+                {"tokens_per_step": speed, "rival_tokens_per_step": tokens_per_step(theirs.recent)}
+            )
+            facts |= {"kind": candidate.kind, "tokens_per_step": speed, "decision": decision}
+            passed = SUCCESSOR if footing.replaces else GATED
+            facts["stage"] = passed if decision.passed else decision.outcome
+            facts["lineage"] = self._record_lineage(training_set, ancestor)
+            version = self.route.register(checkpoint, run.id, facts)
+        return Retrained(
+            self.route.target,
+            self.route.route,
+            str(decision),
+            version,
+            parent.version if parent else None,
+            speed,
+            decision.passed and not footing.replaces,
+        )
+
+    def _footing(self) -> Footing:
+        """The trained drafter that serves the route, unless it learned from forgotten text."""
+        served = self._first_usable(champions(self.route))
+        replaces = next(champions(self.route), None)
+        if not any(place and place.tainted for place in (replaces, served and served[0])):
+            return Footing(served, served)
+        start = self._first_usable(clean_versions(self.route))
+        rival = self._first_usable(clean_versions(self.route, once_champions=True))
+        return Footing(start, rival, replaces)
+
+    def _first_usable(self, places: Iterable[Place]) -> tuple[Place, Drafter] | None:
+        for place in places:
+            if (drafter := usable_version(place.version, self.target, place.route)) is not None:
+                return place, drafter
+        return None
+
+    def _train(self, start: Drafter | None, training_set: TrainingSet, run: Run) -> Path:
+        taps = self._taps(start)
+        recipe, settings = self.config.training, self.config.learn
+        recipe = recipe if start is None else replace(recipe, epochs=settings.epochs, steps=None)
+        samples = self.samples(training_set.training, taps)
+        trainer = Trainer(self.target, samples, recipe, start, settings.focus)
+        for metrics in trainer.run():
+            if trainer.step % 10 == 1 or trainer.step == trainer.steps:
+                run.log(metrics, trainer.step)
+            self._courtesy.give_way()
+        save_drafter(trainer.drafter, private_folder(self._folder / "drafter"))
+        return self._folder / "drafter"
+
+    def _scores(self, drafter: Drafter, training_set: TrainingSet) -> Scores:
+        cost = drafter.step_cost()
+        drafter.pack(self.target.kernels)
+        return Scores(
+            self.replay(drafter, training_set.recent),
+            self.replay(drafter, training_set.older),
+            cost,
+        )
+
+    def replay(self, drafter: Drafter, entries: Sequence[Entry]) -> list[Acceptance]:
+        """How a packed drafter would have done on those requests, with a stream to itself."""
+        taps = self._taps(drafter)
+        budget, answers = scoring_budget(self.target, self.config.engine), []
+        for sample in self.samples(entries, taps):
+            answers.append(replay(drafter, sample, budget))
+            self._courtesy.give_way()
+        return answers
+
+    def _taps(self, drafter: Drafter | None) -> tuple[int, ...]:
+        if drafter is not None and drafter.trainable:
+            return drafter.taps
+        return first_taps(self.config.training, self.target)
+
+    def samples(self, entries: Sequence[Entry], taps: tuple[int, ...]) -> Samples:
+        for file in dict.fromkeys(entry.file for entry in entries):
+            if holds_samples(cached := self._samples_file(file, taps)):
+                os.utime(cached)  # so that the cache drops others first
+                continue
+            rebuilt = []
+            for trace in read_traces(file):
+                rebuilt.append(reread(self._engine, trace.text, trace.prompt_length, taps))
+                self._courtesy.give_way()
+            with self.traffic.lock():
+                if file.exists():  # it may have been forgotten meanwhile
+                    write_samples(cached, rebuilt)
+        return Samples([(self._samples_file(entry.file, taps), entry.row) for entry in entries])
+
+    def _samples_file(self, traces: Path, taps: tuple[int, ...]) -> Path:
+        """Those of traces in a bucket last only as long as the workspace."""
+        beside = samples_file(traces, taps)
+        return self._folder / beside.name if self.route.store.shared else beside
+
+    def sample(self, drafter: Drafter, entries: Sequence[Entry]) -> float:
+        """A packed drafter's tokens per step on those requests, between cycles."""
+        with self._workspace() if self.route.store.shared else nullcontext():
+            return tokens_per_step(self.replay(drafter, entries))
+
+    @cached_property
+    def _engine(self) -> Engine:
+        """Only for samples that the replicas did not hand over, or that the cache has dropped."""
+        return Engine(self.target, replace(self.config.engine, max_requests=1, prefix_gib=0))
+
+    def _record_lineage(self, training_set: TrainingSet, ancestor: str | None) -> str:
+        """Returns the record's key. A `forget` either comes first, or finds the record."""
+        records, key = Lineages(self.route.store.root), uuid.uuid4().hex
+        traces = sources(key, training_set.training)
+        with records.lock():
+            kept = {entry.id for entry in self.entries()}
+            if not traces.keys() <= kept or (ancestor and records.tainted(ancestor)):
+                raise UserError(
+                    "Some of what it learned from was deleted during training, so it is discarded."
+                )
+            records.write(key, Lineage(self.route.name, training_set.until, ancestor, traces))
+        return key
+
+    def _waiting(self, reason: str) -> Retrained:
+        return Retrained(self.route.target, self.route.route, str(Decision("waiting", reason)))
+
+    @contextmanager
+    def _workspace(self) -> Iterator[None]:
+        with ExitStack() as held:
+            try:  # retention takes these for a moment, to see whether a retrain is running
+                held.enter_context(self.traffic.retraining(1 + storage.lock_lingers(self._marker)))
+                if self.route.store.shared:  # the folder is on this node, and so is its lock
+                    work = make_folder(self.config.home, "work", self.route.name)
+                    held.enter_context(storage.locked(work / RETRAIN_LOCK, 5))
+            except Timeout:
+                raise UserError(f"Another retrain is running for {self.route}.") from None
+            close_abandoned_run(self.route.store, self._marker)
+            storage.delete_folder(self._folder)  # a killed retrain's
+            held.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            held.callback(self._marker.unlink, missing_ok=True)
+            yield

@@ -1,0 +1,1 @@
+"""The canary and rollback: a pure policy, its controller, triggers and statistics."""

@@ -1,0 +1,114 @@
+"""From challenger to champion, and back: what to do next, as a pure function.
+
+    gate ──▶ challenger ──canary──▶ champion ──watch──▶ kept, or rolled back
+                 └──▶ dropped
+
+The next move follows from the registry's standing alone. So whatever a kill leaves half done, or an
+operator has changed, the next call sees it and goes on from there.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from draftloop.config import LearnConfig
+from draftloop.data.traffic import Entry
+from draftloop.registry.standing import CHALLENGER, CHAMPION, PREVIOUS, Standing, Trial
+from draftloop.rollout.statistics import Ratio, unpaired, while_drafting
+
+_SURE = 0.99  # to end a trial early: it is looked at many times
+_LIKELY = 0.9  # to end it once it has had its requests
+_TOLERANCE = 0.95  # the gate has shown a gain, which few requests or a heavy load may hide
+_HARM = 0.8  # a speed that a promotion has to rule out
+_FEWEST = 6  # requests per arm: fewer say little even of their own spread
+_OVERTIME = 4  # times its requests, after which an unclear canary goes by its estimate
+_LONGEST_WAIT = 86400  # seconds: a challenger holds up the retrain that new traffic may need
+_PATIENCE = 10  # times the requests that a trial should take
+
+
+@dataclass(frozen=True)
+class Move:
+    action: Literal["start", "drop", "hold", "promote", "crowned", "keep", "roll back"]
+    version: int
+    reason: str = ""
+
+
+def next_move(standing: Standing, entries: Sequence[Entry], config: LearnConfig) -> Move | None:
+    if standing.pinned:
+        return None
+    return _canary(standing, entries, config) or _watch(standing, entries, config)
+
+
+def _canary(standing: Standing, entries: Sequence[Entry], config: LearnConfig) -> Move | None:
+    trial, challenger = standing.canary, standing.challenger
+    if standing.champion is not None and standing.champion in (challenger, trial and trial.version):
+        return Move("crowned", standing.champion)
+    if trial and trial.version != challenger:
+        return Move("drop", trial.version, "it is no longer the challenger")
+    if trial is None:
+        return None if challenger is None else Move("start", challenger)
+    if trial.rival != standing.champion:
+        return Move("drop", trial.version, "the champion that it was compared with has changed")
+
+    wanted = config.canary_requests
+    own, theirs = _arms(entries, trial, CHALLENGER, trial.version)
+    if min(len(own), len(theirs)) < max(2, wanted // 2):
+        passed_by = sum(entry.created >= trial.since for entry in entries)
+        if passed_by > _PATIENCE * wanted / config.canary_share:
+            return Move("drop", trial.version, "the replicas did not serve it")
+        return None
+    lasted = own[-1].created - own[0].created
+    own, theirs = while_drafting(own, theirs)
+    ratio = _ratio(own, theirs, wanted // 2)
+    if ratio is None or (won := _has_won(ratio, len(own) / wanted)) is None:
+        if lasted > _LONGEST_WAIT:
+            return Move("drop", trial.version, "in a day, too little was drafted to judge it")
+        return None
+    reason = f"its live speed is {ratio} times the champion's"
+    return Move(
+        ("hold" if config.approval else "promote") if won else "drop", trial.version, reason
+    )
+
+
+def _has_won(ratio: Ratio, progress: float) -> bool | None:
+    """None while a canary is undecided. `progress` is 1 once it has had the requests it wants."""
+    good = ratio.value >= _TOLERANCE
+    if progress >= _OVERTIME:
+        return good
+    if progress >= 1:
+        clear = ratio.bound(1 - _LIKELY) > _HARM if good else ratio.bound(_LIKELY) < 1
+    else:
+        clear = ratio.bound(1 - _SURE) > 1 if good else ratio.bound(_SURE) < 1
+    return good if clear else None
+
+
+def _watch(standing: Standing, entries: Sequence[Entry], config: LearnConfig) -> Move | None:
+    if (trial := standing.watch) is None:
+        return None
+    if trial.version != standing.champion:
+        return Move("keep", trial.version)
+    previous, own = while_drafting(*_arms(entries, trial, PREVIOUS))
+    if (ratio := _ratio(own, previous, config.canary_requests // 4)) is None:
+        return None
+    reason = f"its live speed is {ratio} times its predecessor's"
+    if ratio.bound(_SURE) < 1 and ratio.value < _TOLERANCE:
+        return Move("roll back", trial.version, reason)
+    return Move("keep", trial.version, reason) if len(previous) >= config.canary_requests else None
+
+
+def _arms(
+    entries: Sequence[Entry], trial: Trial, arm: str, version: int | None = None
+) -> tuple[list[Entry], list[Entry]]:
+    """An arm's requests, and the champion's from the same stretch of time."""
+    during = [entry for entry in entries if entry.created >= trial.since]
+    theirs = [e for e in during if e.arm == arm and version in (None, e.version)]
+    start = theirs[0].created if theirs else float("inf")
+    return theirs, [entry for entry in during if entry.arm == CHAMPION and entry.created >= start]
+
+
+def _ratio(new: Sequence[Entry], old: Sequence[Entry], least: int) -> Ratio | None:
+    """None if either arm has too few requests."""
+    if min(len(new), len(old)) < max(_FEWEST, least):
+        return None
+    ours, theirs = ([(entry.tokens, entry.passes) for entry in arm] for arm in (new, old))
+    return unpaired(ours, theirs)

@@ -1,0 +1,87 @@
+"""How much faster one drafter is than another, and how sure that is. Requests are the samples."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import stdtrit
+
+from draftloop.data.traffic import Entry
+
+Speeds = Sequence[tuple[float, float]]  # per request: tokens, and the time that they took
+
+_STRETCH_TOKENS = 64  # per arm, so that one probe in a short answer does not look like drafting
+_DRAFTING = 0.2  # of an arm's steps. The probes of a drafter that rests come to less
+
+
+@dataclass(frozen=True)
+class Ratio:
+    value: float
+    error: float  # the standard error of its logarithm
+    requests: int
+
+    def bound(self, confidence: float) -> float:
+        """The true ratio is below this, with that confidence. Below 0.5 gives a lower bound."""
+        return self.value * math.exp(stdtrit(self.requests - 1, confidence) * self.error)
+
+    def __str__(self) -> str:
+        low, high = self.bound(0.025), self.bound(0.975)
+        return f"{self.value:.3f} ({low:.3f} to {high:.3f}, {self.requests} requests)"
+
+
+def _speed(speeds: Speeds) -> tuple[float, np.ndarray]:
+    """Total tokens over total time, and each request's pull on its logarithm (the delta method)."""
+    tokens, times = np.array(speeds, float).T
+    return tokens.sum() / times.sum(), tokens / tokens.mean() - times / times.mean()
+
+
+def paired(new: Speeds, old: Speeds) -> Ratio:
+    """Both on the same requests, of which there are at least two."""
+    (ours, our_pulls), (theirs, their_pulls) = _speed(new), _speed(old)
+    error = (our_pulls - their_pulls).std(ddof=1) / math.sqrt(len(new))
+    return Ratio(ours / theirs, float(error), len(new))
+
+
+def unpaired(new: Speeds, old: Speeds) -> Ratio:
+    """On different requests, assigned at random, with at least two on each side."""
+    (ours, our_pulls), (theirs, their_pulls) = _speed(new), _speed(old)
+    variance = sum(pulls.var(ddof=1) / len(pulls) for pulls in (our_pulls, their_pulls))
+    return Ratio(ours / theirs, math.sqrt(variance), min(len(new), len(old)))
+
+
+def while_drafting(one: Sequence[Entry], other: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
+    """Two arms' requests, without the stretches of time in which neither arm drafted much.
+
+    Such a stretch, as under heavy load, says nothing of either drafter. An arm that rests while the
+    other drafts does count: the budget has found its drafter useless.
+    """
+    kept: tuple[list[Entry], list[Entry]] = [], []
+    for stretch in _stretches(one, other):
+        if any(map(_drafted_much, stretch)):
+            kept[0].extend(stretch[0])
+            kept[1].extend(stretch[1])
+    return kept
+
+
+def _stretches(*arms: Sequence[Entry]) -> list[list[list[Entry]]]:
+    """The shortest stretches of time that hold enough of every arm. The rest joins the last."""
+    left = [sum(entry.tokens for entry in arm) for arm in arms]
+    stretches: list[list[list[Entry]]] = []
+    tokens: list[int] = []
+    merged = [(at, entry) for at, arm in enumerate(arms) for entry in arm]
+    for at, entry in sorted(merged, key=lambda pair: pair[1].created):
+        if not stretches or min(*tokens, *left) >= _STRETCH_TOKENS:
+            stretches.append([[] for _ in arms])
+            tokens = [0] * len(arms)
+        stretches[-1][at].append(entry)
+        tokens[at] += entry.tokens
+        left[at] -= entry.tokens
+    return stretches
+
+
+def _drafted_much(arm: Sequence[Entry]) -> bool:
+    """Accepted tokens count too: a lookup drafts seldom but far, and older traces have no more."""
+    steps = sum(entry.steps for entry in arm)
+    drafted = sum(entry.drafted_steps or 0 for entry in arm)
+    return max(drafted, sum(entry.tokens for entry in arm) - steps) > _DRAFTING * steps

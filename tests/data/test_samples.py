@@ -1,0 +1,60 @@
+import os
+
+import pytest
+import torch
+
+from draftloop.data.recorder import reread
+from draftloop.data.samples import holds_samples, split, trim_cache, write_samples
+from draftloop.data.traces import Trace, split_key, write_traces
+from draftloop.drafters.trained.eagle3 import Eagle3
+from draftloop.engine.config import EngineConfig
+from draftloop.engine.engine import Engine
+
+
+def same(a, b):
+    tensors = torch.equal(a.taps, b.taps) and torch.equal(a.hidden, b.hidden)
+    return tensors and (a.text, a.prompt_length) == (b.text, b.prompt_length)
+
+
+def test_a_samples_hidden_states_give_its_answer(target, samples):
+    sample = samples[0]
+    drawn = target.head(sample.hidden.float()).argmax(1)
+    answer = torch.tensor(sample.text[sample.prompt_length :])
+    assert (drawn == answer).float().mean() > 0.9  # bfloat16 may flip a near tie
+
+
+def test_a_sample_rebuilt_from_its_trace_is_the_one_recorded(target, samples):
+    engine = Engine(target, EngineConfig(prefill_rows=9))
+    taps = Eagle3.taps_for(target.shape, Eagle3.Config())
+    assert all(same(x, reread(engine, x.text, x.prompt_length, taps)) for x in samples[:4])
+
+
+@pytest.fixture
+def files(samples, tmp_path):
+    traces, cached = tmp_path / "a.parquet", tmp_path / "a.safetensors"
+    write_traces(traces, [Trace(x.text, x.prompt_length, "{}", "default") for x in samples])
+    write_samples(cached, samples)
+    return traces, cached
+
+
+def test_the_split_loses_nothing_and_goes_by_the_prompt(samples, files):
+    training, held_out = (x.stored(dict([files])) for x in split(files[:1], 0.25))
+    low = [split_key(x.text[: x.prompt_length]) <= 0.25 for x in samples]
+    assert 0 < sum(low) < len(low) / 2
+    for stored, wanted in ((training, False), (held_out, True)):
+        expected = [x for x, is_low in zip(samples, low, strict=True) if is_low == wanted]
+        assert all(same(a, b) for a, b in zip(stored, expected, strict=True))
+
+
+def test_a_truncated_file_counts_as_missing(files):
+    assert holds_samples(files[1])
+    files[1].write_bytes(files[1].read_bytes()[:-1])
+    assert not holds_samples(files[1])
+
+
+def test_the_cache_drops_its_oldest_files(tmp_path):
+    for age, name in enumerate("bca"):
+        (tmp_path / f"{name}.safetensors").write_bytes(bytes(10))
+        os.utime(tmp_path / f"{name}.safetensors", (100 - age, 100 - age))
+    trim_cache(tmp_path, 25)
+    assert sorted(path.stem for path in tmp_path.iterdir()) == ["b", "c"]
