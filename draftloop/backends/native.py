@@ -1,4 +1,4 @@
-"""The thread that drives the engine, and the bridge from asyncio to it."""
+"""The native back end: a thread that drives the engine, and the bridge from asyncio to it."""
 
 import asyncio
 import logging
@@ -40,7 +40,7 @@ class Listener:
 
 
 class EngineThread:
-    """Other threads reach the engine only through the inbox, which is read between two steps."""
+    """Steps the engine. Other threads reach it through an inbox, emptied between two steps."""
 
     def __init__(self, engine: Engine, stall_seconds: float) -> None:
         self._engine, self._stall_seconds = engine, stall_seconds
@@ -95,7 +95,7 @@ class EngineThread:
                 self.call(partial(self._cancel, request))
 
     async def _next(self, updates: asyncio.Queue[Update | EngineFailed]) -> Update:
-        """A stuck thread sends nothing, so whoever waits looks for itself."""
+        """Wait for an update, checking each second whether the engine is stuck."""
         while not (failure := self.failure):
             with suppress(TimeoutError):
                 async with asyncio.timeout(1):
@@ -122,7 +122,7 @@ class EngineThread:
             _send([(listener, failure) for listener in self._listeners.values()])
 
     def _read_inbox(self) -> bool:
-        """Waits while there is nothing to do. False once the worker is closed."""
+        """Run queued actions, waiting while the engine is idle. Returns False once closed."""
         while not (self._listeners and self._inbox.empty()):
             if (action := self._inbox.get()) is None:
                 return False

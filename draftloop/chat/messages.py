@@ -76,7 +76,7 @@ def as_openai(turns: Sequence[Turn]) -> list[Turn]:
 
 
 class _Fault(ValueError):
-    """Its message says what is wrong, and leaves out where."""
+    """A turn that cannot be read. Its message says what is wrong, but not where."""
 
 
 @dataclass

@@ -12,7 +12,7 @@ _TAGS = re.compile(rf"{_TAG}\d{{7}}")
 
 
 class Probe:
-    """`chat` is the tagged conversation. Reasoning before the turn `since` gets no tag."""
+    """Holds the tagged conversation as `chat`. Reasoning before the turn `since` gets no tag."""
 
     def __init__(self, chat: Chat, since: int = 0) -> None:
         self._tags: set[str] = set()

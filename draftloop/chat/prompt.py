@@ -31,7 +31,7 @@ def encode_chat(
 
 
 def encode_normalised(source: "Source", chat: Chat, context: int | None = None) -> list[int]:
-    """A conversation far beyond `context` is refused before it is rendered."""
+    """A normalised conversation's tokens. One far beyond `context` is refused unrendered."""
     if not chat.turns:
         raise RequestError("messages: give a list of turns, with role and content.", "messages")
     if context:
@@ -62,7 +62,7 @@ def encode_answer(source: "Source", answer: Turn) -> list[int]:
 
 
 def _refuse_if_far_too_long(source: "Source", chat: Chat, context: int) -> None:
-    """Spare the probes. An assistant's text is not counted, since a template may cut from it."""
+    """Refuse before probing. Assistants' text is not counted, as a template may cut it."""
     if len(chat.turns) > context:
         raise RequestError(f"The prompt exceeds the context of {context} tokens.", "messages")
     text = " ".join(x["content"].strip() for x in chat.turns if x["role"] != "assistant")
@@ -77,7 +77,7 @@ def _probed(source: "Source") -> _Probed:
     text, probed = str(tokenizer.chat_template), _PROBED.get(source)
     if probed is None or probed.text != text:
         template = Template(tokenizer)
-        opening, written = template.samples()
+        opening, written = template.examples()
         controls = ControlTokens(tokenizer, opening, written + text)
         probed = _PROBED[source] = _Probed(text, template, controls)
     return probed

@@ -38,7 +38,7 @@ _REWRITES: dict[Rewrite, int] = {
 
 
 def _exchange(calls: int = 1, **said: str) -> Chat:
-    """A sample in which an assistant calls a tool, and gets its results."""
+    """An example in which an assistant calls a tool, and gets its results."""
     ids, schema = [f"probe{at:04}" for at in range(calls)], {"key": {"type": "string"}}
     called = [{"id": x, "name": "f", "arguments": {"key": "value"}} for x in ids]
     results = [{"role": "tool", "tool_call_id": x, "name": "f", "content": "a"} for x in ids]
@@ -77,14 +77,14 @@ class Template:
         self._tokenizer, self._forms = tokenizer, _Forms()
         self._find_forms()
         # These would break some templates, so they are only for those that they are seen to help.
-        samples: dict[Rewrite, Chat] = {
+        examples: dict[Rewrite, Chat] = {
             rewrites.system_turn_first: _SAMPLES["user"],
             rewrites.text_before_calls: _exchange(content="a"),
             rewrites.one_call_a_turn: _exchange(2),
         }
-        unfit = {x for x, chat in samples.items() if self._shows(chat) or not self._shows(chat, x)}
+        unfit = {x for x, chat in examples.items() if self._shows(chat) or not self._shows(chat, x)}
         thought = _ASSISTANT | {"content": f"{THINK}probe{THOUGHT}answer"}
-        text = self.sample(Chat([_USER, thought, *_SAMPLES["assistant"].turns]))
+        text = self.example(Chat([_USER, thought, *_SAMPLES["assistant"].turns]))
         cuts_reasoning = "answer" in text and "probe" not in text
         unfit.add(rewrites.reasoning_as_text if cuts_reasoning else rewrites.reasoning_as_bare_text)
         self._rewrites = [rewrite for rewrite in _REWRITES if rewrite not in unfit]
@@ -92,7 +92,7 @@ class Template:
         self._knows_reasoning = cuts_reasoning or any(
             map(self._shows, (last, _exchange(reasoning_content="a")))
         )
-        self._shows_ids = self.sample(_exchange()).count("probe0000") > 1
+        self._shows_ids = self.example(_exchange()).count("probe0000") > 1
 
     def fit(self, chat: Chat) -> list[Rewrite]:
         """The mildest rewrites under which the template shows all of the conversation.
@@ -131,21 +131,21 @@ class Template:
         except Exception as error:  # a template is a program, and can fail in any way
             raise TemplateFault(str(error) or type(error).__name__) from error
 
-    def sample(self, chat: Chat, prompt: bool = True) -> str:
+    def example(self, chat: Chat, prompt: bool = True) -> str:
         """The text of a conversation as it is, or nothing if the template raises."""
         try:
             return self.render(chat, prompt=prompt)
         except TemplateFault:
             return ""
 
-    def samples(self) -> tuple[str, str]:
+    def examples(self) -> tuple[str, str]:
         """What the template writes around system and user turns, and around all that it takes."""
-        opening = "".join(self.sample(_SAMPLES[role], False) for role in ("user", "system"))
-        return opening, "".join(map(self.sample, _SAMPLES.values()))
+        opening = "".join(self.example(_SAMPLES[role], False) for role in ("user", "system"))
+        return opening, "".join(map(self.example, _SAMPLES.values()))
 
     def after_answer(self) -> str:
         """What the template writes behind an assistant's text."""
-        text = self.sample(Chat([_USER, _ASSISTANT | {"content": "probe"}]), False)
+        text = self.example(Chat([_USER, _ASSISTANT | {"content": "probe"}]), False)
         return text.partition("probe")[2]
 
     def _spelled(self, turn: Turn) -> Turn:
@@ -162,7 +162,7 @@ class Template:
         calls = replace(_SAMPLES["tool"], turns=_SAMPLES["tool"].turns[:2])
         for chat in (calls, replace(calls, tools=[])):
             # An object that is printed as Python prints it was meant to be JSON text.
-            self._try(chat, "{'key': 'value'}" in self.sample(chat), text_arguments=True)
+            self._try(chat, "{'key': 'value'}" in self.example(chat), text_arguments=True)
         self._try(_SAMPLES["tool"], parts={"tool", *self._forms.parts})
 
     def _try(self, chat: Chat, wrong: bool = False, **changes: Any) -> None:

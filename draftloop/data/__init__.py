@@ -1,1 +1,1 @@
-"""Prompts, traces and samples."""
+"""Prompt files, traces, captured traffic and training samples."""

@@ -27,13 +27,16 @@ class Heartbeat:
 
 
 class Courtesy:
-    """Yields by resting: a GPU has no priorities, and a CPU's stop at a control group's edge."""
+    """Makes training rest while replicas are busy.
+
+    Priorities would not do: a GPU has none, and a CPU's stop at a control group's edge.
+    """
 
     def __init__(self, home: Path) -> None:
         self._path, self._resumed = _marker(home), time.monotonic()
 
     def give_way(self) -> None:
-        """Call this between small pieces of work."""
+        """Rest if a replica is busy. Call this between small pieces of work."""
         now = time.monotonic()
         until = now + min(_LONGEST_REST, _REST * (now - self._resumed))
         while (left := until - time.monotonic()) > 0 and self._serving():

@@ -32,7 +32,7 @@ class Policy:
 
 
 def read_policy(root: Path, model: str) -> Policy | None:
-    """None if there is no record, or if it is damaged."""
+    """A model's recorded policy, or None if it is missing or damaged."""
     path = root / "traffic" / f"{model}.policy.json"
     try:
         fields = json.loads(path.read_text())

@@ -28,7 +28,7 @@ class Prompt(Conversation):
     origin: str  # the file and line
 
     def encode(self, source: "Source", max_tokens: int, context: int) -> list[int]:
-        """Its follow-ups, and their answers, must fit too."""
+        """The prompt's tokens, after checking that its follow-ups and their answers fit too."""
         later = [
             {"role": role, "content": text}
             for question in self.follow_ups
@@ -66,7 +66,7 @@ def read_as(
     flag: str = "--prompts",
     endpoint: str | None = None,
 ) -> Iterator[T]:
-    """A record that `convert` refuses with a BadRecord is named or skipped like any other."""
+    """Read and `convert` each prompt. A BadRecord from `convert` is named or skipped too."""
     if name is None:
         raise UserError(f"No prompts were named. Give {flag} a file or a hub dataset.")
     good = bad = left_out = 0

@@ -1,4 +1,4 @@
-"""Turn the engine's work into samples, at no extra target pass."""
+"""Make training samples from the hidden states that the engine computes anyway."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -28,13 +28,13 @@ def answer(
 
 
 def reread(engine: Engine, text: list[int], prompt_length: int, taps: Sequence[int]) -> Sample:
-    """The sample of a text that is already written."""
+    """Make the training sample of a finished text, by prefilling it."""
     [request] = engine.run([_recording(engine, text[:-1], Sampling(max_tokens=1), taps)])
     return _sample(engine.target, request, text, prompt_length)
 
 
 def recorded_boundaries(target: Target, taps: Sequence[int]) -> tuple[int, ...]:
-    """What a request must record, to become a sample with these taps."""
+    """The layers whose hidden states a request must record, to become a sample."""
     return (*taps, target.shape.layers)
 
 

@@ -150,7 +150,7 @@ class Sweep:
                 self._delete(folder, old)
 
     def _bound(self, setting: str) -> float:
-        """In bytes: the largest that any model's server was given, or a smaller one given here."""
+        """A bound in bytes: the largest that any server was given, or a smaller one set here."""
         given = getattr(self._settings, setting)
         recorded = (
             math.inf if x.guessed_at else getattr(x, setting) for x in self._policies.values()
@@ -159,7 +159,7 @@ class Sweep:
         return (gib if given == getattr(_DEFAULTS, setting) else min(gib, given)) * 2**30
 
     def _fit(self, kinds: tuple[str, ...], bound: float, slack: float) -> None:
-        """A route that is being retrained is spared, until the home holds twice its bound."""
+        """Delete files down to a bound. A route in a retrain is spared, up to twice the bound."""
         held = {
             folder: {name: size for name, size in left.items() if name.endswith(kinds)}
             for folder, left in self._left.items()
@@ -279,7 +279,7 @@ def _clear_retrain(folder: Path, traffic: Path, failures: Failures) -> None:
 
 
 def _last_use(folder: Path, name: str) -> tuple[float, str]:
-    """A retrain touches the samples that it uses, so that others go first."""
+    """When a file was last used. A retrain touches its samples, so that others go first."""
     touched = name.endswith(SAMPLES) and not in_bucket(folder)
     return (_written(folder / name) if touched else files.first_arrival(name) or 0), name
 

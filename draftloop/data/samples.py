@@ -1,4 +1,4 @@
-"""Samples on disk. They are a cache: any file can be deleted, and is rebuilt from its traces."""
+"""Training samples on disk. They are a cache: a deleted file is rebuilt from its traces."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -27,7 +27,7 @@ def write_samples(path: Path, samples: Sequence[Sample]) -> None:
 
 
 def holds_samples(path: Path) -> bool:
-    """False for a file that is missing, cut short, or in another format."""
+    """Whether a file of samples exists, is whole, and has the current format."""
     try:
         with safe_open(path, "pt") as file:
             return file.metadata() == _FORMAT
@@ -81,7 +81,7 @@ def trace_at(place: Place) -> Trace:
 
 
 def split(files: Iterable[Path], held_out_key: float) -> tuple[Texts, Texts]:
-    """The traces for training, and those held out."""
+    """Split traces into those for training and those held out."""
     training: list[Place] = []
     held_out: list[Place] = []
     _recent_traces.cache_clear()

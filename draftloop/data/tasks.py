@@ -1,4 +1,4 @@
-"""One prompt's part in a distillation, and doing it."""
+"""The work of answering one prompt of a distillation."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -30,7 +30,7 @@ class Task:
         prompt = record.encode(source, settings.max_tokens, context)
         if settings.keep_answers and record.answer is None:
             raise BadRecord("it has no answer for --keep-answers to keep")
-        # A score must say how well the target's own answers are guessed, so it writes those.
+        # A score must say how well the target's own answers are drafted, so it writes those.
         if settings.keep_answers and record.answer and split_key(prompt) > settings.held_out:
             return cls(prompt, encode_answer(source, record.answer)[: settings.max_tokens])
         if record.follow_ups:
@@ -39,7 +39,7 @@ class Task:
 
     @property
     def stored(self) -> Any:
-        """As JSON. Stored answers are found by its hash, so a plain task is just its tokens."""
+        """The task as JSON. Stored answers are found by its hash, so a plain one is just tokens."""
         return asdict(self) if self.kept or self.follow_ups else self.prompt
 
     @classmethod
@@ -61,7 +61,7 @@ class Task:
 def perform(
     tasks: Sequence[Task], engine: Engine, sampling: Sampling, taps: Sequence[int]
 ) -> list[Sample]:
-    """A sample for each task in order, and then for each round of follow-ups."""
+    """Yield a sample for each task in order, and then for each round of follow-ups."""
     asked = [at for at, task in enumerate(tasks) if not task.kept]
     answers = answer(engine, (tasks[at].prompt for at in asked), sampling, taps)
     found = {asked[index]: sample for index, sample in answers}

@@ -55,7 +55,7 @@ class Attributed(Protocol):
 
 @dataclass(frozen=True)
 class Selection:
-    """Traces, by when their requests arrived and by whom."""
+    """Selects traces by when their requests arrived, and by who sent them."""
 
     after: float
     before: float
@@ -74,7 +74,7 @@ class Selection:
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """What the loop's decisions need of a trace. It holds no text."""
+    """The facts about a trace that the loop's decisions need. It holds no text."""
 
     id: str
     file: Path
@@ -110,7 +110,7 @@ class Traffic:
         return storage.locked(folder / files.RETRAIN_LOCK, timeout)
 
     def newest_fingerprint(self) -> str | None:
-        """That of the weights which the replicas ran last."""
+        """The fingerprint of the target weights that the replicas ran last."""
         names = [name for name in storage.names(self.folder) if name.endswith(TRACES)]
         newest = max(sorted(names), key=lambda name: files.first_arrival(name) or 0, default=None)
         return newest and newest.partition("-")[0]
@@ -123,7 +123,7 @@ class Traffic:
         taps: Sequence[int],
         retention_seconds: float | None = None,
     ) -> None:
-        """`samples` are those of all the traces, or there are none."""
+        """Store a batch of traces, with a sample for each of them or for none."""
         with self.lock(_PATIENCE):
             barred = [s for s in forgotten(self._root) if s.covers(self.folder)]
             kept = [trace for trace in traces if not any(s.holds(trace) for s in barred)]
@@ -134,7 +134,7 @@ class Traffic:
                         write_samples(samples_file(file, taps), samples)
 
     def entries(self, fingerprint: str) -> list[Entry]:
-        """Oldest first. A file never changes, so each is read once."""
+        """The stored traces' entries, oldest first. A file never changes, so each is read once."""
         listed = storage.listing(self.folder, f"{fingerprint}-*{TRACES}")
         new = [file for file in listed if file not in self._known]
         with ThreadPoolExecutor(_READERS) as readers:
@@ -146,7 +146,7 @@ class Traffic:
         return sorted(by_id.values(), key=lambda entry: entry.created)
 
     def traces(self) -> Iterator[Trace]:
-        """Of every target's weights, in no order."""
+        """Every stored trace, whichever weights wrote it, in no order."""
         listed = storage.listing(self.folder, f"*{TRACES}")
         return (trace for file in listed for trace in self._read(file))
 
@@ -233,7 +233,7 @@ def forget(root: Path, selection: Selection) -> set[str]:
 def delete_selected(
     root: Path, selection: Selection, deleted: set[str], failures: Failures
 ) -> None:
-    """Replicas will also drop what they remember of it, and what they have yet to write."""
+    """Delete the selected traces, and tell replicas to drop what they hold of them."""
 
     def delete() -> None:
         with failures.noted(root / "traffic"):
@@ -261,7 +261,7 @@ def _bar(root: Path, selection: Selection) -> None:
 
 
 def forgotten(root: Path) -> list[Selection]:
-    """What `forget` has been asked for: the last day's, and the last thousand."""
+    """The selections that `forget` was given: the last day's, and the last thousand."""
     path = root / "traffic" / _FORGOTTEN
     try:
         return [Selection(**fields) for fields in json.loads(path.read_text())]

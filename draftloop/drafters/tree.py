@@ -88,8 +88,12 @@ class Tree:
         return sorted(range(len(self)), key=lambda node: -self.chances[node])[:count]
 
     def pruned(self, count: int) -> "Tree":
+        return self.subtree(self.likeliest(count))
+
+    def subtree(self, nodes: Sequence[int]) -> "Tree":
+        """A tree of only those nodes, each of which must come after its parent."""
         tree, renamed = Tree(), {ROOT: ROOT}
-        for node in self.likeliest(count):
+        for node in nodes:
             parent = self.parents[node]
             renamed[node] = tree.add(renamed[parent], self.tokens[node], self.chances[node])
             if parent in self.proposals:

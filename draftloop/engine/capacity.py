@@ -1,4 +1,4 @@
-"""How many pages the engine may have."""
+"""Sizes the KV cache from the free memory and the settings."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ class Capacity(NamedTuple):
 
 
 def memory_share(config: EngineConfig, on_cpu: bool) -> float:
-    """A CPU's memory is also that of everything else on the machine."""
+    """The share of free memory to take. It is lower on a CPU, where other programs need it."""
     return config.memory_share or (0.5 if on_cpu else 0.9)
 
 
@@ -33,7 +33,7 @@ def context_length(target: Target, config: EngineConfig) -> int:
 
 
 def capacity(target: Target, config: EngineConfig) -> Capacity:
-    """Call this once the weights are loaded."""
+    """How many KV pages the engine may have. Call this once the weights are loaded."""
     on_cpu, size = target.device.type == "cpu", page_bytes(target.shape, target.kernels.dtype)
     pages = _pages_in(config.kv_gib, target) if config.kv_gib else _pages_free(target, config)
     # A CPU's pool takes memory as it is used, and prefixes would end up using all of it.
@@ -71,7 +71,7 @@ def _pages_free(target: Target, config: EngineConfig) -> int:
 
 
 def _resident_bytes(target: Target) -> int:
-    """What is loaded after the pool: the graphs' outputs, and three drafters of eagle3's size."""
+    """Memory for what loads after the KV cache: graph outputs and three eagle3-sized drafters."""
     shape = target.shape
     outputs = sum(ROW_COUNTS) * (shape.layers + 1) if target.kernels.graphable else 0
     drafter = 10 * shape.hidden + min(shape.vocab, 32000)
@@ -79,7 +79,7 @@ def _resident_bytes(target: Target) -> int:
 
 
 def _pass_bytes(target: Target, config: EngineConfig) -> int:
-    """The largest pass: its boundaries, activations and logits, and sampling in float64."""
+    """Memory for the largest pass: hidden states, activations, logits and float64 sampling."""
     shape, rows = target.shape, config.max_requests + config.prefill_rows + MOST_NODES
     row = (shape.layers + 8) * shape.hidden + 3 * shape.intermediate + shape.vocab
     sampling = shape.vocab * (40 * config.max_requests + 8 * config.prefill_rows)

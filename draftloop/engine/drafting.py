@@ -8,9 +8,9 @@ from torch import Tensor
 
 from draftloop.drafters.base import Checked, Drafter, Verified
 from draftloop.drafters.tree import Budget, Tree
+from draftloop.engine.acceptance import Walk
 from draftloop.engine.request import Request
 from draftloop.engine.taps import TapStore
-from draftloop.engine.verify import Walk
 from draftloop.errors import describe
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ _MOST_ROWS = 1024  # per call to `observe`, which bounds the memory that catchin
 
 
 def catch_up(drafter: Drafter, requests: Sequence[Request], store: TapStore) -> None:
-    """Show the drafter all that the target has read since it last looked."""
+    """Give the drafter the accepted tokens and hidden states that it has not yet observed."""
     with _guard(drafter, requests):
         for request in requests:
             if request.draft_state is None:
@@ -37,7 +37,7 @@ def catch_up(drafter: Drafter, requests: Sequence[Request], store: TapStore) -> 
 
 
 def propose(drafter: Drafter, budgets: Mapping[Request, Budget]) -> dict[Request, Tree]:
-    """Empty if the drafter fails, now or while catching up."""
+    """Ask for a draft tree per request. Returns none if the drafter has failed."""
     if not any(request.drafter_failed for request in budgets):
         with _guard(drafter, list(budgets)):
             states = [request.draft_state for request in budgets]
@@ -48,7 +48,7 @@ def propose(drafter: Drafter, budgets: Mapping[Request, Budget]) -> dict[Request
     return {}
 
 
-def show_guesses(walks: Sequence[Walk], logits: Tensor) -> None:
+def keep_top_tokens(walks: Sequence[Walk], logits: Tensor) -> None:
     """Keep the target's likeliest tokens at every node, for the drafters that ask for them."""
     for walk in walks:
         request, rows = walk.request, slice(walk.root_row, walk.root_row + len(walk.tree) + 1)

@@ -1,4 +1,4 @@
-"""The one loop: schedule, propose, choose, one target pass, walk the trees, emit."""
+"""The decoding loop: schedule, draft, one forward pass of the target, accept, emit."""
 
 import logging
 import secrets
@@ -13,6 +13,7 @@ import torch
 from draftloop.drafters.base import Drafter, Origin
 from draftloop.drafters.tree import Budget, Draw, Tree
 from draftloop.engine import drafting
+from draftloop.engine.acceptance import verify
 from draftloop.engine.budget.base import FixedBudget, Group, Timing, Work, charge, groups
 from draftloop.engine.budget.measured import MeasuredBudget
 from draftloop.engine.capacity import MOST_NODES, capacity
@@ -24,7 +25,6 @@ from draftloop.engine.prefix_cache import SharedPages
 from draftloop.engine.request import Request
 from draftloop.engine.scheduler import Scheduler
 from draftloop.engine.taps import TapStore
-from draftloop.engine.verify import verify
 from draftloop.errors import RequestError, UserError
 from draftloop.kernels.rows import PAGE_SIZE, slot
 from draftloop.models.cache.pages import move_slots, new_cache
@@ -37,7 +37,10 @@ _RECENT = 16  # positions: a drafter that is further behind is catching up, not 
 
 
 class Engine:
-    """Plain decoding is this same loop with empty trees. One thread at a time may drive it."""
+    """Speculative decoding, batched. One thread at a time may drive it.
+
+    Plain decoding is this same loop with empty trees.
+    """
 
     def __init__(
         self, target: Target, config: EngineConfig, clock: Callable[[], float] = time.perf_counter
@@ -87,7 +90,7 @@ class Engine:
         grammar: Grammar | None = None,
         call: Hashable = None,
     ) -> Request:
-        """Check a prompt and its options against the limits. Any thread may call this."""
+        """Make a request, checking its prompt and options. Any thread may call this."""
         source, vocab = self.target.source, self.target.shape.vocab
         if not prompt:
             raise RequestError("The prompt is empty.", "prompt")
@@ -142,7 +145,7 @@ class Engine:
         request.origin = Origin(store=False)
         list(self.run([request]))
         if isinstance(self._budget, MeasuredBudget) and drafter is not None:
-            self._budget.forget(drafter)  # how it guesses at nonsense says nothing
+            self._budget.forget(drafter)  # how it drafts on nonsense says nothing
 
     def add(self, request: Request) -> None:
         self.scheduler.add(request)
@@ -180,7 +183,7 @@ class Engine:
 
     @torch.no_grad()
     def step(self) -> list[Request]:
-        """One pass of the target. Returns the requests that gained tokens."""
+        """Run one forward pass of the target. Returns the requests that advanced."""
         self.target.kernels.claim_threads()
         plan = self.scheduler.plan()
         timing = Timing()
@@ -199,7 +202,7 @@ class Engine:
         read = self._clock()
         layout.score_prompts(reading.logits)
         verify(list(layout.walks.values()), reading.logits)
-        drafting.show_guesses(list(layout.walks.values()), reading.logits)
+        drafting.keep_top_tokens(list(layout.walks.values()), reading.logits)
         timing.sampling = self._clock() - read
         self._keep_accepted(plan.work, layout, reading)
         self.target.kernels.wait()
@@ -239,14 +242,16 @@ class Engine:
         sound = [request for request in budgets if not request.drafter_failed]
         drafting.catch_up(group.drafter, sound, self._taps)
         trees = drafting.propose(group.drafter, budgets)
-        trees |= {r: r.grammar.prune(tree) for r, tree in trees.items() if r.grammar}
+        trees |= {
+            r: tree.subtree(r.grammar.allowed(tree)) for r, tree in trees.items() if r.grammar
+        }
         timing.catching_up[group] = caught_up - start
         timing.drafting[group] = self._clock() - caught_up
         timing.asked[group] = list(budgets)
         return trees
 
     def _with_forced(self, work: Work, trees: dict[Request, Tree]) -> dict[Request, Tree]:
-        """What a grammar forces is sure to be accepted, and so pays under any budget."""
+        """Add the tokens that a grammar forces as drafts: they are sure to be accepted."""
         for request in work:
             if request.grammar and request.decoding and request.draft_room:
                 tree = request.grammar.force(trees.get(request) or Tree())
@@ -262,7 +267,7 @@ class Engine:
         return Budget(nodes, budget.floor, self.config.branches, draw)
 
     def _keep_accepted(self, work: Work, layout: Layout, reading: Reading) -> None:
-        """Move accepted nodes' KV up against the text, and store the taps of all that stays."""
+        """Move accepted nodes' KV to follow the text, and store the kept rows' hidden states."""
         kept, moves = {}, []
         for request, text in work.items():
             path, end = [], text.stop
@@ -271,7 +276,7 @@ class Engine:
                     request.drafted += len(walk.tree)
                     request.drafted_steps += bool(walk.tree)
                     request.accepted.append(len(walk.path))
-                # The newest token stays unread, even if it was a draft that ended the request.
+                # The newest token gets no KV yet, even if it was a draft that ended the request.
                 path = walk.path[: len(request.text) - 1 - end]
             moves += [
                 (slot(request.pages, end + node), slot(request.pages, end + depth))

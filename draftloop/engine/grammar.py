@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from draftloop.drafters.tree import ROOT, Tree
-from draftloop.engine.grammar_trial import TOO_AMBIGUOUS, Vocabulary, new_matcher, reason
+from draftloop.engine.grammar_sandbox import TOO_AMBIGUOUS, Vocabulary, new_matcher, reason
 from draftloop.models.source import Source
 
 if TYPE_CHECKING:  # the engine needs llguidance and psutil only once there is a grammar
@@ -98,14 +98,14 @@ class Grammar:
         self._allowed: Mask | None = None  # at this position, once it has been computed
 
     def copy(self) -> "Grammar":
-        """For another answer to the same request. Copies share the lexer, and so its limits."""
+        """A grammar for another answer of the request. Copies share the lexer and its limits."""
         other = copy(self)
         other._matcher = self._matcher.deep_copy()
         return other
 
     @property
     def error(self) -> str | None:
-        """A grammar can prove too costly, or lead nowhere, in the middle of an answer."""
+        """Why the grammar failed in the middle of an answer, if it has."""
         if self._growth.size > GROWTH_MIB << 20:
             return f"{TOO_AMBIGUOUS} (it took over {GROWTH_MIB} MiB)"
         return reason(self._matcher.get_error()) if self._matcher.is_error() else None
@@ -143,18 +143,17 @@ class Grammar:
                 return False
         return matcher.is_accepting()
 
-    def prune(self, tree: Tree) -> Tree:
-        """Only the nodes that the grammar allows."""
-        kept, renamed = Tree(), {ROOT: ROOT}
-        for node, parent in enumerate(tree.parents if not self._matcher.is_stopped() else ()):
+    def allowed(self, tree: Tree) -> list[int]:
+        """The nodes whose path from the root the grammar allows."""
+        kept = {ROOT}
+        for node, parent in enumerate(() if self._matcher.is_stopped() else tree.parents):
             path = [tree.tokens[n] for n in tree.path(node)]
-            if parent in renamed and self._matcher.validate_tokens(path) == len(path):
-                renamed[node] = kept.add(renamed[parent], path[-1], tree.chances[node])
-        kept.probes = {renamed[node] for node in tree.probes if node in renamed}
-        return kept
+            if parent in kept and self._matcher.validate_tokens(path) == len(path):
+                kept.add(node)
+        return sorted(kept - {ROOT})
 
     def force(self, tree: Tree) -> Tree:
-        """The tokens that must come next, and then what `tree` guessed would follow them."""
+        """A chain of the tokens that must come next, and then what `tree` drafted after them."""
         self._look_ahead()
         ended, end = self._matcher.is_stopped(), self._tokens.tokenizer.eos_token
         forced = [end] if ended else self._forced[:_MOST_FORCED]
@@ -183,9 +182,9 @@ class Grammars:
         return _Tokens(self._source)
 
     def vocabulary(self) -> Vocabulary:
-        """The first call reads the tokenizer, which can take a second."""
+        """The target's vocabulary for llguidance. The first call can take a second."""
         return self._tokens.vocabulary
 
     def compile(self, rule: str) -> Grammar:
-        """Nothing limits this call, so a client's rule must have passed `Trials` first."""
+        """Nothing limits this call, so a client's rule must have passed `Sandbox` first."""
         return Grammar(new_matcher(self._tokens.tokenizer, rule), self._tokens)

@@ -1,18 +1,18 @@
-"""Which row of a pass is whose, and which rows need logits."""
+"""Lays the requests of a forward pass out as rows, and lists the rows that need logits."""
 
 from collections.abc import Mapping
 
 from torch import Tensor
 
 from draftloop.drafters.tree import Tree
+from draftloop.engine.acceptance import Walk
 from draftloop.engine.request import Request
 from draftloop.engine.sampling import score
-from draftloop.engine.verify import Walk
 from draftloop.kernels.rows import Segment
 
 
 class Layout:
-    """Each request has its text's rows, and then its tree's."""
+    """The rows of one forward pass: each request's text tokens, and then its draft tree."""
 
     def __init__(self, work: Mapping[Request, range], trees: Mapping[Request, Tree]) -> None:
         self.tokens: list[int] = []

@@ -1,4 +1,4 @@
-"""What a request may ask for, and the limits on it."""
+"""A request's sampling options, and the limits on them."""
 
 from dataclasses import field
 from functools import cached_property
@@ -48,7 +48,7 @@ class Sampling(Settings):
         return frozenset(self.stop_token_ids) | (frozenset() if self.ignore_eos else of_the_model)
 
     def check_against(self, vocab: int, end_tokens: frozenset[int], longest: int) -> None:
-        """The limits that depend on the model, the prompt or each other."""
+        """Enforce the limits that depend on the model, the prompt or other options."""
         for name, tokens in (
             ("logit_bias", self.logit_bias),
             ("stop_token_ids", self.stop_token_ids),

@@ -11,7 +11,7 @@ from draftloop.drafters.tree import Budget
 
 @dataclass(frozen=True)
 class Acceptance:
-    """How one answer went."""
+    """How many draft tokens were accepted in each step of one answer."""
 
     tokens: int  # emitted after the first
     accepted: list[int]  # drafts kept, per step
@@ -30,7 +30,7 @@ def acceptance_by_position(answers: Sequence[Acceptance]) -> list[float]:
 
 @torch.no_grad()
 def replay(drafter: Drafter, sample: Sample, budget: Budget, route: str = "default") -> Acceptance:
-    """The steps that the engine would take. The sample's next token stands for each draw.
+    """Count the steps that the engine would take, with the sample's tokens as the target's.
 
     A kind with `top_tokens` does worse here than in the engine, since no node is verified.
     """
@@ -38,12 +38,12 @@ def replay(drafter: Drafter, sample: Sample, budget: Budget, route: str = "defau
     target.kernels.claim_threads()
     taps = sample.taps.to(target.device)
     state, accepted = drafter.new_state(Origin(route, store=False)), []
-    read, length = 0, sample.prompt_length + 1
+    observed, length = 0, sample.prompt_length + 1
     while length < len(text):
-        drafter.observe([state], [Verified(text[:length], taps[read : length - 1])])
+        drafter.observe([state], [Verified(text[:length], taps[observed : length - 1])])
         nodes = max(0, min(budget.nodes, drafter.context - length))
         [tree] = drafter.propose([state], [budget._replace(nodes=nodes)])
         accepted.append(run := len(tree.follow(text[length:])))
-        read, length = length - 1, length + run + 1
+        observed, length = length - 1, length + run + 1
     drafter.release(state)
     return Acceptance(len(text) - sample.prompt_length - 1, accepted)

@@ -16,7 +16,7 @@ from draftloop.models.text import TextStream
 
 
 class Logprob(NamedTuple):
-    """Of the model itself: no sampling option changes it."""
+    """A token's log-probability under the target, before any sampling option changes it."""
 
     token: int
     logprob: float
@@ -77,7 +77,7 @@ class Request:
 
     @property
     def decoding(self) -> bool:
-        """The prefill is over: only the newest token has yet to be read."""
+        """Whether the prefill is over, so that only the newest token lacks its KV."""
         return self.cached == len(self.text) - 1 and self.cached >= self.prompt_length
 
     @property
@@ -90,7 +90,7 @@ class Request:
 
     @property
     def draft_room(self) -> int:
-        """How many positions its drafter may still guess."""
+        """How many more positions fit in the drafter's context."""
         if self.drafter is None or self.drafter_failed:
             return 0
         return max(0, self.drafter.context - len(self.text))
@@ -102,14 +102,14 @@ class Request:
         return range(len(self.prompt_logprobs), self.prompt_length - 1 if wanted else 0)
 
     def position_noise(self) -> float:
-        """In [0, 1), and fixed by the seed and the position alone, whatever drafts or batch."""
+        """The random number in [0, 1) for the next token, fixed by the seed and position."""
         choice = [self.choice] if self.choice else []
         key = np.random.SeedSequence([self.seed, len(self.text)], spawn_key=choice)
         return np.random.default_rng(key).random()
 
     @cached_property
     def draft_noise(self) -> np.random.Generator:
-        """For drawing drafts and judging them. It shares nothing with `position_noise`."""
+        """The generator for drawing and judging drafts, independent of `position_noise`."""
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=[0, 0]))
 
     def emit(self, token: int) -> None:
@@ -161,7 +161,7 @@ class AnswerText:
         return self._stream.stopped
 
     def read(self, length: int, finished: bool) -> str:
-        """What has become final, now that the request's text has `length` tokens."""
+        """The new text that is final, now that the request's text has `length` tokens."""
         tokens, self._read = self._text[self._read : length], length
         pieces, self.offsets = [], []
         for token in tokens:

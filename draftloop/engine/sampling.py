@@ -37,7 +37,7 @@ def adjust(logits: Tensor, request: Request) -> None:
 
 
 def likeliest(logits: Tensor) -> list[int]:
-    """On a CPU, NumPy's search is vectorised and PyTorch's is not."""
+    """Each row's argmax. On a CPU, NumPy's is vectorised and PyTorch's is not."""
     return (logits.numpy().argmax(1) if logits.is_cpu else logits.argmax(1)).tolist()
 
 
@@ -78,7 +78,7 @@ def draw(weights: Tensor, noise: Sequence[float]) -> list[int]:
 
 
 def score(logits: Tensor, tokens: Sequence[int], alternatives: Sequence[int]) -> list[Logprob]:
-    """Each row's token, with that many of the row's likeliest."""
+    """The logprob of each row's token, with that many of the row's likeliest alternatives."""
     logprobs = logits.float().log_softmax(1)
     own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
     values, best = (x.tolist() for x in logprobs.topk(min(MOST_LOGPROBS, logits.shape[1])))

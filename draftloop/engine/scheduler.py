@@ -1,4 +1,4 @@
-"""Continuous batching: who runs in the next pass, and on which pages. Integers only."""
+"""Continuous batching: which requests run in the next pass, on which pages. It uses no tensors."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -17,7 +17,7 @@ Priority = tuple[int, int]  # a request's place within its call, and its arrival
 
 @dataclass
 class Plan:
-    work: dict[Request, range] = field(default_factory=dict)  # the positions that each reads
+    work: dict[Request, range] = field(default_factory=dict)  # the positions that each computes
     evicted: list[Request] = field(default_factory=list)
 
 
@@ -44,7 +44,7 @@ class Scheduler:
         self.waiting.append(request)
 
     def plan(self) -> Plan:
-        """A row for each decoding request, and a chunk of the prompts that are still unread."""
+        """Schedule a row for each decoding request, and a chunk of each prefill."""
         plan = Plan()
         self._grow(plan)
         if self.waiting and not plan.evicted:
@@ -56,14 +56,14 @@ class Scheduler:
         return plan
 
     def reserve(self, request: Request, nodes: int) -> int:
-        """Pages for up to `nodes` drafts, if any are free. Returns how many there is room for."""
+        """Reserve pages for up to `nodes` draft tokens. Returns how many there is room for."""
         length, room = len(request.text), (len(request.pages) + self.pool.free) * PAGE_SIZE
         nodes = min(nodes, request.draft_room, min(room, self.context) - length)
         self.pool.extend(request.pages, length + nodes)
         return nodes
 
     def advance(self, request: Request, cached: int) -> None:
-        """After a pass: offer the pages that it filled, and give back those of rejected drafts."""
+        """After a pass, cache the pages that it filled and free those of rejected drafts."""
         before, full = request.cached // PAGE_SIZE, cached // PAGE_SIZE
         if full > before:
             for page, key in enumerate(page_keys(request, full)[before:], before):
@@ -80,7 +80,7 @@ class Scheduler:
         request.cached = 0
 
     def _priorities(self) -> dict[Request, Priority]:
-        """Those of the running requests, and of each call's next one."""
+        """The priority of each running request, and of each call's first waiting one."""
         places, priorities = Counter[Hashable](), {}
         for request in self.running:
             priorities[request] = places[request.call], request.arrival
@@ -101,7 +101,7 @@ class Scheduler:
         plan.evicted.append(request)
 
     def _admit_waiting(self, plan: Plan) -> None:
-        """One that does not fit is overtaken. It evicts those who overtook it, once that helps."""
+        """Admit by priority. A request that does not fit is overtaken until it can evict."""
         passed_over = set[Hashable]()
         while len(passed_over) < _MOST_OVERTAKEN:
             priorities, running = self._priorities(), set(self.running)
@@ -119,8 +119,8 @@ class Scheduler:
             passed_over.update(evicted.call for evicted in plan.evicted)
 
     def _admit(self, request: Request, lower: list[Request], plan: Plan) -> bool:
-        """`lower` are the running requests that it may evict, from the last on."""
-        # The last token is always read, for its logits, and so is any whose logprob is wanted.
+        """Start a request if it fits. It may evict `lower`, from the last on."""
+        # The last token is always computed, for its logits, and so is any whose logprob is wanted.
         reusable = request.unscored.start if request.unscored else len(request.text) - 1
         keys = page_keys(request, reusable // PAGE_SIZE)
         found = self.pool.find(keys)
@@ -140,21 +140,20 @@ class Scheduler:
         return True
 
     def _better_later(self, request: Request, missing: list[bytes], page: int) -> bool:
-        """Whether its call has a pass's rows to read already, or another is about to fill the
-        first page that it lacks."""
-        reading = [other for other in self.running if not other.decoding]
-        if sum(_unread(r) for r in reading if r.call == request.call) >= self.prefill_rows:
+        """Whether to wait: its call has a full chunk to prefill, or its next page is coming."""
+        prefilling = [other for other in self.running if not other.decoding]
+        if sum(_unfilled(r) for r in prefilling if r.call == request.call) >= self.prefill_rows:
             return True
         end = (page + 1) * PAGE_SIZE
         return bool(missing and self.pool.most_idle) and any(
             other.cached < end <= len(other.text) and page_keys(other, page + 1)[-1:] == missing
-            for other in reading
+            for other in prefilling
         )
 
     def _victims(
         self, request: Request, found: list[int], lower: list[Request]
     ) -> list[Request] | None:
-        """The fewest of `lower` that must go for it to fit, or None if all would not do."""
+        """The fewest of `lower` to evict so that `request` fits, or None if all would not do."""
         needed = pages_for(len(request.text)) - self.pool.in_use(found)
         released = Counter[int]()
         for gone in range(len(lower) + 1):
@@ -168,23 +167,22 @@ class Scheduler:
         return None
 
     def _share_prefill(self) -> dict[Request, int]:
-        """The oldest call is sure of half of the rows. The rest go to the least unread first, so
-        that a short prompt does not wait for a long one."""
-        reading = [request for request in self.running if not request.decoding]
-        unread = Counter[Hashable]()
-        for request in reading:
-            unread[request.call] += _unread(request)
-        chunks, rows = dict.fromkeys(reading, 0), self.prefill_rows
-        if len(unread) > 1:
-            oldest = min(reading, key=lambda request: request.arrival)
-            chunks[oldest] = min(_unread(oldest), (rows + 1) // 2)
+        """Divide the prefill rows: half to the oldest call, and the rest to the shortest first."""
+        prefilling = [request for request in self.running if not request.decoding]
+        unfilled = Counter[Hashable]()
+        for request in prefilling:
+            unfilled[request.call] += _unfilled(request)
+        chunks, rows = dict.fromkeys(prefilling, 0), self.prefill_rows
+        if len(unfilled) > 1:
+            oldest = min(prefilling, key=lambda request: request.arrival)
+            chunks[oldest] = min(_unfilled(oldest), (rows + 1) // 2)
             rows -= chunks[oldest]
-        for request in sorted(reading, key=lambda request: unread[request.call]):
-            more = min(rows, _unread(request) - chunks[request])
+        for request in sorted(prefilling, key=lambda request: unfilled[request.call]):
+            more = min(rows, _unfilled(request) - chunks[request])
             chunks[request] += more
             rows -= more
         return chunks
 
 
-def _unread(request: Request) -> int:
+def _unfilled(request: Request) -> int:
     return len(request.text) - request.cached

@@ -25,7 +25,7 @@ class TapStore:
         self._planes = [kernels.zeros(slots, hidden) for _ in range(USUAL_TAPS)]
 
     def write(self, rows: Mapping[Request, list[int]], boundaries: Sequence[Tensor]) -> None:
-        """`rows` are those of the pass that continue each request's text from `cached` on."""
+        """Store hidden states from the `rows` of a pass that continue each request's text."""
         moves: dict[tuple[int, ...], list[tuple[int, int]]] = defaultdict(list)
         for request, own in rows.items():
             if request.taps:
@@ -39,7 +39,7 @@ class TapStore:
                 plane[slots] = boundaries[tap][sources]
 
     def read(self, request: Request, positions: range, taps: Sequence[int]) -> Tensor:
-        """[positions, taps, hidden]."""
+        """A request's stored hidden states, as [positions, taps, hidden]."""
         device = self._kernels.device
         if not taps:
             return torch.empty(len(positions), 0, 0, device=device)

@@ -17,7 +17,7 @@ _REPEATS = 5
 
 @torch.no_grad()
 def pass_seconds(target: Target, sizes: Sequence[int], context: int) -> dict[int, float]:
-    """By rows: one request with a tree of drafts, four children to a node, and all their logits."""
+    """Time a pass for each row count, as one request with a draft tree of four children a node."""
     shape, kernels = target.shape, target.kernels
     kernels.claim_threads()
     pages = list(range(pages_for(context + max(sizes))))

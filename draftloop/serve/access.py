@@ -24,7 +24,7 @@ class Client:
 
 
 def with_all_keys(config: Config) -> Config:
-    """Adds those of the variable and the file. An empty one is an error, not an open door."""
+    """Add the keys of the variable and the key file. An empty one is an error, not an open door."""
     keys, path = list(config.serve.keys), config.serve.keys_file
     if (text := os.environ.get(VARIABLE)) is not None:
         keys += _parse(text, VARIABLE)
@@ -38,7 +38,7 @@ def with_all_keys(config: Config) -> Config:
 
 
 def _parse(text: str, where: str) -> list[ApiKey]:
-    """A key a line, and after it any route. No message quotes a line."""
+    """Parse a key per line, with an optional route after it. No error message quotes a line."""
     keys = []
     for number, line in enumerate(text.splitlines(), 1):
         if (words := line.split()) and not line.lstrip().startswith("#"):
@@ -51,7 +51,7 @@ def _parse(text: str, where: str) -> list[ApiKey]:
 
 
 def key_of(headers: Mapping[str, str], config: Config) -> ApiKey | None:
-    """None if there are no keys."""
+    """The API key that a request presents, or None if the server has no keys. Raises 401."""
     if not config.serve.keys:
         return None
     scheme, _, shown = headers.get("authorization", "").partition(" ")
@@ -67,7 +67,7 @@ def _digest(key: str) -> bytes:
 
 
 def client_of(headers: Mapping[str, str], config: Config) -> Client:
-    """With keys set, the key alone decides: a route's caches and traces are its own."""
+    """A request's route and key. With keys set, the key alone picks the route."""
     if key := key_of(headers, config):
         return Client(key.route or config.route, key.key)
     route = headers.get(HEADER, config.route)

@@ -11,7 +11,7 @@ log = logging.getLogger("draftloop.requests")
 
 
 def request_id(headers: Mapping[str, str]) -> str:
-    """Serve gives a request one if its client did not, and returns it in the same header."""
+    """The request's X-Request-Id, made safe to log. Serve sets one if the client did not."""
     return _tame(headers.get("x-request-id") or uuid.uuid4().hex)
 
 

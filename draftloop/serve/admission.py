@@ -9,7 +9,7 @@ from draftloop.serve import limits
 
 
 def queue_is_full(unfinished: Iterable[int], answers: int, capacity: int) -> bool:
-    """For a request of that many `answers`, given what each earlier one has `unfinished`.
+    """Whether to refuse a request for `answers` answers, given what others have `unfinished`.
 
     A larger request counts only as much as the newcomer, so that it cannot shut small ones out.
     """

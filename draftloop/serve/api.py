@@ -28,7 +28,7 @@ _MOST_LARGE = 16  # bodies that /tokenize and /detokenize hold at once
 
 
 class Fleet(Protocol):
-    """All the replicas."""
+    """What one replica can ask of all the replicas together."""
 
     async def drafters(self, route: str | None) -> list[Any]: ...
 

@@ -104,7 +104,7 @@ class Replica:
 
 
 class Learning:
-    """Serve starts it again if it dies."""
+    """The deployment that runs the learning loop. Serve restarts it if it dies."""
 
     def __init__(self, config: Config) -> None:
         confine_replica_port()
@@ -116,7 +116,7 @@ class Learning:
 
 
 def _logging_failures(app: ASGIApp) -> ASGIApp:
-    """Serve would pass an exception on to its proxy, which logs the message and all it quotes."""
+    """Log exceptions here, redacted. Serve's proxy would log their messages, and any prompt."""
 
     async def logged(scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -166,7 +166,7 @@ def application(config: Config) -> serve.Application:
 
 
 def _needs(config: Config) -> list[Need]:
-    """The fewest replicas, and any learner. That takes none of their cores, unless told to."""
+    """Resources for the fewest replicas and any learner, which by default reserves no cores."""
     (fewest, most), stages = config.serve.replica_range, config.stages
     part = share(config.engine, most)
     if not config.serve.learn:
@@ -177,7 +177,7 @@ def _needs(config: Config) -> list[Need]:
 
 
 def _autoscaling(config: Config) -> dict[str, Any]:
-    """Serve counts a replica's requests, both those in the batch and those in its queue."""
+    """Serve's autoscaling settings. It counts a replica's running and queued requests."""
     settings, (fewest, most) = config.serve, config.serve.replica_range
     return {
         "min_replicas": fewest,
@@ -204,7 +204,7 @@ def serving(config: Config) -> Iterator[str]:
 
 @contextmanager
 def _deployed(config: Config, purpose: str) -> Iterator[None]:
-    """One try. It takes a new private Ray, since the last may be what failed."""
+    """Deploy once. Each try takes a new private Ray, since the last may be what failed."""
     with connection.connect(config, purpose) as private:
         if not private and serve.status().proxies:  # its port and routes are somebody else's
             raise UserError("Serve already runs on this Ray. Add draftloop with `serve deploy`.")
@@ -245,7 +245,7 @@ def _run(app: serve.Application, config: Config) -> None:
 
 
 def _drain(seconds: float) -> None:
-    """Running requests finish first. Serve itself would wait for a minute only."""
+    """Delete the application once running requests finish. Serve alone waits only a minute."""
     serve.delete(_APP, _blocking=False)
     deadline = time.monotonic() + seconds + 10
     while _APP in serve.status().applications and time.monotonic() < deadline:

@@ -83,7 +83,7 @@ class Capture:
         self._thread = threading.Thread(target=self._run, name="capture", daemon=True)
         self._thread.start()
 
-    def samples(self) -> bool:
+    def draws(self) -> bool:
         return random.random() < self._settings.rate
 
     def ticket(self, champion: Drafter | None, arm: str | None, prompt_length: int) -> Ticket:
@@ -105,7 +105,7 @@ class Capture:
             self._drop(1, "they come faster than they are written")
 
     def close(self) -> None:
-        """Writes what is left."""
+        """Write the traces that are still waiting, and stop."""
         self._closed.set()
         self._thread.join()
 
@@ -164,7 +164,7 @@ class Capture:
         self._sample_bytes += captured.sample_bytes
 
     def _flush(self, due: list[Key]) -> None:
-        """Known routes first. Others wait until it is clear that they can have a folder."""
+        """Write the due batches: known routes first, and others once they are admitted."""
         for key in [key for key in due if key[0] in self._known]:
             self._write(key)
         others = [key for key in due if key[0] not in self._known]
@@ -206,7 +206,7 @@ class Capture:
         return policy.routes
 
     def _write(self, key: Key) -> None:
-        """A batch that cannot be written stays, for the next try."""
+        """Write a route's batch. One that cannot be written stays for the next try."""
         (route, taps), retention = key, self._settings.retention_days * DAY
         traffic = Traffic(self._root, f"{self._model}.{route}")
         with self.notices.survived(_writing(route)):
@@ -216,7 +216,7 @@ class Capture:
                 self._remove(key, len(traces))
 
     def _drop_expired(self) -> None:
-        """Traces that could not be written are held no longer than they would have been stored."""
+        """Drop unwritten traces that are past the retention time."""
         oldest = time.time() - self._settings.retention_days * DAY
         for key, batch in list(self._batches.items()):
             if count := sum(captured.trace.created < oldest for captured in batch):

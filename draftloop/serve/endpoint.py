@@ -55,7 +55,7 @@ class Job:
 
 
 def sampling_defaults(source: Source, config: ServeConfig) -> dict[str, Any]:
-    """For the options that a request leaves out."""
+    """The model's defaults for the options that a request leaves out, checked."""
     defaults = source.generation_defaults if config.generation_config else {}
     try:
         Sampling.checked(defaults)
@@ -169,7 +169,7 @@ class Endpoint:
         self, body: Generation, sampling: Sampling, origin: Origin, grammar: Grammar | None
     ) -> tuple[list[Request], dict[Request, Ticket]]:
         stored = body.store and sampling.max_tokens != 0
-        capture = self.capture if stored and self.capture and self.capture.samples() else None
+        capture = self.capture if stored and self.capture and self.capture.draws() else None
         route, context = origin.route, self.engine.context
         drafter, arm = self.watcher.pick(route, bool(capture)) if body.speculation else (None, None)
         prompts, explicit = body.encode(self.source, context), body.token_limit is not None

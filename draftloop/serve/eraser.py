@@ -18,7 +18,7 @@ _CLOSING_SECONDS = 10
 
 
 class Eraser:
-    """`erase` is given a test of a request's origin, and drops from memory all that passes it."""
+    """Deletes forgotten and expired text. `erase` drops the selected requests from memory."""
 
     def __init__(
         self, config: Config, target: str, erase: Callable[[Callable[[Origin], bool]], None]

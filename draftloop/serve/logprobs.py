@@ -31,7 +31,7 @@ def for_chat(entries: Sequence[Logprob], source: Source) -> dict[str, Any]:
 def for_text(
     entries: Sequence[Logprob], source: Source, offsets: list[int], opening: int | None = None
 ) -> dict[str, Any]:
-    """`opening` is an echoed prompt's first token, which has no logprob."""
+    """A text completion's logprobs. `opening` is an echoed prompt's first token, which has none."""
     unscored = [] if opening is None else [None]
     tokens = ([] if opening is None else [opening]) + [entry.token for entry in entries]
     tops = []

@@ -85,7 +85,7 @@ class Metrics:
         self._refused(str(status)).inc()
 
     def finished(self, request: Request, arrived: float, first_token: float) -> None:
-        """The times are `perf_counter`'s."""
+        """Count a finished answer. The times are from `time.perf_counter`."""
         now, written = time.perf_counter(), len(request.answer)
         self._finished(str(request.finish_reason)).inc()
         if not request.choice:
@@ -130,7 +130,7 @@ class Metrics:
 
 
 def added_up(live: list[Snapshot], retired: Iterable[Snapshot] = ()) -> Snapshot:
-    """A retired replica's counts stay, so that no counter ever falls. Its gauges go."""
+    """Sum replicas' metrics. A retired replica's counters stay, so that none ever falls."""
     families: dict[tuple[str, str, str], Tally[Any]] = {}
     counts = ([family for family in snapshot if family[2] != "gauge"] for snapshot in retired)
     for snapshot in (*live, *counts):

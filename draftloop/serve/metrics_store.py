@@ -22,7 +22,7 @@ class MetricsStore:
         self._retired: Snapshot = []  # the sum of those that said goodbye
         self._counted: set[bytes] = set()
         self._closed, self._lock = threading.Event(), threading.Lock()
-        threading.Thread(target=self._run, name="ledger", daemon=True).start()
+        threading.Thread(target=self._run, name="metrics", daemon=True).start()
 
     def close(self) -> None:
         self.publish(last=True)

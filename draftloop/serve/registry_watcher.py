@@ -25,7 +25,7 @@ DEFAULT = "default"
 
 @dataclass(frozen=True)
 class Lineup:
-    """One route's drafters. None stands for whatever a route without a champion gets."""
+    """One route's drafters. With no champion, the route uses `default`'s, or else lookup."""
 
     champion: Drafter | None = None
     challenger: Drafter | None = None
@@ -61,7 +61,7 @@ class RegistryWatcher:
         return self.base
 
     def pick(self, route: str, trial: bool) -> tuple[Drafter | None, str]:
-        """A drafter, and its arm. Only a request whose outcome is recorded joins a trial."""
+        """Pick a request's drafter and its trial arm. Only a captured request joins a trial."""
         lineup, draw = self._lineups.get(route, Lineup()), random.random() if trial else 1.0
         if lineup.challenger is not None and draw < self._shares.canary_share:
             return lineup.challenger, CHALLENGER
@@ -84,7 +84,9 @@ class RegistryWatcher:
         self._closed.set()
 
     def poll(self) -> None:
-        """Whatever goes wrong, serving goes on. Only a refusal is final: the rest is retried."""
+        """Load what the registry names. Serving goes on after any fault, and all but refusals
+        retry.
+        """
         errors: list[str] = []
         known = set(self._loaded)
         try:
@@ -131,7 +133,7 @@ class RegistryWatcher:
         return drafter
 
     def memories(self) -> list[Drafter]:
-        """A drafter for each kind's memory, which outlives the versions that filled it."""
+        """One drafter per kind that remembers requests. Its memory outlives the versions."""
         return list(self._memories.values())
 
     def _load(self, route: str, version: int) -> Drafter | str:
@@ -147,7 +149,7 @@ class RegistryWatcher:
         return self._loaded[route, version]
 
     def status(self, route: str | None = None) -> dict[str, Any]:
-        """With `route`, nothing that could name another."""
+        """The drafters in use, for `/drafters`. With `route`, it reveals no other route."""
         drafter = self.champion(route)
         routes = {
             name: {"champion": _version(x.champion), "challenger": _version(x.challenger)}

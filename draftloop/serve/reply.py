@@ -27,7 +27,7 @@ class Choice:
         self.tokens = 0  # sent so far
 
     def advance(self, length: int, finished: bool) -> Piece | None:
-        """What there is to send, now that the request's text has `length` tokens."""
+        """The next piece to send, if any, now that the request's text has `length` tokens."""
         request, text = self.request, self._text.read(length, finished)
         self._offsets += self._text.offsets
         text, calls = self._calls.push(text, finished) if self._calls else (text, [])

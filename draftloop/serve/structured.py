@@ -1,4 +1,4 @@
-"""From what a request demands of its answer to a grammar, in llguidance's Lark."""
+"""Turns a request's structured-output fields into compiled llguidance grammars."""
 
 import asyncio
 import json
@@ -14,8 +14,8 @@ from llguidance import regex_to_lark
 from pydantic import Field
 
 from draftloop.engine.grammar import Grammar, Grammars
-from draftloop.engine.grammar_trial import OutOfTime, Refusal, Trials
-from draftloop.engine.grammar_trial import json_rule as json_rule
+from draftloop.engine.grammar_sandbox import OutOfTime, Refusal, Sandbox
+from draftloop.engine.grammar_sandbox import json_rule as json_rule
 from draftloop.engine.json_schema import escaped
 from draftloop.errors import RequestError
 from draftloop.serve.body import Body
@@ -57,7 +57,7 @@ class ResponseFormat(Body, extra="allow"):
 
 
 class StructuredOutputs(Body, extra="forbid"):
-    """vLLM's spelling."""
+    """vLLM's `structured_outputs` field."""
 
     json_: dict[str, Any] | str | None = Field(default=None, alias="json")
     json_object: bool = False
@@ -73,7 +73,7 @@ class StructuredOutputs(Body, extra="forbid"):
     grammar: str | None = None
 
     def demands(self, prefix: str | None = None) -> list[Demand]:
-        """With `prefix`, each came in a field of its own."""
+        """The grammar rules that are asked for. `prefix` names vLLM's older `guided_` fields."""
         for name, advice in _UNSUPPORTED.items():
             if getattr(self, name) is not type(self).model_fields[name].default:
                 message = f"structured_outputs.{name}: this server does not support it. {advice}"
@@ -113,13 +113,13 @@ class _Lane:
     """A thread and a child process, for the grammars that compile within `seconds`."""
 
     def __init__(self, grammars: Grammars, seconds: float) -> None:
-        self._grammars, self._trials = grammars, Trials(seconds)
+        self._grammars, self._sandbox = grammars, Sandbox(seconds)
         self.thread = ThreadPoolExecutor(1, "grammar")
         self._turns = WeakValueDictionary[str, asyncio.Lock]()
 
     def close(self) -> None:
         self.thread.shutdown(wait=False, cancel_futures=True)
-        self._trials.close()
+        self._sandbox.close()
 
     async def compile(
         self, rules: Sequence[str], scope: str, tried: bool
@@ -127,7 +127,7 @@ class _Lane:
         """The restated rules, and their grammars."""
 
         def work() -> tuple[Sequence[str], list[Grammar]]:
-            passed = rules if tried else self._trials.run(self._grammars.vocabulary(), rules)
+            passed = rules if tried else self._sandbox.run(self._grammars.vocabulary(), rules)
             return passed, [self._grammars.compile(rule) for rule in passed]
 
         # A scope has one place in the thread's queue, so scopes take turns.
@@ -142,7 +142,7 @@ class _Passed(NamedTuple):
 
 
 class _Cache:
-    """The rules that have passed their trial, by scope. The least recently used go first."""
+    """The rules that have passed their test compile, by scope. The least recently used go first."""
 
     def __init__(self) -> None:
         self._entries, self._size = OrderedDict[tuple[str, ...], _Passed](), 0
@@ -162,7 +162,7 @@ class _Cache:
 
 
 class Compiler:
-    """Compiles only what has passed a trial, and keeps quick grammars from waiting for slow ones.
+    """Compiles only what has passed the sandbox. Quick grammars do not wait for slow ones.
 
     Each request gets new matchers. A matcher's copies share a lexer that grows with use, and that
     fails for good at its limit, so a cached one would let one request break the next.
@@ -178,7 +178,7 @@ class Compiler:
             lane.close()
 
     def clear(self) -> None:
-        """Forgets every rule, also those now on trial. Any thread may call it."""
+        """Forgets every rule, also those now on test compile. Any thread may call it."""
         self._cache = _Cache()
 
     async def compile(

@@ -18,7 +18,7 @@ class Function(Body):
     strict: bool = False
 
     def rule(self) -> str:
-        """For its arguments."""
+        """The grammar rule for this function's arguments."""
         if self.parameters.get("type", "object") != "object":
             raise RequestError(f"tools: {self.name}'s parameters must be an object.", "tools")
         return json_rule(self.parameters | {"type": "object"})
@@ -48,5 +48,8 @@ def call_of(functions: Sequence[Function]) -> str:
 
 
 def tagged_call_of(functions: Sequence[Function]) -> str:
-    """For beside another rule, which may begin with a brace too: the lexer never goes back."""
+    """The rule for one call behind its tag, to stand beside a rule that begins with a brace.
+
+    The lexer never goes back, so two alternatives cannot share their first character.
+    """
     return f"{literal(OPEN)} ({call_of(functions)})"

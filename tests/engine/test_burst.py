@@ -9,7 +9,7 @@ import pytest
 from draftloop.drafters.tree import Tree
 from draftloop.engine.budget.base import Group, Timing
 from draftloop.engine.budget.measured import MeasuredBudget
-from draftloop.engine.budget.record import History
+from draftloop.engine.budget.history import History
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ import pydantic
 import pytest
 from llguidance import LLTokenizer
 
-from draftloop.engine.grammar_trial import new_matcher
+from draftloop.engine.grammar_sandbox import new_matcher
 from draftloop.engine.json_schema import restate
 
 BYTES = LLTokenizer("byte")

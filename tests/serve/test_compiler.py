@@ -22,7 +22,7 @@ from transformers import PreTrainedTokenizerFast
 from draftloop.drafters.tree import Tree
 from draftloop.engine import grammar
 from draftloop.engine.grammar import Grammars
-from draftloop.engine.grammar_trial import OutOfTime, Refusal, Trials
+from draftloop.engine.grammar_sandbox import OutOfTime, Refusal, Sandbox
 from draftloop.errors import RequestError
 from draftloop.serve import structured
 from draftloop.serve.structured import Compiler, Demand, json_rule
@@ -74,9 +74,9 @@ def compiler(grammars):
 
 @pytest.fixture
 def tried(monkeypatch):
-    """The first rule of each trial."""
-    rules, run = [], Trials.run
-    monkeypatch.setattr(Trials, "run", lambda *args: rules.append(args[2][0]) or run(*args))
+    """The first rule of each test compile."""
+    rules, run = [], Sandbox.run
+    monkeypatch.setattr(Sandbox, "run", lambda *args: rules.append(args[2][0]) or run(*args))
     return rules
 
 
@@ -111,17 +111,17 @@ def test_an_easy_grammar_does_not_wait_for_slow_ones(compiler, tried):
     asyncio.run(ask())
 
 
-def test_time_in_which_a_trial_does_not_run_is_not_counted(grammars):
-    with closing(Trials(0.1)) as trials:
+def test_time_in_which_a_test_compile_does_not_run_is_not_counted(grammars):
+    with closing(Sandbox(0.1)) as sandbox:
         with pytest.raises(OutOfTime):
-            trials.run(grammars.vocabulary(), [SLOW])
-        trials.seconds = 0.5
+            sandbox.run(grammars.vocabulary(), [SLOW])
+        sandbox.seconds = 0.5
         rule = json_rule({"properties": {f"p{n}": {"type": "string"} for n in range(300)}})
 
         async def ask():
-            group = trials._child.pid
+            group = sandbox._child.pid
             asked = asyncio.create_task(
-                asyncio.to_thread(trials.run, grammars.vocabulary(), [rule])
+                asyncio.to_thread(sandbox.run, grammars.vocabulary(), [rule])
             )
             await asyncio.sleep(0.01)
             os.killpg(group, signal.SIGSTOP)
@@ -133,13 +133,13 @@ def test_time_in_which_a_trial_does_not_run_is_not_counted(grammars):
 
 
 def test_a_child_that_was_killed_is_replaced_and_close_leaves_none(grammars):
-    with closing(Trials(1)) as trials:
-        trials.run(grammars.vocabulary(), ['"a"'])
-        os.killpg(trials._child.pid, signal.SIGKILL)
+    with closing(Sandbox(1)) as sandbox:
+        sandbox.run(grammars.vocabulary(), ['"a"'])
+        os.killpg(sandbox._child.pid, signal.SIGKILL)
         with pytest.raises(Refusal) as refusal:
-            trials.run(grammars.vocabulary(), ['"a"', "/(/"])
+            sandbox.run(grammars.vocabulary(), ['"a"', "/(/"])
         assert refusal.value.args == ("unclosed group, in the pattern (", 1)
-        child = psutil.Process(trials._child.pid)
+        child = psutil.Process(sandbox._child.pid)
         assert not any("torch" in mapped.path for mapped in child.memory_maps())
     assert not child.is_running()
 
@@ -147,9 +147,9 @@ def test_a_child_that_was_killed_is_replaced_and_close_leaves_none(grammars):
 def test_the_child_ends_when_its_parent_is_killed():
     program = """
 import os
-from draftloop.engine.grammar_trial import Trials, Vocabulary
-trials = Trials(1)
-print(trials.run(Vocabulary([bytes([n]) for n in range(128)], [0], 0), ['"a"']), flush=True)
+from draftloop.engine.grammar_sandbox import Sandbox, Vocabulary
+sandbox = Sandbox(1)
+print(sandbox.run(Vocabulary([bytes([n]) for n in range(128)], [0], 0), ['"a"']), flush=True)
 os.kill(os.getpid(), 9)
 """
     # The child has the same stdout, which therefore closes only when both have ended.

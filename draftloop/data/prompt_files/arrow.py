@@ -16,7 +16,7 @@ def rows(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
 
 
 def _unpadded(value: Any, kind: Any) -> Any:
-    """A struct has the keys of every row, with null for those that this row lacked.
+    """Drop the nulls with which Arrow pads a struct to have the keys of every row.
 
     A null in a list, in a map or in a column of JSON was written as one, and stays.
     """

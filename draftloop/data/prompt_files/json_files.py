@@ -16,7 +16,7 @@ _SPACE = re.compile(r"\s*")
 
 
 def parse(text: str) -> Any:
-    """Returns a BadRecord for what is not JSON."""
+    """Parse one JSON value, or return a BadRecord that says why it cannot be."""
     if len(text) > MOST_CHARACTERS:
         return BadRecord(TOO_LONG)
     try:
@@ -57,7 +57,7 @@ def json_document(file: IO[str], name: str) -> Iterator[Record]:
 
 
 class _Reader:
-    """Streaming parsers know no line numbers, and no limit on an item."""
+    """Reads JSON values one at a time. Unlike ijson, it knows line numbers and bounds an item."""
 
     def __init__(self, file: IO[str], name: str) -> None:
         self._file, self._name = file, name

@@ -31,7 +31,7 @@ class Conversation:
 
 
 def prompt_fields(column: str | None) -> tuple[str, ...]:
-    """In the order of preference."""
+    """The names of the fields that may hold a prompt, in order of preference."""
     return (
         (column.strip().casefold(),)
         if column
@@ -95,7 +95,7 @@ def _locate(fields: dict[str, Any], column: str | None) -> tuple[dict[str, Any],
 
 
 def _fields(record: Any) -> dict[str, Any]:
-    """By lower-case name. A key that is written that way wins over one that is not."""
+    """A record's fields by lower-case name. A key already in lower case wins a clash."""
     if not isinstance(record, Mapping):
         raise BadRecord('expected an object such as {"prompt": "..."}')
     given = {key: value for key, value in record.items() if value is not None}
@@ -104,7 +104,7 @@ def _fields(record: Any) -> dict[str, Any]:
 
 
 def _structure(value: Any) -> Any:
-    """A table holds a list as JSON text."""
+    """Parse a cell that holds a list as JSON text."""
     return parse(value) if isinstance(value, str) else value
 
 

@@ -9,7 +9,7 @@ TOO_LONG = f"the record has over {MOST_CHARACTERS:,} characters"
 
 
 class BadRecord(UserError):
-    """Its message says what is wrong, and leaves out where."""
+    """A record that cannot be used. Its message says what is wrong, but not where."""
 
 
 class Record(NamedTuple):

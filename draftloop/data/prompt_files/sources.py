@@ -49,7 +49,7 @@ def records(name: str, reading: ReadingConfig, endpoint: str | None = None) -> I
 
 
 def _bucket_records(name: str, reading: ReadingConfig, endpoint: str | None) -> Iterator[Record]:
-    """One object at a time is copied to this node."""
+    """The records of a bucket's objects, which are copied to this node one at a time."""
     if not re.fullmatch(BUCKET_PATTERN, name):
         raise UserError("--prompts: write it as s3://bucket/key, with no credentials.")
     place: Any = bucket.path(name, endpoint, "--prompts")
@@ -105,7 +105,7 @@ def _file_records(path: Path, reading: ReadingConfig) -> Iterator[Record]:
 
 
 def _format(file: IO[str], named: str | None, name: str) -> str:
-    """The suffix, unless the first line tells otherwise: JSON goes by many names."""
+    """A file's format, from its suffix unless the first line shows it to be JSON."""
     opening = "".join(file.read(4096).removeprefix("\ufeff").split())
     file.seek(0)
     if opening.startswith("[" if named in ("json", "jsonl") else '[{"'):

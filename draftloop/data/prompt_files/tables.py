@@ -25,12 +25,12 @@ class Header(NamedTuple):
 
     @property
     def spaced(self) -> bool:
-        """As in prose, or in a table that was typed."""
+        """Whether spaces follow the separators, as in prose or in a table that was typed."""
         return any(cell.startswith(" ") for cell in self.cells[1:2])
 
 
 def table(file: IO[str], name: str, columns: Collection[str], quoted: bool) -> Iterator[Record]:
-    """The header is the first row that names one of `columns`, and it shows the separator."""
+    """A table's records. Its header is the first row that names one of `columns`."""
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
     rest = lines(file)
     head = list(islice(rest, _MOST_TITLE_LINES + 1))
@@ -93,7 +93,7 @@ def _header(head: list[str], name: str, columns: Collection[str]) -> Header:
 
 
 def _names(cells: list[str]) -> list[str]:
-    """Without the empty ones at the end, which a spreadsheet pads a row with."""
+    """A header's names, without the empty ones that a spreadsheet pads a row with."""
     names = [cell.strip().casefold() for cell in cells]
     while names and not names[-1]:
         names.pop()

@@ -1,1 +1,1 @@
-"""Which drafts to ask for, and which of them to verify."""
+"""The draft budget: how many draft tokens to ask for, and which of them to verify."""

@@ -1,4 +1,4 @@
-"""What the engine asks of a budget, and the fixed one."""
+"""The interface of a draft budget, and the budget of fixed size."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from draftloop.drafters.base import Drafter
 from draftloop.drafters.tree import Budget, Tree
+from draftloop.engine.acceptance import Walk
 from draftloop.engine.request import Request
-from draftloop.engine.verify import Walk
 
 Mode = Literal["greedy", "match", "rejection"]
 Work = Mapping[Request, range]
@@ -23,7 +23,7 @@ class Group(NamedTuple):
 
 @dataclass
 class Timing:
-    """One step, in seconds."""
+    """How long the parts of one step took, in seconds."""
 
     target: float = 0.0  # the pass, and the walks
     sampling: float = 0.0  # the walks alone
@@ -41,7 +41,7 @@ class Timing:
 
 
 def groups(requests: Iterable[Request], rejection: bool) -> dict[Group, list[Request]]:
-    """Those that can be drafted for."""
+    """Group the requests that can be drafted for, by drafter and sampling mode."""
     found = defaultdict(list)
     for request in requests:
         if request.drafter is not None and request.decoding and request.draft_room:
@@ -65,7 +65,7 @@ class FixedBudget:
         return trees
 
     def learn(self, walks: Mapping[Request, Walk], timing: Timing) -> float:
-        """Returns the pass's time over that of one with no drafts, as far as it is known."""
+        """Take in a step's timing. Returns its pass's time over that of a pass with no drafts."""
         return 1.0
 
 

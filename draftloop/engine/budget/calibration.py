@@ -1,4 +1,4 @@
-"""What a drafter's confidence is worth, learned from the nodes that were verified."""
+"""Calibrates a drafter's confidence against the acceptance of its verified nodes."""
 
 import math
 
@@ -28,7 +28,7 @@ class Calibration:
         return _chance(self._slope * _log_odds(claim) + self._offset)
 
     def claim_for(self, chance: float) -> float:
-        """The claim that is worth `chance`."""
+        """The drafter's confidence at which a node is accepted with that `chance`."""
         return _chance((_log_odds(chance) - self._offset) / self._slope)
 
     def record(self, claim: float, accepted: bool) -> None:
@@ -38,7 +38,7 @@ class Calibration:
         self.hits += accepted
 
     def refit(self, steps: int) -> None:
-        """Take in what was recorded over that many steps."""
+        """Update the fit with the nodes that were verified in the last `steps` steps."""
         fit = np.array([self._slope, self._offset])
         for _ in range(8):  # damped Newton steps, from a fit that is nearly right already
             chances = (1 + np.tanh(_TERMS @ fit / 2)) / 2

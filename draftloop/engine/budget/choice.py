@@ -27,7 +27,7 @@ class Forecast:
     def of(
         cls, chances: np.ndarray, scale: float, requests: int, weight: float, cost: Curve
     ) -> "Forecast":
-        """`chances` are those of recent nodes, and `scale` turns their number into one step's."""
+        """Forecast from recent nodes' `chances`. `scale` turns their number into one step's."""
         verified = chances / weight >= THRESHOLDS[:, None]
         nodes = scale * verified.sum(1)
         return cls(scale * (verified @ chances), nodes, weight * nodes, cost(requests + nodes))
@@ -56,7 +56,7 @@ def foresee(
 
 
 def row_prices(cost: Curve, outlook: Outlook) -> list[float]:
-    """By the load before it: the tokens that a row's time would give if it were spent otherwise.
+    """What one more row costs in tokens forgone, for each number of rows before it.
 
     A dear row is priced with the cheap ones behind it, as far as the outlook expects to go.
     """

@@ -34,23 +34,23 @@ class Costs:
     """
 
     def __init__(self, cheap_size: float) -> None:
-        """The first guess is flat up to `cheap_size`, and proportional beyond."""
+        """The prior is flat up to `cheap_size`, and proportional to the size beyond it."""
         self.timings = 0
-        self._unread: deque[tuple[float, float]] = deque(maxlen=32)
-        self._guess = np.diff(np.log(np.hypot(cheap_size, _SIZES)))
-        steps = np.arange(len(self._guess))
+        self._pending: deque[tuple[float, float]] = deque(maxlen=32)
+        self._prior = np.diff(np.log(np.hypot(cheap_size, _SIZES)))
+        steps = np.arange(len(self._prior))
         self._doubt = _DOUBT**2 * np.exp(-abs(steps[:, None] - steps) / 2)
-        self._mean = np.r_[0.0, self._guess]
+        self._mean = np.r_[0.0, self._prior]
         self._covariance = np.pad(self._doubt, (1, 0))
         self._covariance[0, 0] = 1e4
 
     def record(self, size: float, seconds: float) -> None:
-        self._unread.append((size, seconds))
+        self._pending.append((size, seconds))
         self.timings += 1
 
     def _update(self, size: float, seconds: float) -> None:
         mean, covariance = self._mean, self._covariance
-        mean[1:] = self._guess + _MEMORY * (mean[1:] - self._guess)
+        mean[1:] = self._prior + _MEMORY * (mean[1:] - self._prior)
         covariance[1:] *= _MEMORY
         covariance[:, 1:] *= _MEMORY
         covariance[1:, 1:] += (1 - _MEMORY**2) * self._doubt
@@ -69,8 +69,8 @@ class Costs:
 
     def sample(self, noise: np.random.Generator) -> Curve:
         """A curve that fits the timings. Acting on it tries the sizes that are still in doubt."""
-        while self._unread:
-            self._update(*self._unread.popleft())
+        while self._pending:
+            self._update(*self._pending.popleft())
         spread = np.linalg.cholesky(self._covariance)
         state = self._mean + _DARING * spread @ noise.standard_normal(len(spread))
         return Curve(np.maximum.accumulate(state.cumsum()))

@@ -1,4 +1,4 @@
-"""The budget that follows the machine, the load and the drafter.
+"""The draft budget that adapts to the machine, the load and the drafter, by timing real steps.
 
 As in SmartSpec (Liu et al., 2024) it aims at tokens per second, and may choose no drafts at all.
 As in TETRIS (Wu et al., 2025) all requests' nodes compete for the same rows. As in Sequoia (Chen et
@@ -15,17 +15,17 @@ import numpy as np
 
 from draftloop.drafters.base import Drafter
 from draftloop.drafters.tree import Budget, Tree
+from draftloop.engine.acceptance import Walk
 from draftloop.engine.budget.base import Group, Mode, Timing, Work
 from draftloop.engine.budget.calibration import Calibration
 from draftloop.engine.budget.choice import THRESHOLDS, Forecast, allot, foresee, row_prices
 from draftloop.engine.budget.costs import Costs, Curve
-from draftloop.engine.budget.record import History, Record
+from draftloop.engine.budget.history import History, Record
 from draftloop.engine.request import Request
-from draftloop.engine.verify import Walk
 from draftloop.models.blocks import Shape
 
 _LARGEST_TREE = 64
-_PLAN_STEPS = 12  # planning takes a millisecond, so a plan is kept while the batch stays alike
+_ALLOCATION_STEPS = 12  # one takes a millisecond, so it is kept while the batch stays alike
 _WAKING = 0.04  # the gain that ends a rest: the drafter has to catch up, and forecasts are noisy
 _PROBE = Budget(nodes=3)  # how a resting drafter is tried, on at most `_PROBED` requests
 _PROBED = 4
@@ -34,7 +34,7 @@ _FIRST_TREES = 4  # that a new drafter may show, whatever they cost
 
 
 @dataclass
-class Plan:
+class Allocation:
     records: set[Record]
     load: float  # of the decoding requests, with no drafts
     cost: Curve
@@ -61,7 +61,7 @@ class MeasuredBudget:
         self._passes = Costs(cheap_rows)
         self._histories: WeakKeyDictionary[Drafter, dict[Mode, History]] = WeakKeyDictionary()
         self._noise = np.random.default_rng(0)
-        self._plan: Plan | None = None
+        self._allocation: Allocation | None = None
         self._step: Step | None = None
         # Attending to one key, in rows.
         self._key_weight = 2 * shape.heads * shape.head_dim / shape.layer_weights
@@ -74,8 +74,11 @@ class MeasuredBudget:
         step = self._step = Step(groups, weights, load, prefills=len(decoding) < len(work))
         if not groups or not self._passes.timings:
             return {}
-        if not (self._plan and self._plan.suits(set(map(self._record, groups)), sum(decoding))):
-            self._plan = self._new_plan(step, decoding)
+        if not (
+            self._allocation
+            and self._allocation.suits(set(map(self._record, groups)), sum(decoding))
+        ):
+            self._allocation = self._allocate(step, decoding)
 
         budgets: dict[Request, Budget] = {}
         for group, requests in groups.items():
@@ -88,9 +91,9 @@ class MeasuredBudget:
         return budgets
 
     def choose(self, trees: dict[Request, Tree]) -> dict[Request, Tree]:
-        """A probe's nodes are all verified. The others compete."""
-        step, plan, chances = self._step, self._plan, {}
-        if not (trees and step and plan):
+        """Prune the trees to the nodes that pay. A probing request keeps all of its nodes."""
+        step, allocation, chances = self._step, self._allocation, {}
+        if not (trees and step and allocation):
             return trees
         for group, requests in step.groups.items():
             record = self._record(group)
@@ -99,7 +102,7 @@ class MeasuredBudget:
                 if record.budget:
                     chances[request] = list(map(record.calibration, trees[request].chances))
         weights = [step.weights[request] for request in chances]
-        counts = allot(list(chances.values()), weights, step.load, plan.prices)
+        counts = allot(list(chances.values()), weights, step.load, allocation.prices)
         return trees | {r: trees[r].pruned(count) for r, count in zip(chances, counts, strict=True)}
 
     def learn(self, walks: Mapping[Request, Walk], timing: Timing) -> float:
@@ -109,9 +112,9 @@ class MeasuredBudget:
         load = step.load + sum(step.weights[r] * len(walk.tree) for r, walk in walks.items())
         if not step.prefills:  # a prompt's rows skip the head, and would look too cheap
             self._passes.record(load, timing.target)
-        if (plan := self._plan) is None:
+        if (allocation := self._allocation) is None:
             return 1.0
-        plan.age += 1
+        allocation.age += 1
         for group, requests in step.groups.items():
             record = self._record(group)
             record.credit = min(0.0, record.credit + _PROBE_SHARE * timing.target)
@@ -123,11 +126,13 @@ class MeasuredBudget:
             asked = len(requests) if record.budget else min(_PROBED, len(requests))
             record.costs.record(asked + nodes, timing.drafting[group])
             if len(record.claims) <= _FIRST_TREES:
-                plan.lifetime = 0
+                allocation.lifetime = 0
             elif not record.budget:
-                rows = float(plan.cost(step.load + nodes) - plan.cost(step.load))
+                rows = float(allocation.cost(step.load + nodes) - allocation.cost(step.load))
                 record.credit -= timing.catching_up[group] + timing.drafting[group] + rows
-        return float(plan.cost(load) / plan.cost(step.load)) if load > step.load else 1.0
+        return (
+            float(allocation.cost(load) / allocation.cost(step.load)) if load > step.load else 1.0
+        )
 
     def forget(self, drafter: Drafter) -> None:
         self._histories.pop(drafter, None)
@@ -141,8 +146,8 @@ class MeasuredBudget:
     def _record(self, group: Group) -> Record:
         return self._history(group).record
 
-    def _new_plan(self, step: Step, decoding: list[float]) -> Plan:
-        """Also sets each record's budget."""
+    def _allocate(self, step: Step, decoding: list[float]) -> Allocation:
+        """Decide which groups to draft for and the price of a row, and set their budgets."""
         for group in step.groups:
             self._history(group).follow(sum(decoding))
         weights = {
@@ -151,7 +156,7 @@ class MeasuredBudget:
         }
         resting = not any(record.budget for record in weights)
         for record in weights:
-            record.calibration.refit(self._plan.age if self._plan else 0)
+            record.calibration.refit(self._allocation.age if self._allocation else 0)
             record.budget = None
         tried = [record for record in weights if record.costs.timings]
         forecasts = [self._forecast(record, weights[record]) for record in tried]
@@ -169,8 +174,8 @@ class MeasuredBudget:
             usual = forecasts[index].nodes[outlook.level] / len(weights[record])
             least = record.calibration.claim_for(floor * min(weights[record]))
             record.budget = Budget(min(_LARGEST_TREE, math.ceil(1.15 * usual + 0.6)), least)
-        lifetime = min(_PLAN_STEPS, self._passes.timings // 4)
-        return Plan(set(weights), sum(decoding), cost, row_prices(cost, outlook), lifetime)
+        lifetime = min(_ALLOCATION_STEPS, self._passes.timings // 4)
+        return Allocation(set(weights), sum(decoding), cost, row_prices(cost, outlook), lifetime)
 
     def _forecast(self, record: Record, weights: list[float]) -> Forecast:
         chances = np.array([record.calibration(claim) for tree in record.claims for claim in tree])

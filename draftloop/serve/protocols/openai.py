@@ -43,7 +43,7 @@ class StreamOptions(Body):
 
 
 class Generation(Options):
-    """What both kinds of completion share."""
+    """The request fields that chat and text completions share."""
 
     max_tokens: int | None = Field(default=None, ge=1)
     max_completion_tokens: int | None = Field(default=None, ge=1)
@@ -104,7 +104,7 @@ class Generation(Options):
         return demands[0] if demands else None
 
     def strict_tools(self) -> dict[str, Demand]:
-        """For the tools that the model may call freely, but only with arguments that fit."""
+        """The argument grammar of each strict tool that the model may choose to call."""
         return {}
 
     def callable_tools(self) -> list[Function]:
@@ -120,7 +120,7 @@ class Generation(Options):
         return self.max_completion_tokens or self.max_tokens
 
     def sampling(self, defaults: Mapping[str, Any]) -> Sampling:
-        """`defaults` are the model's own, for the options that the request leaves out."""
+        """The sampling options, with the model's `defaults` for those that are left out."""
         given = self.model_fields_set & set(type(self).model_fields)
         stated = self.model_dump(include=given & {option.name for option in fields(Sampling)})
         options = {"temperature": self.temperature, **defaults, **stated}
@@ -139,7 +139,7 @@ class Generation(Options):
         raise NotImplementedError
 
     def content(self, piece: Piece, source: Source) -> dict[str, Any]:
-        """The piece's place in a choice."""
+        """The fields of a response's choice that carry `piece`."""
         raise NotImplementedError
 
 
@@ -221,7 +221,7 @@ class Completion(Generation):
 
     @property
     def prompts(self) -> list[Any]:
-        """Each a text, or token ids."""
+        """The request's prompts as a list, each a text or a list of token ids."""
         single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
         return [self.prompt] if single else list(self.prompt)
 

@@ -1,4 +1,4 @@
-"""Walk down the trees, a level at a time, so that every option sees the true prefix.
+"""Accept draft tokens: walk each tree a level at a time, so every option sees the true prefix.
 
 *Match*: draw the target's own token, and go on if a child holds it. The drafts never influence
 what is drawn. *Rejection*, where the children were themselves drawn: judge them first, and draw
@@ -37,7 +37,7 @@ class Walk:
 
 
 def verify(walks: Sequence[Walk], logits: Tensor) -> None:
-    """Emit each request's tokens, and record its path."""
+    """Accept or reject each request's draft tokens, and emit its new tokens."""
     while walks:
         tokens = _next_tokens(walks, torch.stack([logits[walk.row] for walk in walks]).float())
         _add_logprobs(walks, logits, tokens)

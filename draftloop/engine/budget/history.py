@@ -40,7 +40,7 @@ class History:
         self._lightest = math.inf  # of the levels at which it has been timed afresh
 
     def follow(self, load: float) -> None:
-        """Choose the record for the load of a new plan."""
+        """Choose the record for the load of a new allocation."""
         before, self._level = self._level, (level := int(math.log2(load)))
         if before is None:
             self._lightest = level

@@ -22,7 +22,7 @@ from draftloop.engine.json_schema import restate
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-MEMORY_MIB = 64  # for all the grammars of one trial
+MEMORY_MIB = 64  # for all the grammars of one test compile
 _LONGEST_REASON = 800  # characters
 TOO_AMBIGUOUS = "a pattern or a length limit has too many ways to match, so simplify it"
 _PLAINLY = {  # llguidance's words, and ours
@@ -51,7 +51,7 @@ class Refusal(ValueError):
 
 
 class OutOfTime(Exception):
-    """A trial used up its CPU time."""
+    """A test compile used up its CPU time."""
 
 
 def json_rule(schema: dict[str, Any] | str) -> str:
@@ -86,8 +86,11 @@ def reason(error: str) -> str:
     return error if len(error) <= _LONGEST_REASON else f"{error[:_LONGEST_REASON]} [cut]"
 
 
-class Trials:
-    """One trial at a time. The child starts with the first, and ends when this process does."""
+class Sandbox:
+    """Compiles one request's grammars at a time, in a child process.
+
+    The child starts on first use, and ends when this process does.
+    """
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds  # of CPU time, so that a busy machine refuses nothing
@@ -175,7 +178,7 @@ def _limit(kind: int, most: int) -> None:
 
 
 def _serve() -> None:
-    """Forks for each trial, before it arrives. Users' text and its memory go with the fork."""
+    """Fork ahead for each test compile. Users' text and its memory end with the fork."""
     import psutil
     from llguidance import LLTokenizer, TokenizerWrapper
 
