@@ -137,7 +137,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--swaps", type=int, default=50)
     args = parser.parse_args()
-    route = Route(Store(Config(home=args.home.resolve())), args.target, "default")
+    route = Route(Store(Config(home=args.home.resolve()).locations), args.target, "default")
     sound, damaged = map(cycle, register(route, args.drafters))
     flags = "--replicas", "1:2", *(f"--set=serve.{setting}" for setting in SETTINGS)
     with serving(args.target, args.home, *flags) as client:

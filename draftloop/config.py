@@ -56,22 +56,24 @@ class ClusterConfig(Settings):
     wait_seconds: float = limited(default=900.0, gt=0)
 
 
-class Worker(Settings):
+class StageResources(Settings):
+    """What each of a stage's Ray workers asks for. None leaves it to `cluster.resources`."""
+
     cpus: float | None = limited(default=None, ge=0.01)
     gpus: float | None = limited(default=None, ge=0, le=1)
 
 
-class Workers(Worker):
+class ParallelStageResources(StageResources):
     workers: int = limited(default=1, gt=0)
 
 
 class StagesConfig(Settings):
-    generate: Workers = Workers()
-    taps: Workers = Workers()
-    train: Workers = Workers()
-    evaluate: Worker = Worker()
-    retrain: Worker = Worker()
-    serve: Worker = Worker()
+    generate: ParallelStageResources = ParallelStageResources()
+    taps: ParallelStageResources = ParallelStageResources()
+    train: ParallelStageResources = ParallelStageResources()
+    evaluate: StageResources = StageResources()
+    retrain: StageResources = StageResources()
+    serve: StageResources = StageResources()
 
 
 def _known_encoding(name: str) -> str:
@@ -215,7 +217,17 @@ def _default_home() -> Path:
     return _absolute(Path(os.environ.get("DRAFTLOOP_HOME") or "~/.draftloop"))
 
 
+class Locations(Settings):
+    """Where state is kept: the home, and any bucket and MLflow server that nodes share."""
+
+    home: Path
+    storage: StorageConfig
+    registry: RegistryConfig
+
+
 class Config(Settings):
+    """Every setting. Entry points take it, and hand each part the groups that it uses."""
+
     home: Annotated[Path, AfterValidator(_absolute)] = field(default_factory=_default_home)
     target: Text | None = None
     revision: Text | None = None
@@ -248,7 +260,34 @@ class Config(Settings):
 
     @property
     def streams_taps(self) -> bool:
+        """Whether hidden states are computed as training needs them, and never stored."""
         return self.training.stream_taps or self.storage.uri is not None
+
+    @property
+    def delegates(self) -> bool:
+        """Whether work that needs one process runs on a node of the cluster, and not here.
+
+        Jobs and RAY_ADDRESS name a cluster too, but only shared storage says it has other nodes.
+        """
+        return bool(self.cluster.address or (os.environ.get("RAY_ADDRESS") and self.storage.uri))
+
+    @property
+    def locations(self) -> Locations:
+        return Locations(home=self.home, storage=self.storage, registry=self.registry)
+
+    @property
+    def model_folders(self) -> dict[Path, str]:
+        """The local folders that are named as a target or a drafter, each with its setting."""
+        named = [("target", self.target), ("drafter", self.drafter)]
+        named += [("bench.drafters", name) for name in self.bench.drafters]
+        paths = {Path(name).expanduser().resolve(): key for key, name in named if name}
+        return {path: key for path, key in paths.items() if path.is_dir()}
+
+
+def target_name(target: str) -> str:
+    """A hub name as it is, and a folder as its absolute path, so that it has one name anywhere."""
+    path = Path(target).expanduser()
+    return str(path.resolve()) if path.is_dir() else target
 
 
 def load_config(

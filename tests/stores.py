@@ -15,7 +15,7 @@ class EmptyStore:
     """MLflow takes seconds to create its tables, so that is done once and copied."""
 
     def __init__(self, home):
-        Store(Config(home=home)).client.search_experiments()
+        Store(Config(home=home).locations).client.search_experiments()
         self._database = home / "mlflow.db"
 
     def copy_to(self, home):

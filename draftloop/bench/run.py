@@ -27,7 +27,7 @@ from draftloop.storage.scratch import scratch_folder
 def bench(config: Config) -> list[Row]:
     settings = config.bench
     if settings.mlflow:
-        _ = Store(config).client  # so that one that is down is found before the measuring
+        _ = Store(config.locations).client  # so that one that is down is found before the measuring
     if settings.urls:
         if settings.api_key and len({address(url).netloc for url in settings.urls}) > 1:
             raise UserError(
@@ -47,7 +47,7 @@ def bench(config: Config) -> list[Row]:
         cases = read_cases(config, first_turn)
         name, result = target.source.name, delegate(config, "evaluate", _in_process, cases)
     if settings.mlflow:
-        route = Route(Store(config), name, config.route)
+        route = Route(Store(config.locations), name, config.route)
         for row in result:
             _log(config, route, row)
     return result

@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option
 from draftloop.cli import dry_run
 from draftloop.cli import options as o
 from draftloop.cli.output import print_draft, print_json
-from draftloop.cluster.remote import delegate, delegates
+from draftloop.cluster.remote import delegate
 from draftloop.config import Config, given
 from draftloop.pipelines.progress import console
 from draftloop.serve.ports import check_port
@@ -96,7 +96,7 @@ def generate(
 
 def _printing(config: Config, function: Callable[..., Any], *arguments: Any) -> Any:
     """What it prints on a cluster is printed here, once it has ended."""
-    if not delegates(config):
+    if not config.delegates:
         return function(config, *arguments)
     result, printed = delegate(config, "evaluate", _recorded, function, *arguments)
     print(printed, end="")

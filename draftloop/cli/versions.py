@@ -37,7 +37,7 @@ def status(
     said = o.said(home, address, files, sets, {"target": target, "route": route})
     expire(config := Config.checked(said))
     named = config.route if "route" in said else None
-    routes = find_routes(Store(config), config.target, named)
+    routes = find_routes(Store(config.locations), config.target, named)
     versions = [version for found in routes for version in found.versions()]
     if as_json:
         print_json(versions)
@@ -101,7 +101,8 @@ def report(
 ) -> None:
     """Write a page on each route's speed, acceptance and promotions."""
     said = o.said(home, address, files, sets, {"target": target, "route": route})
-    storage.check(config := Config.checked(said))
+    config = Config.checked(said)
+    storage.check(config.storage)
     expire(config)
     from draftloop.report import figures, page
 
@@ -122,7 +123,7 @@ def ui(
     sets: o.Sets = None,
 ) -> None:
     """Serve the MLflow UI for this home, on loopback."""
-    store, host = Store(o.configure(home, address, files, sets, {})), "127.0.0.1"
+    store, host = Store(o.configure(home, address, files, sets, {}).locations), "127.0.0.1"
     if store.artifacts is None:
         raise UserError("registry.uri names an MLflow server. Open that address for its UI.")
     check_port(host, port)

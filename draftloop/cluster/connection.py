@@ -18,7 +18,7 @@ from ray._private import auto_init_hook, ray_constants
 from draftloop.cluster.logs import log
 from draftloop.cluster.placement import worker_refusals
 from draftloop.cluster.resources import cores
-from draftloop.config import Config
+from draftloop.config import ClusterConfig
 from draftloop.errors import UserError
 from draftloop.storage.home import keep_private, make_folder
 from draftloop.storage.scratch import SHORT_TMP, scratch_folder
@@ -40,23 +40,23 @@ _TRIES = 4
 
 
 @contextmanager
-def connect(config: Config, purpose: str) -> Iterator[bool]:
+def connect(cluster: ClusterConfig, home: Path, purpose: str, streams_taps: bool) -> Iterator[bool]:
     """Yields whether the Ray is private. If so it ends with the block, and leaves its logs in
     `home/logs/purpose`."""
     if ray.is_initialized():
         with worker_refusals():
             yield False
-    elif address := _address(config):
-        setting = "--address" if config.cluster.address else "RAY_ADDRESS"
+    elif address := _address(cluster):
+        setting = "--address" if cluster.address else "RAY_ADDRESS"
         with _stdout_to_stderr(), _joined(address, setting), worker_refusals():
             yield False
     else:
-        logs = make_folder(config.home, "logs") / purpose
+        logs = make_folder(home, "logs") / purpose
         try:
             with (
                 _stdout_to_stderr(),
                 _kept_local(),
-                retried("Ray", lambda: _private_ray(logs, config.streams_taps), logs),
+                retried("Ray", lambda: _private_ray(logs, streams_taps), logs),
                 worker_refusals(),
             ):
                 yield True
@@ -65,13 +65,13 @@ def connect(config: Config, purpose: str) -> Iterator[bool]:
             raise
 
 
-def log_folder(config: Config, purpose: str) -> Path | None:
+def log_folder(cluster: ClusterConfig, home: Path, purpose: str) -> Path | None:
     """Where `connect` will leave Ray's logs. A Ray that is not private keeps its own."""
-    return None if ray.is_initialized() or _address(config) else config.home / "logs" / purpose
+    return None if ray.is_initialized() or _address(cluster) else home / "logs" / purpose
 
 
-def _address(config: Config) -> str | None:
-    return config.cluster.address or os.environ.get("RAY_ADDRESS")  # which a job has
+def _address(cluster: ClusterConfig) -> str | None:
+    return cluster.address or os.environ.get("RAY_ADDRESS")  # which a job has
 
 
 @contextmanager
@@ -138,7 +138,7 @@ def _kept_local() -> Iterator[None]:
 
 
 @contextmanager
-def _private_ray(logs: Path, for_taps: bool) -> Iterator[None]:
+def _private_ray(logs: Path, streams_taps: bool) -> Iterator[None]:
     me = psutil.Process()
     strangers, started = set(me.children()), set[psutil.Process]()
     with ExitStack() as cleanup:
@@ -146,7 +146,7 @@ def _private_ray(logs: Path, for_taps: bool) -> Iterator[None]:
         scratch = cleanup.enter_context(scratch_folder(SHORT_TMP))
         try:
             try:
-                _start(scratch, for_taps)
+                _start(scratch, streams_taps)
             finally:
                 started = set(me.children()) - strangers
             yield
@@ -159,7 +159,7 @@ def _private_ray(logs: Path, for_taps: bool) -> Iterator[None]:
                 keep_private(logs)
 
 
-def _start(scratch: Path, for_taps: bool) -> None:
+def _start(scratch: Path, streams_taps: bool) -> None:
     # Without this file in its HOME, Ray probes cloud metadata addresses. No variable stops that.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
     real_home, daemons = Path.home(), {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase()}
@@ -167,7 +167,7 @@ def _start(scratch: Path, for_taps: bool) -> None:
         ray.init(
             address="local",
             num_cpus=cores(),
-            object_store_memory=None if for_taps else _OBJECT_STORE_BYTES,
+            object_store_memory=None if streams_taps else _OBJECT_STORE_BYTES,
             include_dashboard=False,
             log_to_driver=False,
             logging_level=logging.ERROR,

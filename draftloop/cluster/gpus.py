@@ -14,12 +14,12 @@ def worker_config(config: Config, stage: str) -> Config:
     config = config.for_worker(stage)
     # Ray counts a Mac's GPU too, which `auto` never picks.
     if ray.is_initialized() and ray.get_gpu_ids() and sys.platform != "darwin":
-        require_gpu(config, stage)
+        require_gpu(config.engine.device, stage)
     return config
 
 
-def require_gpu(config: Config, stage: str) -> None:
-    if config.engine.device not in ("auto", "cuda"):
+def require_gpu(device: str, stage: str) -> None:
+    if device not in ("auto", "cuda"):
         return
     import torch
 

@@ -6,7 +6,7 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,7 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from draftloop import storage
 from draftloop.cluster.logs import log
 from draftloop.cluster.resources import Need, shortfall
-from draftloop.config import Config
+from draftloop.config import ClusterConfig, Locations
 from draftloop.errors import UserError
 from draftloop.storage.home import make_home, private_file
 
@@ -28,9 +28,9 @@ _QUIET_SECONDS = 30  # before a wait is mentioned
 _STALL_SECONDS = 600  # with no progress, before that is
 
 
-def check_room(config: Config, needs: Sequence[Need]) -> None:
+def check_room(cluster: ClusterConfig, needs: Sequence[Need]) -> None:
     """Refuse what could never run together."""
-    if not config.cluster.autoscales and (short := shortfall(needs, _nodes())):
+    if not cluster.autoscales and (short := shortfall(needs, _nodes())):
         total = ray.cluster_resources()
         raise UserError(
             f"{short} cannot be placed. In all, the cluster has {total.get('CPU', 0):g} CPUs and "
@@ -40,24 +40,24 @@ def check_room(config: Config, needs: Sequence[Need]) -> None:
 
 
 @contextmanager
-def holding(config: Config, needs: Sequence[Need]) -> Iterator[None]:
+def holding(cluster: ClusterConfig, needs: Sequence[Need]) -> Iterator[None]:
     """Waits until other work has ended or nodes have come, and keeps that room for the block."""
     group = placement_group([need.each.bundle for need in needs for _ in range(need.workers)])
     try:
-        _await(config, needs, group.wait)
+        _await(cluster, needs, group.wait)
         yield
     finally:
         remove_placement_group(group)
 
 
-def await_room(config: Config, needs: Sequence[Need]) -> None:
-    with holding(config, needs):
+def await_room(cluster: ClusterConfig, needs: Sequence[Need]) -> None:
+    with holding(cluster, needs):
         pass
 
 
-def await_actors(config: Config, need: Need, actors: Sequence[Any]) -> None:
+def await_actors(cluster: ClusterConfig, need: Need, actors: Sequence[Any]) -> None:
     ready = [actor.__ray_ready__.remote() for actor in actors]
-    _await(config, [need], lambda s: not ray.wait(ready, num_returns=len(ready), timeout=s)[1])
+    _await(cluster, [need], lambda s: not ray.wait(ready, num_returns=len(ready), timeout=s)[1])
     ray.get(ready)  # raises what a constructor raised
 
 
@@ -78,34 +78,32 @@ def refusal_in(traceback: str) -> str | None:
     return refusals[-1] if refusals else None
 
 
-def _await(config: Config, needs: Sequence[Need], wait: Callable[[float], bool]) -> None:
-    wanted, seconds = " and ".join(map(str, needs)), config.cluster.wait_seconds
+def _await(cluster: ClusterConfig, needs: Sequence[Need], wait: Callable[[float], bool]) -> None:
+    wanted, seconds = " and ".join(map(str, needs)), cluster.wait_seconds
     if not wait(min(_QUIET_SECONDS, seconds)):
         log.warning("Waiting for the cluster to start %s.", wanted)
         if not wait(max(0.1, seconds - _QUIET_SECONDS)):
-            raise _no_room(config, wanted)
+            raise _no_room(cluster, wanted)
 
 
-def check_nodes(config: Config) -> None:
+def check_nodes(cluster: ClusterConfig, locations: Locations, folders: Mapping[Path, str]) -> None:
     """Refuse a folder that some node does not see, or a bucket that one cannot use."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
     if len(nodes) < 2:
         return
-    named = [("target", config.target), ("drafter", config.drafter)]
-    named += [("bench.drafters", name) for name in config.bench.drafters]
+    home = locations.home
     paths = {
         path: f"{key}: NODE does not see {path}. Put it at that path on every node."
-        for key, name in named
-        if name and (path := Path(name).expanduser().resolve()).is_dir()
+        for path, key in folders.items()
     }
-    marker = make_home(config.home) / f".probe-{uuid.uuid4().hex}"
-    if not config.storage.uri:
+    marker = make_home(home) / f".probe-{uuid.uuid4().hex}"
+    if not locations.storage.uri:
         private_file(marker)
-        paths[marker] = f"home: NODE does not see {config.home}. Set storage.uri and registry.uri."
+        paths[marker] = f"home: NODE does not see {home}. Set storage.uri and registry.uri."
 
     def look() -> str | None:  # a closure, so that the node imports no more than it needs
         try:
-            storage.check(config)
+            storage.check(locations.storage)
         except UserError as error:
             return f"On NODE, {error}"
         return next((fault for path, fault in paths.items() if not path.exists()), None)
@@ -114,7 +112,7 @@ def check_nodes(config: Config) -> None:
     pinned = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in nodes)
     try:
         looks = [task.options(scheduling_strategy=there).remote() for there in pinned]
-        faults = ray.get(looks, timeout=max(60, config.cluster.wait_seconds))
+        faults = ray.get(looks, timeout=max(60, cluster.wait_seconds))
     finally:
         marker.unlink(missing_ok=True)
     for node, fault in zip(nodes, faults, strict=True):
@@ -125,8 +123,8 @@ def check_nodes(config: Config) -> None:
 class Watch:
     """Ends work whose nodes have gone and not come back, and mentions any other long stall."""
 
-    def __init__(self, config: Config, needs: Sequence[Need]) -> None:
-        self._config, self._needs = config, needs
+    def __init__(self, cluster: ClusterConfig, needs: Sequence[Need]) -> None:
+        self._cluster, self._needs = cluster, needs
         self._progressed = self._looked = time.monotonic()
         self._short_since: float | None = None
 
@@ -145,8 +143,8 @@ class Watch:
         elif self._short_since is None:
             log.warning("The cluster has lost the room for %s. Waiting for it.", short)
             self._short_since = now
-        elif now - max(self._short_since, self._progressed) > self._config.cluster.wait_seconds:
-            raise _no_room(self._config, short)
+        elif now - max(self._short_since, self._progressed) > self._cluster.wait_seconds:
+            raise _no_room(self._cluster, short)
 
     def through(self, results: Iterable[T]) -> Iterator[T]:
         arrived: queue.Queue[T] = queue.Queue()
@@ -177,8 +175,8 @@ def _nodes() -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def _no_room(config: Config, wanted: str) -> UserError:
+def _no_room(cluster: ClusterConfig, wanted: str) -> UserError:
     return UserError(
-        f"The cluster had no room for {wanted}, within the {config.cluster.wait_seconds:g} s of "
+        f"The cluster had no room for {wanted}, within the {cluster.wait_seconds:g} s of "
         "cluster.wait_seconds."
     )

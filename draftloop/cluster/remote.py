@@ -1,6 +1,5 @@
 """Run work that needs one process, such as a retrain, on a node of the cluster that suits it."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -8,41 +7,35 @@ from typing import Any, TypeVar
 from draftloop import storage
 from draftloop.cluster.gpus import require_gpu, worker_config
 from draftloop.cluster.logs import log
-from draftloop.config import Config
+from draftloop.config import Config, target_name
 from draftloop.errors import UserError
-from draftloop.registry.store import target_name
 
 T = TypeVar("T")
 _TRIES = 3
 
 
-def delegates(config: Config) -> bool:
-    """Jobs and RAY_ADDRESS name a cluster too, but only shared storage says it has other nodes."""
-    return bool(config.cluster.address or (os.environ.get("RAY_ADDRESS") and config.storage.uri))
-
-
 def delegate(config: Config, stage: str, function: Callable[..., T], *arguments: Any) -> T:
     """`function(config, *arguments)`, here or there. It is run again if its node is lost."""
-    if not delegates(config):
+    if not config.delegates:
         if getattr(config.stages, stage).gpus:  # as in a pod of its own
-            require_gpu(config, stage)
+            require_gpu(config.engine.device, stage)
         return function(config, *arguments)
     import ray
 
     from draftloop.cluster import connection, placement
     from draftloop.cluster.resources import needs_of
 
-    storage.check(config)
+    storage.check(config.storage)
     config = _with_absolute_folders(config)
-    with connection.connect(config, stage):
-        [need] = needs = needs_of(config, [stage], private=False)
-        placement.check_nodes(config)
-        placement.check_room(config, needs)
+    with connection.connect(config.cluster, config.home, stage, config.streams_taps):
+        [need] = needs = needs_of(config.stages, config.engine, [stage], private=False)
+        placement.check_nodes(config.cluster, config.locations, config.model_folders)
+        placement.check_room(config.cluster, needs)
         actors: Any = ray.remote(**need.each.options)(Delegate)
         for _ in range(_TRIES):
             actor = actors.remote()
             try:
-                placement.await_actors(config, need, [actor])
+                placement.await_actors(config.cluster, need, [actor])
                 return ray.get(actor.call.remote(function, config, stage, *arguments))
             except ray.exceptions.RayActorError:
                 log.warning("The worker of stages.%s was lost.", stage)

@@ -14,7 +14,7 @@ import ray
 import torch
 from ray._private.utils import get_num_cpus
 
-from draftloop.config import Config, Worker
+from draftloop.config import StageResources, StagesConfig
 from draftloop.engine.config import EngineConfig
 
 
@@ -28,7 +28,7 @@ class Resources:
         cpus = self.cpus // ways or _rounded_down(self.cpus / ways)
         return Resources(cpus, self.gpus and _rounded_down(1 / math.ceil(ways / self.gpus)))
 
-    def unless(self, stated: Worker) -> "Resources":
+    def unless(self, stated: StageResources) -> "Resources":
         return Resources(
             stated.cpus or self.cpus, self.gpus if stated.gpus is None else stated.gpus
         )
@@ -53,14 +53,16 @@ class Need:
         return f"stages.{self.stage} (workers: {self.workers}, {each})"
 
 
-def needs_of(config: Config, stages: Sequence[str], private: bool) -> list[Need]:
+def needs_of(
+    requested: StagesConfig, engine: EngineConfig, stages: Sequence[str], private: bool
+) -> list[Need]:
     """For stages that run at the same time. What one leaves unstated is an equal share.
 
     On a cluster that others use, that is a share of the CPUs that are free.
     """
-    stated = [getattr(config.stages, stage) for stage in stages]
+    stated = [getattr(requested, stage) for stage in stages]
     counts = [getattr(own, "workers", 1) for own in stated]
-    part = share(config.engine, ways := sum(counts))
+    part = share(engine, ways := sum(counts))
     if not (private or all(own.cpus for own in stated)):
         free = Resources(max(1, math.floor(ray.available_resources().get("CPU", 0))), 0)
         part = Resources(min(part.cpus, free.divided(ways).cpus), part.gpus)

@@ -257,7 +257,7 @@ def _remove_bare(folder: Path, lock: str) -> None:
 
 def clear_retrains(config: Config, failures: Failures) -> None:
     """Delete what killed retrains left on this node, and running ones' samples of deleted text."""
-    root = storage.root(config)
+    root = storage.root(config.locations)
     with failures.noted(config.home / "work"):
         works = [x for x in storage.subfolders(config.home / "work") if files.is_route(x.name)]
         for work in works:

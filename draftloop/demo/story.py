@@ -140,7 +140,9 @@ def tell(config: Config) -> Report:
         traffic = Traffic(address, unseen, config.bench.max_tokens)
         before = traffic.compare("Measuring before")
         console.print(f"3. Promoting version {version} while two clients stream.")
-        during = _swap(traffic, Route(Store(config), config.need_target(), config.route), version)
+        during = _swap(
+            traffic, Route(Store(config.locations), config.need_target(), config.route), version
+        )
         after = traffic.compare("Measuring after")
         console.print(f"4. Learning from {len(live)} more requests.")
         learning, crowned = _learn(config, traffic, live)

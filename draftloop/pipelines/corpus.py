@@ -80,7 +80,7 @@ def prepare(
         shard = Shard(
             size=len(prompts),
             prompts=scratch / f"{name}.json",
-            traces=storage.root(config) / "traces" / model / f"{name}.parquet",
+            traces=storage.root(config.locations) / "traces" / model / f"{name}.parquet",
             samples=None if config.streams_taps else samples,
         )
         if shard.traces.exists():

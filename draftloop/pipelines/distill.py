@@ -14,7 +14,7 @@ from filelock import Timeout
 from draftloop import storage
 from draftloop.cluster import connection
 from draftloop.cluster.placement import await_room, check_nodes, check_room
-from draftloop.cluster.remote import delegate, delegates
+from draftloop.cluster.remote import delegate
 from draftloop.cluster.resources import Need, needs_of
 from draftloop.config import Config
 from draftloop.data.samples import Samples, Texts, split, trim_cache
@@ -37,7 +37,7 @@ from draftloop.storage.home import make_folder, make_home, remove_partial_files,
 from draftloop.train.hidden_states import Streamed, hidden_state_workers
 from draftloop.train.ray_train import train
 from draftloop.train.trainer import AUTO, drafter_kind, settled, total_steps
-from draftloop.train.zero import read_plan
+from draftloop.train.zero import read_deepspeed_config
 
 
 @dataclass(frozen=True)
@@ -82,11 +82,13 @@ def distill(config: Config, promote: bool = True) -> Distilled:
         parameters = _parameters(config, target, corpus)
         name = f"distill-{config.training.kind}"
         with open_run(route, name, parameters, attempt / "run_id") as run:
-            with connection.connect(config, "distill") as private:
+            with connection.connect(
+                config.cluster, config.home, "distill", config.streams_taps
+            ) as private:
                 training_stages = ["train", "taps"] if config.streams_taps else ["train"]
                 answering, learning = _needs(config, private, ["generate"], training_stages)
                 _generate(config, corpus, answering)
-                await_room(config, learning)
+                await_room(config.cluster, learning)
                 with _samples(config, corpus, learning) as (training, held_out, scored):
                     kinds, views = candidates(config.training, target), (training, held_out)
                     hold = partial(audition, config, target, kinds, views, corpus.taps, learning[0])
@@ -110,7 +112,9 @@ def distill(config: Config, promote: bool = True) -> Distilled:
 def generate_only(config: Config) -> Generated:
     """The first stage. A later `distill` with the same prompts and settings finds the answers."""
     with _prepared(config) as (config, _, route, corpus):
-        with connection.connect(config, "generate") as private:
+        with connection.connect(
+            config.cluster, config.home, "generate", config.streams_taps
+        ) as private:
             _generate(config, corpus, *_needs(config, private, ["generate"]))
         return Generated(
             route.target, route.route, corpus.size, str(corpus.shards[0].traces.parent)
@@ -121,7 +125,7 @@ def generate_only(config: Config) -> Generated:
 def _prepared(config: Config) -> Iterator[tuple[Config, Target, Route, Corpus]]:
     """Every setting and prompt checked, and the route's lock held."""
     _check_recipe(config)
-    storage.check(config)
+    storage.check(config.storage)
     target, route = open_target(config)
     # Workers run in other folders, and by then the hub's name may stand for other weights.
     config = replace(config, target=route.target, revision=target.source.revision)
@@ -137,19 +141,19 @@ def _prepared(config: Config) -> Iterator[tuple[Config, Target, Route, Corpus]]:
 
 def _check_recipe(config: Config) -> None:
     drafter_kind(config.training)
-    read_plan(config.training)
+    read_deepspeed_config(config.training)
     if (workers := config.stages.train.workers) > config.training.batch_size:
         raise UserError(f"training.batch_size: it must give a sample to each of {workers} workers.")
 
 
 def _needs(config: Config, private: bool, *phases: list[str]) -> list[list[Need]]:
     """For each phase, so that a later one cannot be refused after hours of an earlier one."""
-    check_nodes(config)
-    needs = [needs_of(config, stages, private) for stages in phases]
+    check_nodes(config.cluster, config.locations, config.model_folders)
+    needs = [needs_of(config.stages, config.engine, stages, private) for stages in phases]
     for together in needs + (
-        [needs_of(config, ["evaluate"], private)] if delegates(config) else []
+        [needs_of(config.stages, config.engine, ["evaluate"], private)] if config.delegates else []
     ):
-        check_room(config, together)
+        check_room(config.cluster, together)
         if together[0].stage == "train" and together[0].workers > 1 and together[0].each.gpus % 1:
             raise UserError(f"{together[0]}: several workers need a whole GPU each.")
     return needs
@@ -157,7 +161,7 @@ def _needs(config: Config, private: bool, *phases: list[str]) -> list[list[Need]
 
 def _generate(config: Config, corpus: Corpus, needs: list[Need]) -> None:
     if not all(shard.ready for shard in corpus.shards):
-        await_room(config, needs)
+        await_room(config.cluster, needs)
     generate(config, corpus, *needs)
 
 

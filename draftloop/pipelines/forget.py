@@ -21,8 +21,8 @@ class Forgotten:
 
 def forget(config: Config, selection: traffic.Selection) -> Forgotten:
     """Raises unless all of it is deleted. Nothing but the list of versions needs the registry."""
-    storage.check(config)
-    records, deleted, failures = Lineages(storage.root(config)), set[str](), Failures()
+    storage.check(config.storage)
+    records, deleted, failures = Lineages(storage.root(config.locations)), set[str](), Failures()
     try:
         # A home can hold traffic from before it was given a bucket.
         for root in {records.root, *([config.home] if (config.home / "traffic").exists() else [])}:
@@ -38,7 +38,7 @@ def forget(config: Config, selection: traffic.Selection) -> Forgotten:
             "those files yourself, and run this again."
         )
     try:
-        versions = _versions(Store(config), selection, tainted)
+        versions = _versions(Store(config.locations), selection, tainted)
     except Exception as error:  # each store fails in its own way
         raise UserError(
             f"{done}, but the versions trained on them cannot be listed ({error}). "

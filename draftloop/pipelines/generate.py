@@ -108,7 +108,7 @@ def _answered(
     )
     batches = answered.iter_batches(batch_size=None, prefetch_batches=0)
     try:
-        for batch in Watch(config, [need]).through(batches):
+        for batch in Watch(config.cluster, [need]).through(batches):
             yield int(batch["prompts"].sum())
     finally:
         if executor := answered._current_executor:  # it would go on, on its own thread

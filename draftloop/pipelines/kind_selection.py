@@ -76,7 +76,7 @@ def audition(
         )
         views = (Narrowed(own, taps, held) for own in samples)
         running.append(remote.remote(replace(config, training=recipe), *views))
-    trials, watch = [], Watch(config, [replace(need, workers=1)])
+    trials, watch = [], Watch(config.cluster, [replace(need, workers=1)])
     with progress("Trying each kind", len(running)) as update:
         for done, (kind, task) in enumerate(zip(kinds, running, strict=True), 1):
             while not ray.wait([task], timeout=1)[0]:

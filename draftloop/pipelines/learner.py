@@ -10,17 +10,17 @@ from dataclasses import dataclass, replace
 
 from draftloop import storage
 from draftloop.cluster.logs import Notices
-from draftloop.cluster.remote import delegate, delegates
+from draftloop.cluster.remote import delegate
 from draftloop.config import Config
 from draftloop.data.traffic import Entry, Traffic
 from draftloop.models.target import Target
 from draftloop.pipelines.retention import expire, sweep, sweep_seconds
 from draftloop.pipelines.retrain import Retrained, Retrainer
-from draftloop.pipelines.training_set import due
 from draftloop.registry.resolve import open_target, usable_version
 from draftloop.registry.store import model_name
 from draftloop.registry.versions import Route
 from draftloop.rollout import controller, succession
+from draftloop.rollout.triggers import due
 from draftloop.train.trainer import Diverged, drafter_kind
 
 log = logging.getLogger(__name__)
@@ -33,12 +33,12 @@ _FIRST_REST, _LONGEST_REST = 3, 360  # polls
 def retrain(config: Config, trigger: str = "command") -> Retrained:
     """One cycle now, whatever the triggers say, after any rollout move that is due."""
     drafter_kind(config.training)
-    storage.check(config)
+    storage.check(config.storage)
     expire(config, authority=True)
     route_learner = RouteLearner(config, *open_target(config))
     route_learner.roll_out()
     result, deadline = (
-        route_learner.retrain(trigger, delegates(config)),
+        route_learner.retrain(trigger, config.delegates),
         time.monotonic() + config.learn.wait_seconds,
     )
     while route_learner.route.standing().challenger and (left := deadline - time.monotonic()) > 0:
@@ -250,7 +250,7 @@ class Learner:
 def retrain_every(config: Config, seconds: float, report: Callable[[Retrained], None]) -> None:
     """For ever, with the rollout going on in between. The target is read afresh each period."""
     drafter_kind(config.training)
-    storage.check(config)
+    storage.check(config.storage)
     notices, route_learner = Notices(), RouteLearner(config, *open_target(config))
     threading.Thread(target=_sweep_until, args=(config, threading.Event()), daemon=True).start()
     while True:
@@ -260,7 +260,7 @@ def retrain_every(config: Config, seconds: float, report: Callable[[Retrained], 
             if target.source.fingerprint != route_learner.fingerprint:
                 route_learner = RouteLearner(config, target, route)
             route_learner.roll_out()
-            report(route_learner.retrain("period", delegates(config)))
+            report(route_learner.retrain("period", config.delegates))
         while (left := next_one - time.monotonic()) > 0:
             time.sleep(min(left, config.learn.poll_seconds))
             with notices.survived("The rollout"):

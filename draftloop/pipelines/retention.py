@@ -3,11 +3,11 @@
 import logging
 
 from draftloop import storage
-from draftloop.config import Config
+from draftloop.config import Config, target_name
 from draftloop.data.retention import Failures, Sweep, clear_retrains
 from draftloop.data.traffic_files import DAY, route_folders
 from draftloop.errors import UserError
-from draftloop.registry.store import model_name, target_name
+from draftloop.registry.store import model_name
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def sweep(config: Config, authority: bool = True) -> None:
     With `authority`, even default settings hold for traffic that has no recorded policy.
     """
     failures, model = Failures(), config.target and folder_model(config.target)
-    for root in dict.fromkeys([config.home, storage.root(config)]):
+    for root in dict.fromkeys([config.home, storage.root(config.locations)]):
         with failures.noted(root):
             Sweep(root, config.capture, failures, model, authority).run(route_folders(root))
     clear_retrains(config, failures)

@@ -22,7 +22,7 @@ FALLBACK = "lookup"  # what `champion` means while there is none
 def open_target(config: Config) -> tuple[Target, Route]:
     """The configured target, and the route that holds its drafters."""
     target = Target(Source(config.need_target(), config.revision), config.engine)
-    return target, Route(Store(config), target.source.name, config.route)
+    return target, Route(Store(config.locations), target.source.name, config.route)
 
 
 def resolve_drafter(name: str, target: Target, route: Route) -> Drafter | None:

@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote, urlsplit
 from filelock import BaseFileLock, FileLock, Timeout
 
 from draftloop import storage
-from draftloop.config import Config
+from draftloop.config import Locations
 from draftloop.errors import UserError
 from draftloop.registry.outage import reason
 from draftloop.storage import lease
@@ -37,12 +37,6 @@ _FIRST_ANSWER = 30.0  # seconds in which the store must answer when it is opened
 _SIGNAL_DELAY = 2.0  # seconds for which writes to a server may hold Ctrl-C back
 
 
-def target_name(target: str) -> str:
-    """A folder has one name, wherever a command is run from."""
-    path = Path(target).expanduser()
-    return str(path.resolve()) if path.is_dir() else target
-
-
 def model_name(target: str, route: str) -> str:
     """The registered model that holds a route's versions. MLflow allows no slash in it."""
     if Path(target).is_absolute():
@@ -51,13 +45,13 @@ def model_name(target: str, route: str) -> str:
 
 
 class Store:
-    def __init__(self, config: Config) -> None:
-        self.home = config.home
+    def __init__(self, locations: Locations) -> None:
+        self.home, named = locations.home, locations.registry.uri
         self._client: MlflowClient | None = None
-        self._database = None if config.registry.uri else self.home / "mlflow.db"
-        self.uri = _without_login(config.registry.uri or f"sqlite:///{quote(str(self._database))}")
+        self._database = None if named else self.home / "mlflow.db"
+        self.uri = _without_login(named or f"sqlite:///{quote(str(self._database))}")
         self.is_sqlite = self.uri.startswith("sqlite")
-        self.root, self.shared = storage.root(config), config.storage.uri is not None
+        self.root, self.shared = storage.root(locations), locations.storage.uri is not None
         if self.shared and self.artifacts:
             raise UserError("registry.uri: with storage.uri, give an MLflow server's http address.")
 

@@ -9,12 +9,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from draftloop.config import target_name
 from draftloop.errors import UserError
 from draftloop.registry import weights
 from draftloop.registry.files import Artifacts
 from draftloop.registry.outage import is_outage, reason
 from draftloop.registry.standing import CHAMPION, TAG, Standing, Trial
-from draftloop.registry.store import Store, model_name, target_name, unless_missing
+from draftloop.registry.store import Store, model_name, unless_missing
 from draftloop.storage.scratch import scratch_folder
 
 log = logging.getLogger(__name__)

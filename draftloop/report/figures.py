@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from draftloop.config import Config
+from draftloop.config import Config, target_name
 from draftloop.data.traces import Trace
 from draftloop.data.traffic import Traffic
-from draftloop.registry.store import Store, model_name, target_name
+from draftloop.registry.store import Store, model_name
 from draftloop.registry.versions import Route, Version, find_routes
 
 _MOST_POINTS, _LEAST_REQUESTS = 60, 8  # per chart, and per point
@@ -52,7 +52,7 @@ class Section:
 
 def sections(config: Config, only_route: str | None) -> list[Section]:
     """Routes with versions, and those that have only traffic so far."""
-    store, found = Store(config), []
+    store, found = Store(config.locations), []
     routes = {route.name: route for route in find_routes(store, config.target, only_route)}
     folders = {traffic.folder.name: traffic for traffic in Traffic.all(store.root)}
     for name in sorted({*routes, *folders}):

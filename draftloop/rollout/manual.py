@@ -11,7 +11,7 @@ from draftloop.registry.versions import Route, Version, find_routes
 
 
 def promote(config: Config, version: int, pin: bool) -> Version:
-    storage.check(config)
+    storage.check(config.storage)
     route = only_route(config)
     _check(version, route, config)
     route.protect()
@@ -23,7 +23,7 @@ def promote(config: Config, version: int, pin: bool) -> Version:
 
 
 def rollback(config: Config) -> Version:
-    storage.check(config)
+    storage.check(config.storage)
     route = only_route(config)
     previous = route.previous_champion()
     try:
@@ -41,7 +41,7 @@ def rollback(config: Config) -> Version:
 
 
 def only_route(config: Config) -> Route:
-    routes = find_routes(Store(config), config.target, config.route)
+    routes = find_routes(Store(config.locations), config.target, config.route)
     if not routes:
         whose = f" for {config.target}" if config.target else ""
         where = "registry.uri" if config.registry.uri else config.home

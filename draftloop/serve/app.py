@@ -136,10 +136,10 @@ def application(config: Config) -> serve.Application:
     fewest, most = config.serve.replica_range
     needs = _needs(config)
     resources = needs[0].each
-    storage.check(config)
+    storage.check(config.storage)
     if ray.is_initialized():
-        check_nodes(config)
-        check_room(config, needs)
+        check_nodes(config.cluster, config.locations, config.model_folders)
+        check_room(config.cluster, needs)
     scale: dict[str, Any] = {"num_replicas": fewest}
     if most > fewest:
         scale = {"autoscaling_config": _autoscaling(config)}
@@ -197,7 +197,7 @@ def serving(config: Config) -> Iterator[str]:
     check_port(host, port)
     config = _checked(config)
     purpose = f"serve-{port}"
-    logs = connection.log_folder(config, purpose)
+    logs = connection.log_folder(config.cluster, config.home, purpose)
     with connection.retried("Ray Serve", lambda: _deployed(config, purpose), logs):
         yield url(host, port)
 
@@ -205,13 +205,13 @@ def serving(config: Config) -> Iterator[str]:
 @contextmanager
 def _deployed(config: Config, purpose: str) -> Iterator[None]:
     """Deploy once. Each try takes a new private Ray, since the last may be what failed."""
-    with connection.connect(config, purpose) as private:
+    with connection.connect(config.cluster, config.home, purpose, config.streams_taps) as private:
         if not private and serve.status().proxies:  # its port and routes are somebody else's
             raise UserError("Serve already runs on this Ray. Add draftloop with `serve deploy`.")
         app = application(config)
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         if not private:
-            await_room(config, _needs(config)[:1])
+            await_room(config.cluster, _needs(config)[:1])
         running = False
         try:
             _run(app, config)
@@ -258,7 +258,7 @@ def _checked(config: Config) -> Config:
     Returns the config, pinned to the revision that was checked.
     """
     with_all_keys(config)
-    storage.check(config)
+    storage.check(config.storage)
     target, route = open_target(config)
     context_length(target, config.engine)
     sampling_defaults(target.source, config.serve)

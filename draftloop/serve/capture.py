@@ -71,7 +71,7 @@ class Capture:
         self._on_drop = on_drop
         self.notices = Notices()
         self._home, self._settings, self._engine = config.home, config.capture, engine
-        self._root, self._recorded = storage.root(config), False
+        self._root, self._recorded = storage.root(config.locations), False
         self._keeps_samples = config.capture.lessons_gib > 0 and not config.storage.uri
         self._first_taps = first_taps(config.training, engine.target)
         source = engine.target.source

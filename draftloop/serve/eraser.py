@@ -51,7 +51,7 @@ class Eraser:
         retention, expired = self._config.capture.retention_days * DAY, time.time()
         while not self._closed.wait(self._config.serve.poll_seconds):
             with notices.survived("Forgetting"):
-                asked = set(forgotten(storage.root(self._config)))
+                asked = set(forgotten(storage.root(self._config.locations)))
                 # Each goes twice, for a request that had yet to reach the engine the first time.
                 if ours := [s for s in (asked - done) | fresh if s.model in (None, self._model)]:
                     self._erase(partial(_selected, ours))

@@ -20,18 +20,19 @@ from draftloop.storage.lease import SECONDS, leased
 from draftloop.storage.scratch import scratch_folder
 
 if TYPE_CHECKING:
-    from draftloop.config import Config
+    from draftloop.config import Locations, StorageConfig
 
 
-def root(config: "Config") -> Path:
-    uri = config.storage.uri
-    return config.home if uri is None else bucket.path(uri, config.storage.endpoint)
+def root(locations: "Locations") -> Path:
+    """The bucket's prefix if one is set, and otherwise the home."""
+    uri = locations.storage.uri
+    return locations.home if uri is None else bucket.path(uri, locations.storage.endpoint)
 
 
-def check(config: "Config") -> None:
-    """Before long work, so that a wrong setting is named at once."""
-    if config.storage.uri:
-        bucket.check(root(config))
+def check(settings: "StorageConfig") -> None:
+    """Try the bucket, if one is set. Call it before long work, to name a wrong setting at once."""
+    if settings.uri:
+        bucket.check(bucket.path(settings.uri, settings.endpoint))
 
 
 def locked(path: Path, timeout: float = -1) -> AbstractContextManager[object]:

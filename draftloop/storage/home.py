@@ -23,7 +23,7 @@ _FOLDERS = {
     "artifacts": r"[0-9a-f]{32}|models|copies",
     "lessons": _MODEL,
     "lineage": r".*",
-    "logs": r"serve\.log.*|serve-\d+|distill|generate",
+    "logs": r"serve\.log.*|serve-\d+|distill|generate|retrain",
     "traces": _MODEL,
     "traffic": r".*",
     "work": _MODEL,

@@ -78,9 +78,11 @@ def hidden_state_workers(
     )
     tutors = []
     try:
-        with holding(config, [trainers]):  # or the tutors could leave no node with room for one
+        with holding(
+            config.cluster, [trainers]
+        ):  # or the tutors could leave no node with room for one
             tutors = [actor.remote(config, taps) for _ in range(need.workers)]
-            await_actors(config, need, tutors)
+            await_actors(config.cluster, need, tutors)
         yield tutors
     finally:
         for tutor in tutors:

@@ -31,7 +31,7 @@ from draftloop.train.group import join
 from draftloop.train.hidden_states import Streamed
 from draftloop.train.stepping import Stepper, crew
 from draftloop.train.trainer import Trainer
-from draftloop.train.zero import Zero, read_plan
+from draftloop.train.zero import Zero, read_deepspeed_config
 
 STATE, _DRAFTER = "trainer.safetensors", "drafter"
 _MOST_FAILURES = 5
@@ -50,7 +50,7 @@ def train(
     """
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     reports = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
-    work = {"config": config, "lessons": samples, "plan": read_plan(config.training)}
+    work = {"config": config, "lessons": samples, "plan": read_deepspeed_config(config.training)}
     trainer = DataParallelTrainer(
         _work,
         train_loop_config=work | {"reports": reports},
@@ -67,7 +67,7 @@ def train(
         ),
     )
     # On the main thread, `fit` would take over Ctrl-C.
-    result, watch, furthest = in_background(trainer.fit), Watch(config, needs), 0
+    result, watch, furthest = in_background(trainer.fit), Watch(config.cluster, needs), 0
     try:
         while not (result.done() and reports.empty()):
             watch.check()

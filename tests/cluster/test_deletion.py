@@ -22,7 +22,7 @@ pytestmark = pytest.mark.cluster
 def in_bucket(home, name="draftloop"):
     uri = f"s3://{name}/{uuid.uuid4().hex[:8]}"
     config = load_config([], {"home": home, "storage.uri": uri, "storage.endpoint": servers.S3})
-    return config, storage.root(config)
+    return config, storage.root(config.locations)
 
 
 def add(root, count, days=0):

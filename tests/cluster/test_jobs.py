@@ -211,7 +211,7 @@ def test_a_job_that_loses_actors_and_a_node_loses_no_record_and_repeats_none(
     asked = [t.text[: t.prompt_length] for shard in shards() for t in read_traces(shard)]
     assert sorted(asked) == sorted(tiny.encode(target, text) for text in tiny.sentences(1920))
     order = [
-        storage.root(config) / "traces" / route.name / x.traces.name
+        storage.root(config.locations) / "traces" / route.name / x.traces.name
         for x in corpus(config, tmp_path)
     ]
     engine, taps = Engine(target, config.engine), first_taps(config.training, target)
@@ -256,7 +256,7 @@ def test_what_a_cluster_cannot_do_is_refused_before_any_work(
         command.process.wait(120)
         command.finish(2)
         assert cause in command.stderr
-    assert list(storage.root(config).glob("traces/*/*")) == []
+    assert list(storage.root(config.locations).glob("traces/*/*")) == []
 
 
 def test_a_command_does_its_work_at_the_address(nodes, shared, target, tmp_path):

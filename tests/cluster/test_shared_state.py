@@ -33,7 +33,7 @@ config = load_config([sys.argv[1]], {"home": sys.argv[2]})
 
 
 def test_one_holds_the_lock_at_a_time(shared):
-    root = storage.root(shared()[1])
+    root = storage.root(shared()[1].locations)
     (root / "count").write_text("0")
 
     def add(_):
@@ -47,19 +47,19 @@ def test_one_holds_the_lock_at_a_time(shared):
 
 def test_a_lock_outlasts_its_term_while_its_holder_lives_and_then_expires(shared, tmp_path):
     file, config = shared()
-    hold = "with storage.leased(storage.root(config) / 'lock', 0, 3):\n"
+    hold = "with storage.leased(storage.root(config.locations) / 'lock', 0, 3):\n"
     hold += "    print(flush=True), time.sleep(99)"
     with started(sys.executable, "-c", OPENING + hold, file, tmp_path) as holder:
         holder.process.stdout.readline()
-        with pytest.raises(Timeout), leased(storage.root(config) / "lock", 7):
+        with pytest.raises(Timeout), leased(storage.root(config.locations) / "lock", 7):
             pass
         holder.process.kill()
-        with leased(storage.root(config) / "lock", 7):
+        with leased(storage.root(config.locations) / "lock", 7):
             confirm_all()
 
 
 def test_a_holder_whose_lock_was_taken_finds_out_and_leaves_it_alone(shared):
-    lock = storage.root(shared()[1]) / "lock"
+    lock = storage.root(shared()[1].locations) / "lock"
     with leased(lock, 0, 1):
         lock.write_text("another's")
         time.sleep(0.6)
@@ -69,7 +69,7 @@ def test_a_holder_whose_lock_was_taken_finds_out_and_leaves_it_alone(shared):
 
 
 def test_a_renewal_whose_reply_was_lost_does_not_cost_the_lock(shared, monkeypatch):
-    with leased(storage.root(shared()[1]) / "lock", 0, 1):
+    with leased(storage.root(shared()[1].locations) / "lock", 0, 1):
         monkeypatch.setattr(
             lease, "put_if", lambda *a, **k: (put_if(*a, **k), monkeypatch.undo())[1]
         )
@@ -78,7 +78,7 @@ def test_a_renewal_whose_reply_was_lost_does_not_cost_the_lock(shared, monkeypat
 
 
 def test_a_listing_that_fails_does_not_pass_for_no_traffic(shared):
-    root = storage.root(shared({"storage.endpoint": "http://127.0.0.1:9"})[1])
+    root = storage.root(shared({"storage.endpoint": "http://127.0.0.1:9"})[1].locations)
     with pytest.raises(Exception, match="Could not connect"):
         Traffic.all(root)
 
@@ -88,7 +88,7 @@ def test_25_eight_processes_with_their_own_homes_register_eight_versions(shared,
     work = f"""
 from draftloop.registry.runs import open_run
 from draftloop.registry.versions import Route, Store
-route = Route(Store(config), config.target, config.route)
+route = Route(Store(config.locations), config.target, config.route)
 with open_run(route, "test", {{}}, config.home / "marker") as run:
     route.promote(route.register(Path("{useless}"), run.id, {{}}))
 """
@@ -98,7 +98,7 @@ with open_run(route, "test", {{}}, config.home / "marker") as run:
         ]
         for process in [stack.enter_context(started(*command)) for command in commands]:
             process.finish()
-    route = Route(Store(config), config.target, config.route)
+    route = Route(Store(config.locations), config.target, config.route)
     assert sorted(route.champions()) == [x.version for x in route.versions()] == [*range(1, 9)]
 
 
@@ -109,12 +109,12 @@ def test_26_mlflow_takes_the_manifests_host_and_another_is_explained(shared, tmp
     search = f"{servers.MLFLOW}/api/2.0/mlflow/registered-models/search"
     assert direct.open(urllib.request.Request(search, headers={"Host": host})).status == 200
     with pytest.raises(UserError, match=r"add 127\.0\.0\.1:5000 to the server's --allowed-hosts"):
-        _ = Store(shared({"registry.uri": "http://127.0.0.1:5000"})[1]).client
+        _ = Store(shared({"registry.uri": "http://127.0.0.1:5000"})[1].locations).client
 
 
 def test_traffic_in_a_bucket_is_read_set_aside_forgotten_and_trimmed(shared):
     config = shared({"capture.retention_days": 1})[1]
-    root, now = storage.root(config), time.time()
+    root, now = storage.root(config.locations), time.time()
     traffic = Traffic(root, "model.default")
     assert (Traffic.all(root), traffic.entries("f")) == ([], [])
     for created, users in (now, "ab"), (now - 2 * 86400, "c"):

@@ -69,8 +69,8 @@ def serve_until(config, route_learner, done):
     versions = set()
     with running(config) as server:
         # Only the target's passes take time, so that no verdict hangs on this machine's pace.
-        read, passes = server.engine.runner.read, []
-        server.engine.runner.read = lambda *arguments: passes.append(1) or read(*arguments)
+        read, passes = server.engine.runner.forward, []
+        server.engine.runner.forward = lambda *arguments: passes.append(1) or read(*arguments)
         server.engine._clock = passes.__len__
         for seed in range(10, 30):
             route_learner.roll_out()
@@ -418,7 +418,7 @@ def test_no_sample_is_trimmed_under_a_retrain(config, route):
 
 
 def test_threads_that_open_the_store_and_write_to_it_do_not_wait_on_each_other(config):
-    store, done = Store(config), threading.Event()
+    store, done = Store(config.locations), threading.Event()
 
     def write():
         with store.writing():

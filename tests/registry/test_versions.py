@@ -70,7 +70,7 @@ def test_every_way_of_naming_a_drafter(route, target, checkpoint):
 
 
 def test_looking_at_an_empty_home_creates_nothing(tmp_path):
-    store = Store(Config(home=tmp_path / "home"))
+    store = Store(Config(home=tmp_path / "home").locations)
     assert find_routes(store) == []
     assert Route(store, "acme/model", "default").champion() is None
     assert not store.home.exists()
@@ -78,7 +78,7 @@ def test_looking_at_an_empty_home_creates_nothing(tmp_path):
 
 def test_a_home_may_have_any_name(empty_store, checkpoint, tmp_path):
     home = empty_store.copy_to(tmp_path / "my höme #1 100%")
-    route = Route(Store(Config(home=home)), "acme/model", "default")
+    route = Route(Store(Config(home=home).locations), "acme/model", "default")
     with route.download(register(route, checkpoint)) as folder:
         assert (folder / "config.json").read_text() == (checkpoint / "config.json").read_text()
     assert list(tmp_path.iterdir()) == [home]
@@ -87,4 +87,4 @@ def test_a_home_may_have_any_name(empty_store, checkpoint, tmp_path):
 def test_a_damaged_database_is_named(tmp_path):
     (tmp_path / "mlflow.db").write_text("not a database" * 100)
     with pytest.raises(UserError, match=r"mlflow\.db: cannot open"):
-        find_routes(Store(Config(home=tmp_path)))
+        find_routes(Store(Config(home=tmp_path).locations))
