@@ -8,7 +8,7 @@ engine:
   prefill_rows: 2048
   kv_gib: 12 # fixed, since two processes share the GPU
 training:
-  stream_taps: true # stored, they would take 32 KB a token
+  stream_taps: true # stored training samples would take 32 KB a token
 stages:
   taps: {gpus: 0.5}
   train: {gpus: 0.5}

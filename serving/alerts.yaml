@@ -11,7 +11,7 @@ groups:
         annotations:
           summary: The endpoint does not answer.
 
-      # Tokens per step also fall when the load rises. The share of drafts accepted then rises.
+      # Tokens per step also fall when the load rises, but then the acceptance rate goes up.
       - alert: DraftloopAcceptanceFalling
         expr: |
           sum by (model_name, route) (rate(draftloop:step_tokens_total[30m]))

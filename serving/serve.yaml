@@ -2,7 +2,7 @@
 #
 #   serve deploy serving/serve.yaml
 http_options:
-  host: 127.0.0.1 # Serve's default here is every interface. Set keys before you open it
+  host: 127.0.0.1 # Serve would listen on every interface. Set API keys before you allow that
   port: 8000
 controller_options: # for the proxies: back-pressure, and no request's text in the object store
   runtime_env:

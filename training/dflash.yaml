@@ -5,18 +5,18 @@ training:
   batch_size: 4 # answers per step
   learning_rate: null # 1.75 over the target's hidden size, and 0.003 at most
   options:
-    taps: null # layer boundaries to read; null is 2, L // 2 and L - 3, for L layers
+    taps: null # the layers whose hidden states it takes; null is 2, L // 2 and L - 3, for L layers
     layers: 1
     mlp_ratio: 1 # the MLP's width, in hidden sizes
-    block_size: 5 # the newest token, and a mask for each draft
+    block_size: 5 # the newest token, and a mask for each draft token
     mask_token: null # an id that texts do not use; null is the last one
     correction_rank: 0 # above 0, each draft is corrected by the one before it, as in DSpark
     confidence: false # a head that lowers the chances of doubtful slots, as in DSpark
-    copy: true # it also proposes tokens of the request's own text. No export holds this
+    copy: true # also draft tokens from the request's own text. Exports leave this out
     longest_match: 6 # matches in that text count up to this length
     loss: kl # or ce, reverse_kl, tvd++, lk
     vocab_coverage: 0.97 # the draft vocabulary covers this share of the answers' tokens,
     vocab_size: 32000 # but is never larger than this
     unroll_decay: 0.8 # each depth's weight in the loss, relative to the one before
     teacher_temperature: 0.5 # sharpens the target's distribution; 1 suits sampled traffic
-    min_gain: 0.1 # tokens that one more drafter pass must promise, when drafting
+    min_gain: 0.1 # a tree stops growing when another pass would gain fewer tokens than this

@@ -8,11 +8,11 @@ training:
     model: null # a small model with the target's tokenizer; null cuts one from the target:
     layers: 2 # its first layers and its last, this many in all
     parallel: 0 # above 0, that many drafts come from one pass, as in PARD
-    copy: true # it also proposes tokens of the request's own text. No export holds this
+    copy: true # also draft tokens from the request's own text. Exports leave this out
     longest_match: 6 # matches in that text count up to this length
     loss: kl # or ce, reverse_kl, tvd++, lk
     vocab_coverage: 0.97 # the draft vocabulary covers this share of the answers' tokens,
     vocab_size: 32000 # but is never larger than this
     unroll_decay: 0.8 # each depth's weight in the loss, relative to the one before
     teacher_temperature: 0.5 # sharpens the target's distribution; 1 suits sampled traffic
-    min_gain: 0.1 # tokens that one more drafter pass must promise, when drafting
+    min_gain: 0.1 # a tree stops growing when another pass would gain fewer tokens than this

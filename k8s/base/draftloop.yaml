@@ -1,4 +1,4 @@
-# What every pod reads. An overlay adds hardware.yaml.
+# The draftloop config that every pod reads. An overlay adds hardware.yaml.
 storage:
   uri: s3://draftloop/state
 registry:

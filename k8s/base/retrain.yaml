@@ -1,4 +1,4 @@
-# Retrains on captured traffic, and stays for the trial. It needs no Ray.
+# Retrains on captured traffic, and waits for the canary trial to end. It needs no Ray.
 apiVersion: batch/v1
 kind: CronJob
 metadata:
