@@ -16,9 +16,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from draftloop.bench.interleave import Case, run_interleaved
 from draftloop.bench.local import Local
 from draftloop.bench.rows import summarise
-from draftloop.bench.turns import Case, take_turns
 from draftloop.chat.prompt import encode_chat
 from draftloop.config import TrainingConfig
 from draftloop.data.prompts import Prompt, read_prompts
@@ -130,7 +130,7 @@ class Bench:
             sampling = Sampling(max_tokens=self.args.max_tokens)
             asked = islice(samples, self.args.timed)
             cases = [Case(Prompt(origin=""), prompt(sample), sampling) for sample in asked]
-            for found in summarise(take_turns(field, cases))[1:]:
+            for found in summarise(run_interleaved(field, cases))[1:]:
                 rows[found.name] |= {"speedup": found.speedup, "identical": found.identical}
         for name, row in rows.items():
             print(json.dumps({"name": name} | {k: round(v, 2) for k, v in row.items()}))

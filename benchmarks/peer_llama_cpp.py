@@ -16,8 +16,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from draftloop.bench.interleave import Answer, BatchResult, Case, System
 from draftloop.bench.remote import Remote
-from draftloop.bench.turns import Answer, Case, Contestant, Turn
 from draftloop.errors import UserError
 from draftloop.serve.ports import free_port
 
@@ -133,10 +133,10 @@ class LlamaCpp:
             server.wait()
 
 
-def self_timed(remote: Remote) -> Contestant:
+def self_timed(remote: Remote) -> System:
     """One whole answer at a time, by the server's own clock, so that no streaming slows it."""
 
-    def turn(cases: Sequence[Case], repeat: int) -> Turn:
+    def turn(cases: Sequence[Case], repeat: int) -> BatchResult:
         [case], start = cases, time.perf_counter()
         reply = (
             remote.http.post("chat/completions", json=remote.body(case)).raise_for_status().json()
@@ -144,17 +144,17 @@ def self_timed(remote: Remote) -> Contestant:
         seconds, timings = time.perf_counter() - start, reply["timings"]
         text, decoding = reply["choices"][0]["message"]["content"], timings["predicted_ms"] / 1e3
         answer = Answer(text, timings["predicted_n"], seconds - decoding, seconds)
-        return Turn([answer], seconds, timings["predicted_per_second"] * decoding, decoding)
+        return BatchResult([answer], seconds, timings["predicted_per_second"] * decoding, decoding)
 
     return turn
 
 
-def reading(remote: Remote) -> Contestant:
+def reading(remote: Remote) -> System:
     """A prompt's tokens, with none reused, by the server's own clock."""
 
-    def turn(cases: Sequence[Case], repeat: int) -> Turn:
+    def turn(cases: Sequence[Case], repeat: int) -> BatchResult:
         body = {"prompt": cases[0].tokens, "max_tokens": 1, "cache_prompt": False}
         reply = remote.http.post("completions", json=body).raise_for_status().json()
-        return Turn(seconds=reply["timings"]["prompt_ms"] / 1e3)
+        return BatchResult(seconds=reply["timings"]["prompt_ms"] / 1e3)
 
     return turn

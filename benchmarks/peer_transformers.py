@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 from transformers import AutoModelForCausalLM
 
-from draftloop.bench.turns import Answer, Case, Turn
+from draftloop.bench.interleave import Answer, BatchResult, Case
 
 _OPENMP_DEFAULT = {"GOMP_SPINCOUNT": "300000"}
 
@@ -38,7 +38,9 @@ def _model(folder: str, dtype: str) -> Any:
     return model
 
 
-def _generate(folder: str, dtype: str, options: dict[str, Any], cases: Sequence[Case]) -> Turn:
+def _generate(
+    folder: str, dtype: str, options: dict[str, Any], cases: Sequence[Case]
+) -> BatchResult:
     model, clock, longest = _model(folder, dtype), Clock(), max(len(x.tokens) for x in cases)
     if assistant := options.get("assistant_model"):
         options = options | {"assistant_model": _model(assistant, dtype)}
@@ -55,14 +57,16 @@ def _generate(folder: str, dtype: str, options: dict[str, Any], cases: Sequence[
     for row in written[:, longest:]:
         tokens = row[: int((~torch.isin(row, ends)).cumprod(0).sum()) + 1].tolist()
         answers.append(Answer(tuple(tokens), len(tokens), first, last))
-    return Turn(answers, last, sum(x.tokens for x in answers) - clock.steps[1][1], last - first)
+    return BatchResult(
+        answers, last, sum(x.tokens for x in answers) - clock.steps[1][1], last - first
+    )
 
 
 class Transformers:
     def __init__(self, pool: ProcessPoolExecutor, folder: str, dtype: str, **options: Any) -> None:
         self._pool, self._arguments = pool, (folder, dtype, options)
 
-    def __call__(self, cases: Sequence[Case], repeat: int) -> Turn:
+    def __call__(self, cases: Sequence[Case], repeat: int) -> BatchResult:
         return self._pool.submit(_generate, *self._arguments, cases).result()
 
 

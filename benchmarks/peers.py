@@ -24,10 +24,10 @@ import peer_llama_cpp as llama
 from bandwidth import Bandwidth
 from endpoint import serving
 
+from draftloop.bench.interleave import Answer, BatchResult, Case, System, run_interleaved
 from draftloop.bench.local import Local
 from draftloop.bench.remote import Remote
 from draftloop.bench.rows import summarise
-from draftloop.bench.turns import Answer, Case, Contestant, Turn, take_turns
 from draftloop.chat.prompt import encode_chat
 from draftloop.config import given, load_config
 from draftloop.data.prompts import Prompt, read_prompts
@@ -53,10 +53,10 @@ def report(section: str, **figures: Any) -> None:
 
 
 def race(
-    section: str, field: Mapping[str, Contestant], cases: Sequence[Case], streams: int = 1
+    section: str, field: Mapping[str, System], cases: Sequence[Case], streams: int = 1
 ) -> None:
     """Ours is the first contestant. `by_turn` is its worst and best ratio on one batch."""
-    turns = take_turns(field, cases, streams)
+    turns = run_interleaved(field, cases, streams)
     rows = summarise(turns)
     for row in rows:
         pairs = zip(turns[rows[0].name], turns[row.name], strict=True)
@@ -111,7 +111,7 @@ class Peers:
 
     def contestant(
         self, held: ExitStack, flags: str, kind: str = "f16", streams: int = 1
-    ) -> Contestant:
+    ) -> System:
         server = self.server(held, flags, kind, streams)
         return llama.self_timed(server) if streams == 1 else server
 
@@ -125,7 +125,7 @@ class Peers:
             with ExitStack() as held:
                 field = {flags: self.contestant(held, flags, streams=streams) for flags in choices}
                 cases = self.cases(prompts, max(streams, self.args.tuning))
-                rows = summarise(take_turns(field, cases, streams))
+                rows = summarise(run_interleaved(field, cases, streams))
             known[key] = {row.name: row.tokens_per_second for row in rows}
             file.write_text(json.dumps(known, indent=2))
         return max(known[key], key=known[key].get)
@@ -142,7 +142,7 @@ class Peers:
         size, shares = 2 * self.target.shape.weights_read, []
         flags, ours, memory = self.best(llama.PLAIN), self.local(), Bandwidth(size, self.threads)
 
-        def beside_memory(cases: Sequence[Case], repeat: int) -> Turn:
+        def beside_memory(cases: Sequence[Case], repeat: int) -> BatchResult:
             before, turn, after = memory(), ours(cases, repeat), memory()
             shares.append(
                 (size * turn.decoding_tokens / turn.decoding_seconds, (before + after) / 2)
@@ -176,11 +176,11 @@ class Peers:
         cases = [Case(prompt, text[start : start + PREFILL], one) for start in starts]
         ours = self.local()
 
-        field: dict[str, Contestant] = {"draftloop": lambda cases, _: ours(cases, time.time_ns())}
+        field: dict[str, System] = {"draftloop": lambda cases, _: ours(cases, time.time_ns())}
         with ExitStack() as held:
             for kind, flags in product(KINDS, llama.PLAIN):
                 field[f"llama.cpp {kind} {flags}"] = llama.reading(self.server(held, flags, kind))
-            turns = take_turns(field, cases)
+            turns = run_interleaved(field, cases)
         for name, own in turns.items():
             report(
                 "prefill",
@@ -201,7 +201,7 @@ class Peers:
                 field[f"llama.cpp {kind} n-gram"] = self.contestant(held, modes["n-gram"], kind)
             race(prompts, field, self.cases(f"{prompts}_test", self.args.limit))
 
-    def endpoint(self, held: ExitStack, drafter: str) -> Contestant:
+    def endpoint(self, held: ExitStack, drafter: str) -> System:
         client = held.enter_context(
             serving(self.args.target, self.config.home, "--drafter", drafter)
         )
@@ -246,18 +246,18 @@ class Peers:
         """As `distill` makes them. Transformers only writes the answers, and keeps no states."""
         taps, folder = (0, 1, self.target.shape.layers - 1), str(self.target.source.folder)
 
-        def ours(cases: Sequence[Case], repeat: int) -> Turn:
+        def ours(cases: Sequence[Case], repeat: int) -> BatchResult:
             start, prompts = time.perf_counter(), [case.tokens for case in cases]
             made = sorted(answer(self.engine, prompts, cases[0].sampling, taps), key=lambda x: x[0])
             seconds = time.perf_counter() - start
             texts = [tuple(sample.text[sample.prompt_length :]) for _, sample in made]
-            return Turn([Answer(text, len(text), 0, seconds) for text in texts], seconds)
+            return BatchResult([Answer(text, len(text), 0, seconds) for text in texts], seconds)
 
         with process() as pool:
             theirs = {
                 f"transformers {x}": Transformers(pool, folder, x) for x in ("float32", "bfloat16")
             }
-            turns = take_turns(
+            turns = run_interleaved(
                 {"draftloop": ours, **theirs}, self.cases("math_test", SAMPLES), SAMPLES
             )
         for row in summarise(turns):

@@ -46,7 +46,7 @@ def retrain(
     config: Files = (),
     settings: Mapping[str, Any] | None = None,
 ) -> "Retrained":
-    """One cycle on captured traffic. A version that passes the gate becomes the challenger."""
+    """Retrain once on captured traffic. A version that passes the gate becomes the challenger."""
     from draftloop.pipelines import learner
 
     flags = {"target": target and str(target), "route": route, "home": home}
@@ -64,7 +64,7 @@ def generate_traces(
     config: Files = (),
     settings: Mapping[str, Any] | None = None,
 ) -> "Generated":
-    """Only the target's answers, which `distill` then finds if it is given the same arguments."""
+    """Generate the target's answers only. `distill`, given the same arguments, then reuses them."""
     from draftloop.pipelines.distill import generate_only
 
     flags = {"target": target and str(target), "route": route, "home": home}
@@ -84,7 +84,7 @@ def bench(
     config: Files = (),
     settings: Mapping[str, Any] | None = None,
 ) -> list["Row"]:
-    """Plain decoding first, and then each drafter."""
+    """Measure plain decoding and each drafter. Returns their rows, with plain decoding first."""
     from draftloop.bench import run as benchmark
 
     flags = {"target": target and str(target), "route": route, "home": home}
@@ -103,16 +103,16 @@ def promote(
     settings: Mapping[str, Any] | None = None,
 ) -> "Version":
     """Check a version, and make it the champion."""
-    from draftloop.rollout import manual
+    from draftloop.rollout import promotion
 
     flags = {"target": target and str(target), "route": route, "home": home}
-    return manual.promote(_configure(flags, config, settings), version, pin)
+    return promotion.promote(_configure(flags, config, settings), version, pin)
 
 
 def _configure(
     flags: Mapping[str, Any], files: Files, settings: Mapping[str, Any] | None
 ) -> "Config":
-    """As a command does, each function begins by deleting the traffic that has expired."""
+    """Load the config and, as every command does first, delete the traffic that has expired."""
     from draftloop.config import load_arguments
     from draftloop.pipelines.retention import expire
 

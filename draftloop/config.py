@@ -17,6 +17,7 @@ from draftloop.errors import UserError
 Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 _PACKAGE = Path(__file__).parent
 _SHIPPED = "configs", "pipelines", "training"
+DEFAULT_ROUTE = "default"
 ROUTE_PATTERN = r"^[a-z0-9][a-z0-9_-]{0,63}$"
 
 
@@ -120,7 +121,7 @@ class TrainingConfig(Settings):
     stream_taps: bool = False
 
     def rate_for(self, hidden: int) -> float:
-        """A step changes a layer's output in proportion to its width, so a wider one needs less."""
+        """The learning rate. A step moves a layer's output in proportion to its `hidden` width."""
         return self.learning_rate or min(3e-3, 1.75 / hidden)
 
 
@@ -231,7 +232,7 @@ class Config(Settings):
     home: Annotated[Path, AfterValidator(_absolute)] = field(default_factory=_default_home)
     target: Text | None = None
     revision: Text | None = None
-    route: Text = limited(default="default", pattern=ROUTE_PATTERN)
+    route: Text = limited(default=DEFAULT_ROUTE, pattern=ROUTE_PATTERN)
     drafter: Text = "champion"
     steps: list[Literal["distill", "bench", "retrain", "serve"]] = field(default_factory=list)
     engine: EngineConfig = EngineConfig()
@@ -253,7 +254,7 @@ class Config(Settings):
         return self.target
 
     def for_worker(self, stage: str) -> "Config":
-        """Call this in the worker. With shared storage, each node has a home of its own."""
+        """The config as a stage's Ray worker sees it. With a bucket, each node has its own home."""
         no_gpu = getattr(self.stages, stage).gpus == 0  # Ray does not hide them from such a worker
         engine = replace(self.engine, device="cpu") if no_gpu else self.engine
         return replace(self, engine=engine, home=_default_home() if self.storage.uri else self.home)
@@ -298,7 +299,7 @@ def load_config(
 
 
 def own_or_shipped(name: str | Path) -> Path:
-    """So that `configs/laptop.yaml` works in any folder. A file of the user's comes first."""
+    """The user's file of that name, or else the shipped one, such as `configs/laptop.yaml`."""
     path = Path(name).expanduser()
     if path.exists() or len(path.parts) != 2 or path.parts[0] not in _SHIPPED:
         return path
@@ -308,7 +309,7 @@ def own_or_shipped(name: str | Path) -> Path:
 
 
 def stated(files: Sequence[str | Path], overrides: Mapping[str, Any] | None) -> dict[str, Any]:
-    """What the user said, with no defaults."""
+    """The values in the files and the overrides, merged and unchecked, with no defaults."""
     values: dict[str, Any] = {}
     for file in files:
         values = _merged(values, _read(own_or_shipped(file)))
@@ -324,7 +325,7 @@ def load_arguments(
     files: str | Path | Sequence[str | Path],
     settings: Mapping[str, Any] | None,
 ) -> Config:
-    """From the arguments that the public functions share."""
+    """Load the config from the arguments that the public functions share."""
     files = [files] if isinstance(files, str | Path) else files
     return load_config(files, given(flags) | dict(settings or {}))
 
@@ -335,7 +336,7 @@ def given(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
-    """`a.b=c`. Lists, mappings and null are YAML. Other values are read as the key's own type."""
+    """Parse `a.b=c`. Lists, mappings and null are YAML. Other values take the key's own type."""
     key, equals, value = text.partition("=")
     if not key or not equals:
         raise UserError(f"--set {text}: write it as key=value.")

@@ -23,7 +23,7 @@ class RequestError(UserError):
 
 
 def describe(error: BaseException) -> str:
-    """The error's type, and its message if that is of a kind which never quotes a request."""
+    """The error's type, with its message only if such an error never quotes a request."""
     name = type(error).__name__
     harmless = isinstance(error, OSError | MemoryError | UserError) or name in _DEVICE_ERRORS
     return f"{name}: {error}" if harmless and not isinstance(error, RequestError) else name

@@ -32,7 +32,7 @@ class Completion:
 
 
 class LLM:
-    """A target and a drafter, loaded once. Calls from several threads take turns.
+    """A target and a drafter, loaded once. Calls from several threads run one at a time.
 
     `drafter` is `champion` (the default), a version number, a folder, `lookup` or `none`.
     `revision` pins a hub model to a branch, a tag or a commit.
@@ -57,7 +57,7 @@ class LLM:
         model, versions = open_target(resolved)
         self._drafter = resolve_drafter(resolved.drafter, model, versions)
         self._engine, self._source = Engine(model, resolved.engine), model.source
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Completion]:
         """Continue a text or a list of token ids, or each of a list of them, as one batch.
@@ -76,7 +76,7 @@ class LLM:
     ) -> list[Completion]:
         """Answer a conversation, or each of a list of them, through the model's chat template.
 
-        `messages` and `tools` are as the HTTP API takes them. A call stays in the answer's text.
+        `messages` and `tools` are as the HTTP API takes them. Tool calls stay in the text.
         """
         many = isinstance(messages, Sequence) and all(isinstance(x, list | tuple) for x in messages)
         batch, prompts = messages if many else [messages], []
@@ -103,7 +103,7 @@ class LLM:
             with _numbered(number, len(prompts)):
                 batch.append(self._engine.choices(prompt, sampling, self._drafter, chat=chat))
         requests = [request for choices in batch for request in choices]
-        with self._turn:
+        with self._lock:
             try:
                 list(self._engine.run(requests))
             finally:  # an interrupted call leaves no work for the next

@@ -15,12 +15,13 @@ from draftloop.data.traces import Trace, read_traces, split_key
 from draftloop.data.traffic import Selection, user_key
 from draftloop.errors import UserError
 from draftloop.registry.checkpoint import load_drafter
-from draftloop.registry.lineage import Lineages, read_sources
+from draftloop.registry.lineage import Lineages
 from draftloop.registry.resolve import resolve_drafter
 from draftloop.registry.standing import Trial
 from draftloop.registry.versions import Version, find_routes
 from draftloop.rollout.taint import taint
 from tests import tiny
+from tests.pipelines.lineages import read_sources
 from tests.stores import register
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -1,1 +1,1 @@
-"""`bench`: contestants take turns on the same prompts."""
+"""`bench`: measure several systems on the same prompts, batch by batch."""

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from draftloop.bench.turns import Case
-from draftloop.config import Config
+from draftloop.bench.interleave import Case
+from draftloop.config import BenchConfig, ReadingConfig
 from draftloop.data.prompts import Prompt, read_as
 from draftloop.engine.options import Sampling
 from draftloop.errors import UserError
@@ -24,16 +24,20 @@ _MT_BENCH = {
 _SPEC_BENCH = _MT_BENCH | {"translation", "summarization", "qa", "math_reasoning", "rag"}
 
 
-def read_cases(config: Config, encode: Callable[[Prompt], list[int]]) -> list[Case]:
-    """Each has a seed, so that sampled answers can be compared too."""
-    settings = config.bench
+def read_cases(
+    settings: BenchConfig,
+    reading: ReadingConfig,
+    endpoint: str | None,
+    encode: Callable[[Prompt], list[int]],
+) -> list[Case]:
+    """Read the prompts. Each gets a seed, so that sampled answers can be compared too."""
     sampling = Sampling(max_tokens=settings.max_tokens, temperature=settings.temperature)
     cases: Iterable[Case] = read_as(
         lambda prompt: Case(prompt, encode(prompt), sampling),
         settings.prompts,
         None if settings.by_category else settings.limit,
-        config.reading,
-        endpoint=config.storage.endpoint,
+        reading,
+        endpoint=endpoint,
     )
     if settings.by_category:
         cases = _from_each_category(list(cases), settings.limit)
@@ -41,7 +45,7 @@ def read_cases(config: Config, encode: Callable[[Prompt], list[int]]) -> list[Ca
 
 
 def _from_each_category(cases: list[Case], limit: int) -> list[Case]:
-    """Evenly spaced, since a file is often sorted within a category too."""
+    """Take `limit` evenly spaced cases of each category, since a file is often sorted."""
     merged = {case.prompt.category for case in cases} == _SPEC_BENCH
     groups = defaultdict(list)
     for case in cases:

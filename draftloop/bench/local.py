@@ -1,11 +1,11 @@
-"""A contestant in this process: an engine, with or without a drafter."""
+"""A system under test in this process: an engine, with or without a drafter."""
 
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 
-from draftloop.bench.turns import Answer, Case, Turn
+from draftloop.bench.interleave import Answer, BatchResult, Case
 from draftloop.drafters.base import Drafter, Origin
 from draftloop.engine.engine import Engine
 from draftloop.engine.request import Request
@@ -13,20 +13,20 @@ from draftloop.engine.request import Request
 
 class Local:
     def __init__(self, engine: Engine, drafter: Drafter | None, route: str | None = None) -> None:
-        """By default each repeat has a route of its own, so that it finds no prefix that another
-        has read, and no answer that a drafter remembers."""
+        """By default each repeat has a route of its own, so that it finds no cached prefix, and
+        no earlier answer that a drafter could copy."""
         self._engine, self._drafter = engine, drafter
         self._route, self._id = route, uuid.uuid4().hex
         engine.warm_up(drafter)
 
-    def __call__(self, cases: Sequence[Case], repeat: int) -> Turn:
+    def __call__(self, cases: Sequence[Case], repeat: int) -> BatchResult:
         engine, origin = self._engine, Origin(self._route or f"{self._id}-{repeat}")
         requests = [
             engine.request(x.tokens, x.sampling, self._drafter, origin=origin) for x in cases
         ]
         for request in requests:
             engine.add(request)
-        turn = Turn(parts=defaultdict(float))
+        result = BatchResult(parts=defaultdict(float))
         first: dict[Request, float] = {}
         last: dict[Request, float] = {}
         while engine.busy:
@@ -34,17 +34,17 @@ class Local:
             before, start = sum(len(request.text) for request in requests), time.perf_counter()
             advanced = engine.step()
             seconds = time.perf_counter() - start
-            turn.seconds += seconds
+            result.seconds += seconds
             for request in advanced:
-                first.setdefault(request, turn.seconds)
-                last[request] = turn.seconds
+                first.setdefault(request, result.seconds)
+                last[request] = result.seconds
             if decoding:
-                turn.decoding_seconds += seconds
-                turn.decoding_tokens += sum(len(request.text) for request in requests) - before
+                result.decoding_seconds += seconds
+                result.decoding_tokens += sum(len(request.text) for request in requests) - before
                 for part, spent in engine.step_seconds.items():
-                    turn.parts[part] += spent
-                turn.parts["other"] += seconds - sum(engine.step_seconds.values())
-        turn.answers = [
+                    result.parts[part] += spent
+                result.parts["other"] += seconds - sum(engine.step_seconds.values())
+        result.answers = [
             Answer(
                 tuple(r.answer),
                 len(r.answer),
@@ -56,4 +56,4 @@ class Local:
             )
             for r in requests
         ]
-        return turn
+        return result

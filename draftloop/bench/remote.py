@@ -1,4 +1,4 @@
-"""A contestant behind any OpenAI-compatible API."""
+"""A system under test behind any OpenAI-compatible API."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from urllib.parse import SplitResult, urlsplit
 
 import openai
 
-from draftloop.bench.turns import Answer, Case, Turn
+from draftloop.bench.interleave import Answer, BatchResult, Case
 from draftloop.chat.messages import as_openai
 from draftloop.errors import UserError
 
@@ -22,8 +22,8 @@ _LOOPBACK = "localhost", "127.0.0.1", "::1"
 
 @dataclass(frozen=True)
 class Remote:
-    """It speaks plain HTTP. The `openai` client would send headers from the environment to any
-    host, and building its objects would take time from a server on the same cores."""
+    """A server, asked over plain HTTP. The `openai` client would send headers from the environment
+    to any host, and building its objects would take time from a server on the same cores."""
 
     url: str
     http: Any
@@ -33,7 +33,7 @@ class Remote:
 
     @classmethod
     def at(cls, url: str, model: str | None = None, key: str | None = None) -> "Remote":
-        """`url` ends where the API's routes begin. `/v1` is understood if it has no path."""
+        """Connect to the API's base `url`. One with no path gets `/v1`."""
         parts = address(url)
         if key and not re.fullmatch(r"[!-~]+", key):  # the HTTP library's refusal would quote it
             raise UserError("--api-key: it holds a space, a line break or a non-ASCII character.")
@@ -54,13 +54,13 @@ class Remote:
     def plain(self) -> "Remote":
         return replace(self, extra={**self.extra, "speculation": False})
 
-    def __call__(self, cases: Sequence[Case], repeat: int) -> Turn:
+    def __call__(self, cases: Sequence[Case], repeat: int) -> BatchResult:
         with ThreadPoolExecutor(len(cases)) as pool:
             streams = list(pool.map(partial(self._ask, time.perf_counter()), cases))
         answers = [answer for answer, _ in streams]
         prefilled, end = max(x.first for x in answers), max(x.last for x in answers)
         tokens = sum(_tokens_after(prefilled, *stream) for stream in streams)
-        return Turn(answers, end, tokens, end - prefilled)
+        return BatchResult(answers, end, tokens, end - prefilled)
 
     def body(self, case: Case) -> dict[str, Any]:
         prompt, sampling = case.prompt, case.sampling
@@ -70,7 +70,7 @@ class Remote:
         return body | ({} if sampling.greedy else {"seed": sampling.seed})
 
     def _ask(self, start: float, case: Case) -> tuple[Answer, list[tuple[float, str]]]:
-        """Also returns each piece of text, with when it came."""
+        """Stream one answer. Returns it, and each piece of its text with the time it arrived."""
         pieces = []
         totals: dict[str, Any] = {}
         with _explained(self.url):
@@ -104,7 +104,7 @@ class Remote:
 
 
 def address(url: str) -> SplitResult:
-    """A URL is printed and logged, so it may hold no secret."""
+    """Parse a server's URL. It is printed and logged, so it may hold no secret."""
     with suppress(ValueError):
         parts = urlsplit(url)
         whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -129,7 +129,7 @@ def _written(delta: dict[str, Any]) -> str:
 
 
 def _tokens_after(moment: float, answer: Answer, pieces: list[tuple[float, str]]) -> float:
-    """A chunk does not say how many tokens it holds, so they are shared out by characters."""
+    """Estimate from characters the tokens after `moment`, since chunks carry no token counts."""
     later = sum(len(text) for at, text in pieces if at > moment)
     return answer.tokens * later / max(1, len(answer.text))
 

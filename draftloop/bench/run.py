@@ -3,15 +3,16 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
+from functools import partial
 
 from draftloop.bench.cases import read_cases
+from draftloop.bench.interleave import Case, System, batches, run_interleaved
 from draftloop.bench.local import Local
 from draftloop.bench.remote import Remote, address
 from draftloop.bench.rows import Row, summarise
-from draftloop.bench.turns import Case, Contestant, batches, take_turns
 from draftloop.cluster.logs import log
 from draftloop.cluster.remote import delegate
-from draftloop.config import Config
+from draftloop.config import BenchConfig, Config
 from draftloop.data.prompts import Prompt
 from draftloop.engine.capacity import context_length
 from draftloop.engine.engine import Engine
@@ -26,6 +27,7 @@ from draftloop.storage.scratch import scratch_folder
 
 def bench(config: Config) -> list[Row]:
     settings = config.bench
+    read = partial(read_cases, settings, config.reading, config.storage.endpoint)
     if settings.mlflow:
         _ = Store(config.locations).client  # so that one that is down is found before the measuring
     if settings.urls:
@@ -33,9 +35,9 @@ def bench(config: Config) -> list[Row]:
             raise UserError(
                 "--api-key: it would go to several servers. Measure them one at a time."
             )
-        cases = read_cases(config, lambda prompt: [])
+        cases = read(lambda prompt: [])
         servers = {url: Remote.at(url, settings.model, settings.api_key) for url in settings.urls}
-        name, result = next(iter(servers.values())).model, _over_http(config, cases, servers)
+        name, rows = next(iter(servers.values())).model, _over_http(settings, cases, servers)
     else:
         target = open_target(config)[0]
         context = context_length(target, config.engine)
@@ -44,38 +46,37 @@ def bench(config: Config) -> list[Row]:
             alone = replace(prompt, follow_ups=[])
             return alone.encode(target.source, settings.max_tokens, context)
 
-        cases = read_cases(config, first_turn)
-        name, result = target.source.name, delegate(config, "evaluate", _in_process, cases)
+        cases = read(first_turn)
+        name, rows = target.source.name, delegate(config, "evaluate", _in_process, cases)
     if settings.mlflow:
         route = Route(Store(config.locations), name, config.route)
-        for row in result:
-            _log(config, route, row)
-    return result
+        for row in rows:
+            _log(settings, route, row)
+    return rows
 
 
 def _in_process(config: Config, cases: list[Case]) -> list[Row]:
     settings, (target, route) = config.bench, open_target(config)
     drafters = {"plain": None} | {n: resolve_drafter(n, target, route) for n in settings.drafters}
     engine = Engine(target, replace(config.engine, max_requests=max(settings.concurrencies)))
-    return _sweep(config, cases, lambda: {name: Local(engine, x) for name, x in drafters.items()})
+    return _sweep(settings, cases, lambda: {name: Local(engine, x) for name, x in drafters.items()})
 
 
-def _over_http(config: Config, cases: list[Case], servers: dict[str, Remote]) -> list[Row]:
+def _over_http(settings: BenchConfig, cases: list[Case], servers: dict[str, Remote]) -> list[Row]:
     first = next(iter(servers.values()))
-    contestants = ({"plain": first.plain()} if first.ours else {}) | servers
+    systems = ({"plain": first.plain()} if first.ours else {}) | servers
     greeting = replace(cases[0].prompt, messages=[{"role": "user", "content": "Hello."}], tools=[])
-    for contestant in contestants.values():  # a server's first answer is often slow
-        contestant([Case(greeting, [], replace(cases[0].sampling, max_tokens=4))], 0)
-    return _sweep(config, cases, lambda: contestants)
+    for system in systems.values():  # a server's first answer is often slow
+        system([Case(greeting, [], replace(cases[0].sampling, max_tokens=4))], 0)
+    return _sweep(settings, cases, lambda: systems)
 
 
 def _sweep(
-    config: Config, cases: list[Case], contestants: Callable[[], Mapping[str, Contestant]]
+    settings: BenchConfig, cases: list[Case], systems: Callable[[], Mapping[str, System]]
 ) -> list[Row]:
-    settings, result, done = config.bench, [], 0
-    with progress(
-        "Measuring", len(cases) * settings.repeats * len(settings.concurrencies)
-    ) as update:
+    rows, done = [], 0
+    total = len(cases) * settings.repeats * len(settings.concurrencies)
+    with progress("Measuring", total) as update:
 
         def on_done(count: int) -> None:
             nonlocal done
@@ -84,15 +85,15 @@ def _sweep(
         for concurrency in settings.concurrencies:
             if any(len(batch) < concurrency for batch in batches(cases, concurrency)):
                 log.warning("Not every batch is of %d. Make --limit a multiple of it.", concurrency)
-            turns = take_turns(contestants(), cases, concurrency, settings.repeats, on_done)
-            result += summarise(turns)
-    return result
+            results = run_interleaved(systems(), cases, concurrency, settings.repeats, on_done)
+            rows += summarise(results)
+    return rows
 
 
-def _log(config: Config, route: Route, row: Row) -> None:
-    """A run for each row, so that MLflow can set them side by side."""
+def _log(settings: BenchConfig, route: Route, row: Row) -> None:
+    """Log a row as its own MLflow run, so that MLflow can show the rows side by side."""
     keys = "prompts", "limit", "max_tokens", "temperature", "repeats", "by_category"
-    parameters = {f"bench.{key}": getattr(config.bench, key) for key in keys}
+    parameters = {f"bench.{key}": getattr(settings, key) for key in keys}
     parameters |= {"contestant": row.name, "concurrency": row.concurrency}
     figures = {k: v for k, v in asdict(row).items() if isinstance(v, int | float)}
     for group in ("first_token_ms", "per_token_ms", "step_shares"):

@@ -11,7 +11,17 @@ from typing import Annotated
 
 import typer
 
-from draftloop.cli import bench, learning, models, pipelines, portable, reading, versions
+from draftloop.cli import (
+    bench,
+    export_import,
+    learning,
+    offline,
+    pipelines,
+    prompts,
+    serve,
+    versions,
+)
+from draftloop.cli.options import with_flag_groups
 from draftloop.errors import UserError
 from draftloop.storage.scratch import remove_abandoned_scratch
 from draftloop.storage.signals import STOP_SIGNALS
@@ -25,26 +35,26 @@ app = typer.Typer(
 )
 EXAMPLES: dict[Callable[..., None], str] = {
     pipelines.demo: "",
-    reading.prompts: "tickets.csv --column question",
+    prompts.prompts: "tickets.csv --column question",
     pipelines.distill: "--target MODEL --prompts prompts.jsonl --limit 1500",
-    models.serve: "--target MODEL --learn",
+    serve.serve: "--target MODEL --learn",
     learning.retrain: "--target MODEL --wait 20m",
     learning.forget: "--user ann",
-    models.generate: '--target MODEL --show-drafts "What is 12 times 12?"',
+    offline.generate: '--target MODEL --show-drafts "What is 12 times 12?"',
     bench.bench: "--target MODEL --prompts other_prompts.jsonl --drafter lookup",
-    models.check: "--target MODEL",
+    offline.check: "--target MODEL",
     versions.status: "--route support",
     versions.promote: "2 --pin",
     versions.rollback: "--route support",
     versions.report: "report.html",
-    portable.export: "champion out/ --format vllm",
-    portable.import_: "out/ --target MODEL",
+    export_import.export: "champion out/ --format vllm",
+    export_import.import_: "out/ --target MODEL",
     versions.ui: "--port 5001",
     pipelines.run: "pipelines/always_on.yaml --target MODEL",
 }
 for command, example in EXAMPLES.items():
     name = command.__name__.rstrip("_")
-    app.command(name, epilog=f"Example: draftloop {name} {example}")(command)
+    app.command(name, epilog=f"Example: draftloop {name} {example}")(with_flag_groups(command))
 
 
 def _print_version(asked: bool) -> None:

@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from draftloop.cli import options as o
-from draftloop.cli import reading as r
 from draftloop.cli.output import print_json, print_table
 from draftloop.errors import UserError
 
 if TYPE_CHECKING:
     from draftloop.bench.rows import Row
 
-_POSITIONS = 8  # of acceptance, that a table shows
+_POSITIONS = 8  # how many draft positions a table shows the acceptance of
 
 
 def bench(
+    shared: o.SharedFlags,
+    reading: o.ReadingFlags,
     target: o.Target = None,
     revision: o.Revision = None,
     prompts: o.Prompts = None,
@@ -37,17 +38,8 @@ def bench(
     api_key: Annotated[str | None, Option(help="For --url.")] = None,
     mlflow: Annotated[bool, Option("--mlflow", help="Log the results as MLflow runs.")] = False,
     budget: o.Budget = None,
-    column: r.Column = None,
-    split: r.Split = None,
-    form: r.Format = None,
-    encoding: r.Encoding = None,
-    skip_bad: r.SkipBad = False,
     route: o.Route = None,
     as_json: o.Json = False,
-    home: o.Home = None,
-    address: o.Address = None,
-    files: o.Files = None,
-    sets: o.Sets = None,
 ) -> None:
     """Measure plain decoding beside each drafter, or any OpenAI server."""
     if url and (drafter or budget is not None):
@@ -68,9 +60,9 @@ def bench(
         "bench.urls": url or None,
         "bench.api_key": api_key,
         "bench.mlflow": mlflow or None,
-        **r.flags(column, split, form, encoding, skip_bad),
+        **reading.settings(),
     }
-    config = o.configure(home, address, files, sets, flags)
+    config = shared.configure(flags)
     from draftloop.bench import run as benchmark
 
     (print_json if as_json else print_bench)(benchmark.bench(config))

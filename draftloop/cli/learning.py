@@ -21,6 +21,7 @@ _MOMENT = "A time, such as 2026-03-01T12:00, or an age, such as 7d."
 
 
 def retrain(
+    shared: o.SharedFlags,
     target: o.Target = None,
     revision: o.Revision = None,
     route: o.Route = None,
@@ -30,10 +31,6 @@ def retrain(
     ] = None,
     dry: dry_run.Flag = False,
     as_json: o.Json = False,
-    home: o.Home = None,
-    address: o.Address = None,
-    files: o.Files = None,
-    sets: o.Sets = None,
 ) -> None:
     """Train on captured traffic. A version that passes the gate becomes the challenger."""
     periods = {
@@ -41,20 +38,16 @@ def retrain(
         "learn.wait_seconds": _period("--wait", wait),
     }
     flags = {"target": target, "revision": revision, "route": route}
-    config = o.configure(home, address, files, sets, flags | periods, dry)
+    config = shared.configure(flags | periods, dry)
     if dry:
         dry_run.show_and_stop(config, ["retrain"], as_json)
     if config.learn.every_seconds:
         retrain_until_stopped(config, as_json)
     else:
-        (print_json if as_json else print_retrained)(retrain_once(config))
+        from draftloop.pipelines import learner
 
-
-def retrain_once(config: Config) -> "Retrained":
-    from draftloop.pipelines import learner
-
-    learner.lower_priority()
-    return learner.retrain(config)
+        learner.lower_priority()
+        (print_json if as_json else print_retrained)(learner.retrain(config))
 
 
 def retrain_until_stopped(config: Config, as_json: bool) -> None:
@@ -76,6 +69,7 @@ def print_retrained(result: "Retrained") -> None:
 
 
 def forget(
+    shared: o.SharedFlags,
     target: o.Target = None,
     route: o.Route = None,
     user: Annotated[
@@ -85,14 +79,10 @@ def forget(
     after: Annotated[str | None, Option(help=_MOMENT)] = None,
     everything: Annotated[bool, Option("--all", help="With no other choice: all of it.")] = False,
     as_json: o.Json = False,
-    home: o.Home = None,
-    address: o.Address = None,
-    files: o.Files = None,
-    sets: o.Sets = None,
 ) -> None:
     """Delete the captured traffic that meets every choice, and list the versions trained on it."""
-    said = o.said(home, address, files, sets, {"target": target, "route": route})
-    config, now = Config.checked(said), time.time()
+    config, named = shared.select(target, route)
+    now = time.time()
     if not (everything or route or user or before or after):
         raise UserError("Say what to forget: --route, --user, --before, --after, or --all.")
     if "" in (user, before, after):
@@ -103,7 +93,6 @@ def forget(
     from draftloop.pipelines.retention import expire, folder_model
 
     model = config.target and folder_model(config.target)
-    named = config.route if "route" in said else None
     result = forgetting.forget(config, Selection(*span, user and user_key(user), named, model))
     expire(config)
     if as_json:

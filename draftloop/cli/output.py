@@ -16,7 +16,7 @@ def print_json(value: Any) -> None:
 
 
 def print_draft(text: str) -> None:
-    """In green, or between marks where there is no colour."""
+    """Print accepted draft tokens in green, or between marks where there is no colour."""
     console = Console()
     coloured = console.is_terminal and not console.no_color
     if text:

@@ -7,11 +7,10 @@ from typer import Argument, Exit, Option
 
 from draftloop.cli import dry_run
 from draftloop.cli import options as o
-from draftloop.cli import reading as r
 from draftloop.cli.bench import print_bench
 from draftloop.cli.learning import print_retrained, retrain_until_stopped
-from draftloop.cli.models import serve_until_stopped
 from draftloop.cli.output import print_json, print_table
+from draftloop.cli.serve import serve_until_stopped
 from draftloop.errors import UserError
 from draftloop.serve.ports import check_port
 
@@ -20,6 +19,8 @@ if TYPE_CHECKING:
 
 
 def distill(
+    shared: o.SharedFlags,
+    reading: o.ReadingFlags,
     target: o.Target = None,
     revision: o.Revision = None,
     prompts: o.Prompts = None,
@@ -29,18 +30,9 @@ def distill(
     keep_answers: Annotated[
         bool, Option("--keep-answers", help="Train on the file's answers, not the target's.")
     ] = False,
-    column: r.Column = None,
-    split: r.Split = None,
-    form: r.Format = None,
-    encoding: r.Encoding = None,
-    skip_bad: r.SkipBad = False,
     route: o.Route = None,
     dry: dry_run.Flag = False,
     as_json: o.Json = False,
-    home: o.Home = None,
-    address: o.Address = None,
-    files: o.Files = None,
-    sets: o.Sets = None,
 ) -> None:
     """Train a drafter on the target's answers, and register it. Run it again to resume."""
     flags = {
@@ -52,9 +44,9 @@ def distill(
         "distill.limit": limit,
         "distill.max_tokens": max_tokens,
         "distill.keep_answers": keep_answers or None,
-        **r.flags(column, split, form, encoding, skip_bad),
+        **reading.settings(),
     }
-    config = o.configure(home, address, files, sets, flags, dry)
+    config = shared.configure(flags, dry)
     if dry:
         dry_run.show_and_stop(config, ["distill"], as_json)
     from draftloop.pipelines import distill as pipeline
@@ -64,7 +56,7 @@ def distill(
 
 def _print_distilled(result: "Distilled") -> None:
     for kind, speed in result.audition.items():
-        print(f"{kind} would make {speed:.1f} tokens a second after its audition.")
+        print(f"{kind} would make {speed:.1f} tokens a second after a short training run.")
     role = "the champion" if result.champion else "not promoted"
     print(
         f"Version {result.version} makes {result.tokens_per_step:.2f} tokens per step on held-out "
@@ -73,19 +65,16 @@ def _print_distilled(result: "Distilled") -> None:
 
 
 def run(
+    shared: o.SharedFlags,
     pipeline: Annotated[Path, Argument(help="A config file that lists steps.")],
     target: o.Target = None,
     revision: o.Revision = None,
     dry: dry_run.Flag = False,
     as_json: o.Json = False,
-    home: o.Home = None,
-    address: o.Address = None,
-    files: o.Files = None,
-    sets: o.Sets = None,
 ) -> None:
     """Run the steps of a pipeline file, in order."""
     flags = {"target": target, "revision": revision}
-    config = o.configure(home, address, [pipeline, *(files or [])], sets, flags, dry)
+    config = shared.configure(flags, dry, base=pipeline)
     if not config.steps:
         raise UserError(f"{pipeline}: it lists no steps. Add, for example, steps: [distill].")
     endless = {"serve", "retrain"} if config.learn.every_seconds else {"serve"}
@@ -121,17 +110,11 @@ def run(
         serve_until_stopped(config)
 
 
-def demo(
-    as_json: o.Json = False,
-    home: o.Home = None,
-    address: o.Address = None,
-    files: o.Files = None,
-    sets: o.Sets = None,
-) -> None:
+def demo(shared: o.SharedFlags, as_json: o.Json = False) -> None:
     """Distill a drafter for a small model, serve it, swap it in, and let it learn."""
-    from draftloop.demo.story import RECIPE, tell
+    from draftloop.demo.run import RECIPE, run_demo
 
-    report = tell(o.configure(home, address, [RECIPE, *(files or [])], sets, {}))
+    report = run_demo(shared.configure({}, base=RECIPE))
     if as_json:
         print_json(report)
     else:

@@ -14,29 +14,24 @@ from typer import Argument, Exit, Option
 from draftloop import storage
 from draftloop.cli import options as o
 from draftloop.cli.output import print_json, print_table
-from draftloop.config import Config
 from draftloop.errors import UserError
 from draftloop.pipelines.progress import console
 from draftloop.pipelines.retention import expire
 from draftloop.registry.store import NO_TELEMETRY, Store
 from draftloop.registry.versions import Version, find_routes
-from draftloop.rollout import manual
+from draftloop.rollout import promotion
 from draftloop.serve.ports import check_port, url
 
 
 def status(
+    shared: o.SharedFlags,
     target: o.Target = None,
     route: o.Route = None,
     as_json: o.Json = False,
-    home: o.Home = None,
-    address: o.Address = None,
-    files: o.Files = None,
-    sets: o.Sets = None,
 ) -> None:
     """List the registered versions."""
-    said = o.said(home, address, files, sets, {"target": target, "route": route})
-    expire(config := Config.checked(said))
-    named = config.route if "route" in said else None
+    config, named = shared.select(target, route)
+    expire(config)
     routes = find_routes(Store(config.locations), config.target, named)
     versions = [version for found in routes for version in found.versions()]
     if as_json:
@@ -49,37 +44,31 @@ def status(
 
 
 def promote(
+    shared: o.SharedFlags,
     version: Annotated[int, Argument(help="A number from draftloop status.")],
     pin: Annotated[bool, Option("--pin", help="Stop the loop until the next promote.")] = False,
     target: o.Target = None,
     revision: o.Revision = None,
     route: o.Route = None,
     as_json: o.Json = False,
-    home: o.Home = None,
-    address: o.Address = None,
-    files: o.Files = None,
-    sets: o.Sets = None,
 ) -> None:
     """Make a version the champion. Running replicas swap it in."""
     flags = {"target": target, "revision": revision, "route": route}
-    config = o.configure(home, address, files, sets, flags)
-    _report(manual.promote(config, version, pin), as_json)
+    config = shared.configure(flags)
+    _report(promotion.promote(config, version, pin), as_json)
 
 
 def rollback(
+    shared: o.SharedFlags,
     target: o.Target = None,
     revision: o.Revision = None,
     route: o.Route = None,
     as_json: o.Json = False,
-    home: o.Home = None,
-    address: o.Address = None,
-    files: o.Files = None,
-    sets: o.Sets = None,
 ) -> None:
     """Return to the previous champion."""
     flags = {"target": target, "revision": revision, "route": route}
-    config = o.configure(home, address, files, sets, flags)
-    _report(manual.rollback(config), as_json)
+    config = shared.configure(flags)
+    _report(promotion.rollback(config), as_json)
 
 
 def _report(champion: Version, as_json: bool) -> None:
@@ -90,23 +79,19 @@ def _report(champion: Version, as_json: bool) -> None:
 
 
 def report(
+    shared: o.SharedFlags,
     file: Annotated[Path, Argument(help="The page to write.")] = Path("draftloop-report.html"),
     target: o.Target = None,
     route: o.Route = None,
     as_json: o.Json = False,
-    home: o.Home = None,
-    address: o.Address = None,
-    files: o.Files = None,
-    sets: o.Sets = None,
 ) -> None:
     """Write a page on each route's speed, acceptance and promotions."""
-    said = o.said(home, address, files, sets, {"target": target, "route": route})
-    config = Config.checked(said)
+    config, named = shared.select(target, route)
     storage.check(config.storage)
     expire(config)
     from draftloop.report import figures, page
 
-    sections = figures.sections(config, config.route if "route" in said else None)
+    sections = figures.sections(Store(config.locations), config.target, named)
     html = page.render(sections)
     try:
         file.expanduser().write_text(html, "utf-8", "replace")
@@ -115,15 +100,9 @@ def report(
     print_json({"file": str(file), "routes": sections}) if as_json else print(file)
 
 
-def ui(
-    port: Annotated[int, Option(min=1, max=65535)] = 5000,
-    home: o.Home = None,
-    address: o.Address = None,
-    files: o.Files = None,
-    sets: o.Sets = None,
-) -> None:
+def ui(shared: o.SharedFlags, port: Annotated[int, Option(min=1, max=65535)] = 5000) -> None:
     """Serve the MLflow UI for this home, on loopback."""
-    store, host = Store(o.configure(home, address, files, sets, {}).locations), "127.0.0.1"
+    store, host = Store(shared.configure({}).locations), "127.0.0.1"
     if store.artifacts is None:
         raise UserError("registry.uri names an MLflow server. Open that address for its UI.")
     check_port(host, port)

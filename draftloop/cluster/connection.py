@@ -20,7 +20,8 @@ from draftloop.cluster.placement import worker_refusals
 from draftloop.cluster.resources import cores
 from draftloop.config import ClusterConfig
 from draftloop.errors import UserError
-from draftloop.storage.home import keep_private, make_folder
+from draftloop.storage.home import make_folder
+from draftloop.storage.permissions import keep_private
 from draftloop.storage.scratch import SHORT_TMP, scratch_folder
 from draftloop.storage.signals import uninterrupted
 
@@ -41,8 +42,8 @@ _TRIES = 4
 
 @contextmanager
 def connect(cluster: ClusterConfig, home: Path, purpose: str, streams_taps: bool) -> Iterator[bool]:
-    """Yields whether the Ray is private. If so it ends with the block, and leaves its logs in
-    `home/logs/purpose`."""
+    """Join a Ray cluster or start a private one, and yield whether it is private. A private one
+    ends with the block, and leaves its logs in `home/logs/purpose`."""
     if ray.is_initialized():
         with worker_refusals():
             yield False

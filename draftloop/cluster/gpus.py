@@ -1,4 +1,4 @@
-"""A worker that was given a GPU must see it. On the CPU it would crawl, and say nothing."""
+"""Check that a Ray worker can use its GPU. It would otherwise fall back to the CPU silently."""
 
 import os
 import sys

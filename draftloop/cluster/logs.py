@@ -6,19 +6,20 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from draftloop.errors import UserError, describe
-from draftloop.storage.home import private_file
+from draftloop.storage.permissions import private_file
 
 log = logging.getLogger("draftloop")
 
 
-class Notices:
-    """Each task's fault is logged when it begins, and again only if it changes or comes back."""
+class FaultLog:
+    """Logs each task's fault when it begins, and again only if it changes or comes back."""
 
     def __init__(self) -> None:
         self.faults: dict[str, str] = {}
 
     @contextmanager
     def survived(self, task: str) -> Iterator[None]:
+        """Log an exception from the block, and suppress it, so that the caller's loop goes on."""
         try:
             yield
         except Exception as error:
@@ -38,7 +39,7 @@ class Notices:
 
 
 def log_to_file(home: Path) -> None:
-    """For Ray's actors, whose own output nobody watches."""
+    """Also log to the home's `logs/serve.log`, since nobody watches a Ray actor's output."""
     log.setLevel(logging.INFO)
     with suppress(OSError):
         handler = logging.FileHandler(private_file(home / "logs" / "serve.log"))

@@ -2,12 +2,10 @@
 
 import queue
 import re
-import threading
 import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,11 +15,13 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from draftloop import storage
+from draftloop.cluster.background import in_background
 from draftloop.cluster.logs import log
 from draftloop.cluster.resources import Need, shortfall
 from draftloop.config import ClusterConfig, Locations
 from draftloop.errors import UserError
-from draftloop.storage.home import make_home, private_file
+from draftloop.storage.home import make_home
+from draftloop.storage.permissions import private_file
 
 T = TypeVar("T")
 _QUIET_SECONDS = 30  # before a wait is mentioned
@@ -29,7 +29,7 @@ _STALL_SECONDS = 600  # with no progress, before that is
 
 
 def check_room(cluster: ClusterConfig, needs: Sequence[Need]) -> None:
-    """Refuse what could never run together."""
+    """Refuse needs that the cluster could never meet at the same time."""
     if not cluster.autoscales and (short := shortfall(needs, _nodes())):
         total = ray.cluster_resources()
         raise UserError(
@@ -41,7 +41,7 @@ def check_room(cluster: ClusterConfig, needs: Sequence[Need]) -> None:
 
 @contextmanager
 def holding(cluster: ClusterConfig, needs: Sequence[Need]) -> Iterator[None]:
-    """Waits until other work has ended or nodes have come, and keeps that room for the block."""
+    """Wait until the cluster has room for `needs`, and reserve it for the block."""
     group = placement_group([need.each.bundle for need in needs for _ in range(need.workers)])
     try:
         _await(cluster, needs, group.wait)
@@ -155,20 +155,6 @@ class Watch:
                 self.progressed()
             self.check()
         ended.result()
-
-
-def in_background(function: Callable[[], T]) -> Future[T]:
-    """On a daemon thread, which never delays the exit."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 def _nodes() -> list[dict[str, float]]:

@@ -15,7 +15,7 @@ _TRIES = 3
 
 
 def delegate(config: Config, stage: str, function: Callable[..., T], *arguments: Any) -> T:
-    """`function(config, *arguments)`, here or there. It is run again if its node is lost."""
+    """Call `function(config, *arguments)`, on the cluster if any, and again if its node is lost."""
     if not config.delegates:
         if getattr(config.stages, stage).gpus:  # as in a pod of its own
             require_gpu(config.engine.device, stage)
@@ -49,14 +49,14 @@ def delegate(config: Config, stage: str, function: Callable[..., T], *arguments:
 
 
 class Delegate:
-    """An actor, since Ray tells when one of those has been placed."""
+    """Runs one call. It is an actor and not a task, since Ray tells when an actor is placed."""
 
     def call(self, function: Callable[..., T], config: Config, stage: str, *arguments: Any) -> T:
         return function(worker_config(config, stage), *arguments)
 
 
 def _with_absolute_folders(config: Config) -> Config:
-    """Workers run in other folders."""
+    """Make folder names absolute, since Ray workers run in other folders."""
     bench = replace(config.bench, drafters=list(map(target_name, config.bench.drafters)))
     target = config.target and target_name(config.target)
     return replace(config, target=target, drafter=target_name(config.drafter), bench=bench)

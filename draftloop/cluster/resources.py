@@ -24,7 +24,7 @@ class Resources:
     gpus: float
 
     def divided(self, ways: int) -> "Resources":
-        """An actor takes at most one GPU, and a fraction has to fit on a single one."""
+        """One of `ways` equal shares. It has at most one GPU, or a fraction of a single one."""
         cpus = self.cpus // ways or _rounded_down(self.cpus / ways)
         return Resources(cpus, self.gpus and _rounded_down(1 / math.ceil(ways / self.gpus)))
 
@@ -44,6 +44,8 @@ class Resources:
 
 @dataclass(frozen=True)
 class Need:
+    """How many Ray workers a stage runs, and the resources of each."""
+
     stage: str
     workers: int
     each: Resources
@@ -56,7 +58,7 @@ class Need:
 def needs_of(
     requested: StagesConfig, engine: EngineConfig, stages: Sequence[str], private: bool
 ) -> list[Need]:
-    """For stages that run at the same time. What one leaves unstated is an equal share.
+    """The needs of stages that run at the same time. What one leaves unstated is an equal share.
 
     On a cluster that others use, that is a share of the CPUs that are free.
     """
@@ -89,7 +91,7 @@ def cores() -> int:
 
 
 def share(engine: EngineConfig, ways: int = 1) -> Resources:
-    """For each of `ways` actors."""
+    """The share of one node's CPUs, and of all GPUs, that each of `ways` actors gets."""
     cpus, gpus = float(cores()), float(torch.cuda.device_count())
     if ray.is_initialized():
         cpus = min(cpus, max(node["Resources"].get("CPU", 0) for node in ray.nodes()) or cpus)

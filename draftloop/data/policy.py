@@ -12,7 +12,8 @@ from typing import Self
 
 from draftloop.config import CaptureConfig
 from draftloop.errors import UserError
-from draftloop.storage.home import make_folder, replacing
+from draftloop.storage.atomic import replacing
+from draftloop.storage.home import make_folder
 
 FORMAT = 1
 

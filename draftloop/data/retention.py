@@ -23,7 +23,7 @@ from draftloop.data import traffic_files as files
 from draftloop.data.policy import Policy, read_policy, write_policy
 from draftloop.data.traffic_files import DAMAGED, DAY, SAMPLES, TRACES
 from draftloop.errors import UserError
-from draftloop.storage.home import in_bucket
+from draftloop.storage.bucket import in_bucket
 
 log = logging.getLogger(__name__)
 

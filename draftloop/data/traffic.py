@@ -25,7 +25,8 @@ from draftloop.data.samples import write_samples
 from draftloop.data.traces import DamagedTraces, Trace, read_traces, split_key, write_traces
 from draftloop.data.traffic_files import DAMAGED, DAY, SAMPLES, TRACES, samples_file
 from draftloop.drafters.base import Sample
-from draftloop.storage.home import make_folder, replacing
+from draftloop.storage.atomic import replacing
+from draftloop.storage.home import make_folder
 
 log = logging.getLogger(__name__)
 

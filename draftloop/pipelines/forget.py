@@ -20,7 +20,7 @@ class Forgotten:
 
 
 def forget(config: Config, selection: traffic.Selection) -> Forgotten:
-    """Raises unless all of it is deleted. Nothing but the list of versions needs the registry."""
+    """Delete all the selected traffic, or raise. Only the list of versions needs the registry."""
     storage.check(config.storage)
     records, deleted, failures = Lineages(storage.root(config.locations)), set[str](), Failures()
     try:

@@ -21,8 +21,8 @@ class Imported:
     notes: list[str]
 
 
-def adopt(config: Config, name: str, taps: tuple[int, ...] | None = None) -> Imported:
-    """It becomes champion only of a route that has none, since nothing has measured it."""
+def register_imported(config: Config, name: str, taps: tuple[int, ...] | None = None) -> Imported:
+    """Register a drafter. It is unmeasured, so it is promoted only if no champion exists."""
     target, route = open_target(config)
     drafter, notes = import_drafter(name, target, taps)
     options = {
@@ -40,7 +40,7 @@ def adopt(config: Config, name: str, taps: tuple[int, ...] | None = None) -> Imp
             route.store.writing(),
         ):
             version = route.register(checkpoint, run.id, facts | {"decision": "imported"})
-            if crowned := route.champion() is None:
+            if promoted := route.champion() is None:
                 route.promote(version)
                 route.record(version, "promoted", "it was imported, and the route had no champion")
-    return Imported(route.target, route.route, version, drafter.kind, crowned, notes)
+    return Imported(route.target, route.route, version, drafter.kind, promoted, notes)

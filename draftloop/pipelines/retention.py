@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def expire(config: Config, authority: bool = False) -> None:
-    """Retention for any command. A failure is a warning, since the command has other work."""
+    """Sweep before a command. A failure is only a warning, since the command has other work."""
     try:
         sweep(config, authority)
     except UserError as error:

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from draftloop.registry.store import Store
-from draftloop.storage.home import keep_private, private_folder
+from draftloop.storage.permissions import keep_private, private_folder
 from draftloop.storage.scratch import scratch_folder
 
 
@@ -25,22 +25,22 @@ class Artifacts:
         self._local = Path(unquote(urlsplit(uri).path)) if in_home else None
 
     def names(self) -> list[str]:
-        """What is directly in it. A folder that does not exist is empty."""
+        """The names directly in the folder. A missing folder has none."""
         return [entry.path for entry in self._repository.list_artifacts()]
 
     def read(self, name: str) -> str | None:
-        """None if there is no such file."""
+        """A file's text, or None if there is no such file."""
         if name not in self.names():
             return None
         with scratch_folder() as scratch:
             return Path(self._repository.download_artifacts(name, str(scratch))).read_text()
 
     def download(self, destination: Path) -> None:
-        """Copy all that is in it into a folder that exists."""
+        """Copy the whole folder into `destination`, which must exist."""
         self._repository.download_artifacts("", str(destination))
 
     def upload(self, source: Path) -> None:
-        """Copy all that is in `source` into it."""
+        """Copy all that is in `source` into the folder."""
         if self._local:
             private_folder(self._local)
         self._repository.log_artifacts(str(source))

@@ -16,7 +16,8 @@ from typing import NamedTuple
 from draftloop import storage
 from draftloop.errors import UserError
 from draftloop.registry.versions import Route
-from draftloop.storage.home import make_folder, replacing
+from draftloop.storage.atomic import replacing
+from draftloop.storage.home import make_folder
 
 FORMAT = 2
 _FORMAT_1 = "sources.json"  # in the version's run, with every ancestor's ids too
@@ -66,7 +67,7 @@ class Lineages:
         return storage.exists(self.folder / f"{key}.json")
 
     def read(self, key: str) -> Lineage | None:
-        """None if the record is missing or damaged."""
+        """The record under `key`, or None if it is missing or damaged."""
         path = self.folder / f"{key}.json"
         try:
             fields = json.loads(path.read_text())
@@ -98,16 +99,3 @@ def recovered(route: Route, version: int, facts: Mapping[str, str]) -> Lineage:
     except (json.JSONDecodeError, KeyError, TypeError):
         return Lineage(route.name, until, lost=True)
     return Lineage(route.name, until, traces=dict.fromkeys(ids, Source(until, [])))
-
-
-def read_sources(route: Route, version: int) -> set[str]:
-    """The ids of the traces that a version and its ancestors are known to have learned from."""
-    records, facts = Lineages(route.store.root), route.facts(version)
-    if (key := lineage_key(route, version, facts)) is None:
-        return set()
-    lineage: Lineage | None = records.read(key) or recovered(route, version, facts)
-    ids: set[str] = set()
-    while lineage:
-        ids.update(lineage.traces)
-        lineage = records.read(lineage.parent) if lineage.parent else None
-    return ids

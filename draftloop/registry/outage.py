@@ -25,15 +25,15 @@ def is_outage(error: BaseException | None) -> bool:
 
     if isinstance(error, MlflowException):
         # While a server is away, the proxy in front of it may know no such address.
-        return _passing(error.get_http_status_code()) or error.error_code == "ENDPOINT_NOT_FOUND"
+        return _temporary(error.get_http_status_code()) or error.error_code == "ENDPOINT_NOT_FOUND"
     if isinstance(error, requests.HTTPError) and error.response is not None:
-        return _passing(error.response.status_code)
+        return _temporary(error.response.status_code)
     if isinstance(error, requests.RequestException | ConnectionError | TimeoutError):
         return True
     return error is not None and is_outage(error.__cause__)
 
 
-def _passing(status: int) -> bool:
+def _temporary(status: int) -> bool:
     return status in (408, 429) or (status >= 500 and status != 501)
 
 
@@ -43,7 +43,7 @@ def reason(error: BaseException) -> str:
 
 
 def patiently(task: str, call: Callable[..., T], *arguments: Any) -> T:
-    """`call(*arguments)`, again and again while MLflow is away. It must be safe to repeat."""
+    """Retry `call(*arguments)` while MLflow is down. The call must be safe to repeat."""
     deadline, announced = time.monotonic() + PATIENCE, threading.Event()
 
     def announce(cause: str) -> None:

@@ -1,4 +1,4 @@
-"""From what a user calls a drafter to one that is ready to draft."""
+"""Load a drafter by the name that a user gives it."""
 
 import logging
 from pathlib import Path
@@ -26,7 +26,7 @@ def open_target(config: Config) -> tuple[Target, Route]:
 
 
 def resolve_drafter(name: str, target: Target, route: Route) -> Drafter | None:
-    """As `find_drafter`, and ready to draft. `none` is None."""
+    """Find a drafter, and pack it for the target's kernels. The name `none` gives None."""
     if name == "none":
         return None
     drafter = find_drafter(name, target, route)
@@ -35,12 +35,12 @@ def resolve_drafter(name: str, target: Target, route: Route) -> Drafter | None:
 
 
 def find_drafter(name: str, target: Target, route: Route) -> Drafter:
-    """`champion`, a version number, a training-free kind, a folder, or two of these as `A+B`.
+    """Load `champion`, a version number, a training-free kind, a folder, or two as `A+B`.
 
     A kind may have options: `suffix:max_tokens=1000`.
     """
     if name == CHAMPION:
-        route = route if route.champion() else route.sibling("default")
+        route = next((owner for owner in route.with_fallback() if owner.champion()), route)
         name = str(route.champion() or FALLBACK)
     if name.isdecimal():
         return load_version(int(name), target, route)
@@ -63,7 +63,7 @@ def find_drafter(name: str, target: Target, route: Route) -> Drafter:
 
 
 def usable_version(version: int, target: Target, route: Route) -> Drafter | None:
-    """None, with a warning, for one that replicas would refuse."""
+    """Load a version, or warn and return None if replicas would refuse it."""
     try:
         return load_version(version, target, route)
     except Unreachable:

@@ -15,7 +15,7 @@ from draftloop.registry import outage
 from draftloop.registry.standing import TAG
 from draftloop.registry.store import Store
 from draftloop.registry.versions import Route
-from draftloop.storage.home import replacing
+from draftloop.storage.atomic import replacing
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _GRACE, _SQLITE_GRACE = 2.0, 30.0  # seconds in which a run that was cut short m
 
 
 class Run:
-    """Metrics are sent by a thread, which keeps them while MLflow is away. `log` never waits."""
+    """An MLflow run. A thread sends its metrics and keeps them in an outage: `log` never waits."""
 
     def __init__(self, store: Store, run_id: str, unsent: list[Point] | None = None) -> None:
         self.id, self.unsent = run_id, unsent or []
@@ -43,7 +43,7 @@ class Run:
         self._news.set()
 
     def close(self, status: str, seconds: float) -> None:
-        """Send the remaining metrics and the status. What takes longer than that stays unsent."""
+        """Send the remaining metrics and the status. What takes over `seconds` stays unsent."""
         self._status = status
         self._news.set()
         try:
@@ -69,7 +69,7 @@ class Run:
                 return
 
     def _send(self, call: Callable[..., object], content: Any) -> bool:
-        """Whether it is done with. A refusal is final: the run may have been deleted."""
+        """Send `content`. False means try again. A refusal is final: the run may be deleted."""
         try:
             call(self.id, content)
         except Exception as error:
@@ -133,7 +133,7 @@ def close_abandoned_run(store: Store, marker: Path) -> None:
 
 
 def _start(route: Route, name: str, parameters: Mapping[str, Any], marker: Path, key: str) -> str:
-    """By `key`, a second call finds the run that a first one created but never heard of."""
+    """Create or resume a run. By `key`, a retry finds a run whose creation lost its reply."""
     from mlflow.entities import Param  # the store has set MLflow up by now
 
     store, client = route.store, route.store.client

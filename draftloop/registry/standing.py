@@ -4,14 +4,23 @@ import json
 from dataclasses import dataclass
 from typing import Any, Self
 
+from draftloop.config import DEFAULT_ROUTE
+
 CHAMPION, CHALLENGER, PINNED = "champion", "challenger", "pinned"  # aliases
 PREVIOUS = "previous"  # the arm that a new champion is watched against
 CANARY, WATCH = "canary", "watch"  # tags of the registered model
 TAG = "draftloop."
 
 
+def fallback_order(route: str) -> list[str]:
+    """The routes whose champion may serve `route`: with none of its own, it uses the default's."""
+    return [route] if route == DEFAULT_ROUTE else [route, DEFAULT_ROUTE]
+
+
 @dataclass(frozen=True)
 class Trial:
+    """A comparison of a version with its rival on live traffic."""
+
     version: int
     rival: int | None  # None: what the route gets while it has no champion
     since: float
@@ -27,7 +36,7 @@ class Standing:
 
     @classmethod
     def of(cls, model: Any) -> Self:
-        """From MLflow's registered model."""
+        """Read the aliases and tags of MLflow's registered model."""
         held = {alias: int(version) for alias, version in model.aliases.items()}
         canary, watch = (
             Trial(**json.loads(text)) if (text := model.tags.get(TAG + name)) else None

@@ -4,9 +4,8 @@ import hashlib
 import logging
 import os
 import re
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,11 +14,13 @@ from urllib.parse import quote, unquote, urlsplit
 from filelock import BaseFileLock, FileLock, Timeout
 
 from draftloop import storage
+from draftloop.cluster.background import in_background
 from draftloop.config import Locations
 from draftloop.errors import UserError
 from draftloop.registry.outage import reason
 from draftloop.storage import lease
-from draftloop.storage.home import PRIVATE_FILE, make_home, private_file
+from draftloop.storage.home import make_home
+from draftloop.storage.permissions import PRIVATE_FILE, private_file
 from draftloop.storage.signals import uninterrupted
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ class Store:
 
     @property
     def exists(self) -> bool:
-        """Readers ask first, so that looking creates nothing."""
+        """Whether the store exists. Readers ask first, so that looking creates nothing."""
         return self._database is None or self._database.exists()
 
     @property
@@ -68,7 +69,7 @@ class Store:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """MLflow has no compare-and-set, so writers take turns, on whichever node they are."""
+        """Hold the write lock that all nodes share, since MLflow has no compare-and-set."""
         with ExitStack() as held:
             if self.shared and not lease.holds(lock := self.root / "registry.lock"):
                 try:
@@ -139,7 +140,7 @@ class Store:
 
 
 def unless_missing(call: Callable[..., Any], *arguments: Any) -> Any:
-    """One of the client's calls. None if what it names does not exist."""
+    """Make an MLflow client call, and return None if what it names does not exist."""
     try:
         return call(*arguments)
     except Exception as error:
@@ -149,23 +150,15 @@ def unless_missing(call: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _in_time(connect: Callable[[], "MlflowClient"]) -> "MlflowClient":
-    """MLflow itself would wait for minutes on an address that says nothing."""
-    result: Future[MlflowClient] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(connect())
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
+    """Connect with a time limit, since MLflow would wait for minutes on a silent address."""
+    result = in_background(connect)
     if not wait([result], _FIRST_ANSWER).done:
         raise TimeoutError(f"the server gave no answer in {_FIRST_ANSWER:g} seconds.")
     return result.result()
 
 
 def _without_login(uri: str) -> str:
-    """MLflow's errors quote a server's address, so a password moves to the variable for it."""
+    """Move any login from the URI to MLflow's variables, since its errors quote the URI."""
     if not (login := re.match(r"(https?://)([^/:@]*):([^/]*)@", uri)):
         return uri
     os.environ["MLFLOW_TRACKING_USERNAME"] = unquote(login[2])

@@ -14,7 +14,7 @@ from draftloop.errors import UserError
 from draftloop.registry import weights
 from draftloop.registry.files import Artifacts
 from draftloop.registry.outage import is_outage, reason
-from draftloop.registry.standing import CHAMPION, TAG, Standing, Trial
+from draftloop.registry.standing import CHAMPION, TAG, Standing, Trial, fallback_order
 from draftloop.registry.store import Store, model_name, unless_missing
 from draftloop.storage.scratch import scratch_folder
 
@@ -59,6 +59,10 @@ class Route:
     def sibling(self, route: str) -> "Route":
         return Route(self.store, self.target, route)
 
+    def with_fallback(self) -> list["Route"]:
+        """This route, and then any whose champion serves it while it has none."""
+        return [self, *map(self.sibling, fallback_order(self.route)[1:])]
+
     def standing(self) -> Standing:
         return Standing.of(model) if (model := self._model()) else Standing()
 
@@ -68,7 +72,7 @@ class Route:
         return {int(x.version): {k.removeprefix(TAG): v for k, v in x.tags.items()} for x in found}
 
     def facts(self, version: int) -> dict[str, str]:
-        """Empty for a version that has been deleted."""
+        """A version's tags, without their prefix. A deleted version has none."""
         return self.all_facts().get(version, {})
 
     def versions(self) -> list[Version]:
@@ -170,7 +174,7 @@ class Route:
 
     def promote(self, version: int) -> None:
         with self.store.writing():
-            self._crown([*self._earlier_champions(version), version])
+            self._set_champions([*self._earlier_champions(version), version])
 
     def depose(self, successor: int | None) -> None:
         """Replace the champion, so that no rollback returns to it."""
@@ -178,13 +182,13 @@ class Route:
             deposed = self.champion()
             earlier = [v for v in self._earlier_champions(deposed) if v != successor]
             if successor in self.all_facts():
-                self._crown([*earlier, int(successor or 0)])
+                self._set_champions([*earlier, int(successor or 0)])
             else:
                 self.set_alias(CHAMPION, None)
                 self.store.client.set_registered_model_tag(self.name, _HISTORY, json.dumps(earlier))
 
     def champions(self) -> list[int]:
-        """Oldest first."""
+        """The versions that have been champion and still exist, oldest first."""
         return self._earlier_champions(None)
 
     def set_alias(self, alias: str, version: int | None) -> None:
@@ -213,7 +217,7 @@ class Route:
                 self.note(version, {"events": json.dumps(events[-_EVENTS:])})
 
     def delete(self, version: int) -> None:
-        """The version and its weights. Its run stays, with its curves and numbers."""
+        """Delete a version and its weights. Its run stays, with its curves and numbers."""
         with self.store.writing():
             entry = self.store.client.get_model_version(self.name, str(version))
             self.store.client.delete_model_version(self.name, str(version))
@@ -229,7 +233,7 @@ class Route:
         """Return to the previous champion. Doing it again goes further back."""
         with self.store.writing():
             previous = self.previous_champion()
-            self._crown(self._earlier_champions(self.champion()))
+            self._set_champions(self._earlier_champions(self.champion()))
             return previous
 
     def _earlier_champions(self, other_than: int | None) -> list[int]:
@@ -240,7 +244,7 @@ class Route:
         newest_first = dict.fromkeys(number for number in reversed(history) if number in present)
         return list(newest_first)[::-1]
 
-    def _crown(self, history: list[int]) -> None:
+    def _set_champions(self, history: list[int]) -> None:
         client = self.store.client
         client.set_registered_model_alias(self.name, CHAMPION, str(history[-1]))
         client.set_registered_model_tag(self.name, _HISTORY, json.dumps(history[-_HISTORY_LENGTH:]))
@@ -269,7 +273,7 @@ def _readable(model: Any) -> Any:
 
 
 class Unreachable(UserError):
-    """A version's files could not be fetched. Unlike a refusal, this may pass."""
+    """A version's files could not be fetched. Unlike a refusal, this may be temporary."""
 
 
 def find_routes(store: Store, target: str | None = None, route: str | None = None) -> list[Route]:
@@ -287,7 +291,7 @@ def find_routes(store: Store, target: str | None = None, route: str | None = Non
 
 
 def standings(store: Store, target: str) -> dict[str, Standing]:
-    """Those of all a target's routes, in one call to the registry."""
+    """The standing of each of a target's routes, in one call to the registry."""
     if not store.exists:
         return {}
     query = f"name LIKE '{model_name(target, '')}%'"

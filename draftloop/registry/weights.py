@@ -20,7 +20,7 @@ _NAME = "drafter"
 
 
 def upload(store: Store, experiment: str, run_id: str, folder: Path) -> Any:
-    """Returns the new logged model."""
+    """Store a checkpoint as a new logged model of the run, and return that model."""
     with store.uninterrupted():
         model = store.client.create_logged_model(experiment, _NAME, run_id)
     Artifacts(store, model.artifact_location).upload(folder)

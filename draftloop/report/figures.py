@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from draftloop.config import Config, target_name
+from draftloop.config import target_name
 from draftloop.data.traces import Trace
 from draftloop.data.traffic import Traffic
 from draftloop.registry.store import Store, model_name
@@ -50,15 +50,15 @@ class Section:
     live: Live | None
 
 
-def sections(config: Config, only_route: str | None) -> list[Section]:
-    """Routes with versions, and those that have only traffic so far."""
-    store, found = Store(config.locations), []
-    routes = {route.name: route for route in find_routes(store, config.target, only_route)}
+def sections(store: Store, target: str | None, only_route: str | None) -> list[Section]:
+    """A section for each route that has versions or captured traffic."""
+    found = []
+    routes = {route.name: route for route in find_routes(store, target, only_route)}
     folders = {traffic.folder.name: traffic for traffic in Traffic.all(store.root)}
     for name in sorted({*routes, *folders}):
         live = live_figures(folders[name].traces()) if name in folders else None
         model, _, slug = name.rpartition(".")
-        asked = config.target is None or name == model_name(target_name(config.target), slug)
+        asked = target is None or name == model_name(target_name(target), slug)
         if route := routes.get(name):
             found.append(Section(route.target, slug, route.versions(), _events(route), live))
         elif live and asked and only_route in (None, slug):
@@ -97,7 +97,7 @@ def _point(table: np.ndarray) -> Point:
 
 
 def _events(route: Route) -> list[Event]:
-    """Newest first."""
+    """The rollout events of all the route's versions, newest first."""
     events = []
     for version, facts in route.all_facts().items():
         stage, _, reason = facts.get("rollout", "").partition(": ")

@@ -14,7 +14,7 @@ from numbers import Real
 from typing import NamedTuple
 
 from draftloop import storage
-from draftloop.cluster.logs import Notices, log
+from draftloop.cluster.logs import FaultLog, log
 from draftloop.config import Config
 from draftloop.data.activity import Heartbeat
 from draftloop.data.policy import Policy, read_policy, write_policy
@@ -69,7 +69,7 @@ class Capture:
         self._known = known
         self._warned: set[str] = set()
         self._on_drop = on_drop
-        self.notices = Notices()
+        self.fault_log = FaultLog()
         self._home, self._settings, self._engine = config.home, config.capture, engine
         self._root, self._recorded = storage.root(config.locations), False
         self._keeps_samples = config.capture.lessons_gib > 0 and not config.storage.uri
@@ -111,21 +111,21 @@ class Capture:
 
     def _run(self) -> None:
         heartbeat, flushed, closing = Heartbeat(self._home), time.monotonic(), False
-        with self.notices.survived("Listing the routes"):
+        with self.fault_log.survived("Listing the routes"):
             self._record_policy()
         while not closing:
             closing, now = self._closed.wait(0.25), time.monotonic()
             if self._engine.busy:
                 heartbeat.beat()
             for _ in range(self._inbox.qsize()):  # no more, or a flood would put off the writing
-                with self.notices.survived("Capturing"):
+                with self.fault_log.survived("Capturing"):
                     self._take(*self._inbox.get())
             if overdue := closing or now - flushed >= self._settings.flush_seconds:
                 flushed = now
-            least = 1 if overdue else float("inf") if self.notices.faults else _BATCH
+            least = 1 if overdue else float("inf") if self.fault_log.faults else _BATCH
             if due := [key for key, batch in self._batches.items() if len(batch) >= least]:
                 self._flush(due)
-            elif overdue and "Listing the routes" in self.notices.faults:
+            elif overdue and "Listing the routes" in self.fault_log.faults:
                 self._flush([])
             if overdue:
                 self._drop_expired()
@@ -168,7 +168,7 @@ class Capture:
         for key in [key for key in due if key[0] in self._known]:
             self._write(key)
         others = [key for key in due if key[0] not in self._known]
-        with self.notices.survived("Listing the routes"):
+        with self.fault_log.survived("Listing the routes"):
             protected = self._record_policy()
             admitted = self._admit(others, protected) if others else set()
             for key in others:
@@ -190,7 +190,7 @@ class Capture:
         new = new[: max(_MOST_ROUTES - len(rivals), _MOST_ROUTES // 8)]
         if new and (excess := len(rivals) + len(new) - _MOST_ROUTES) > 0:
             self._drop(0, f"over {_MOST_ROUTES} routes have traffic, so the least used give way")
-            with self.notices.survived("Deleting the least used routes"):
+            with self.fault_log.survived("Deleting the least used routes"):
                 evicted = evict_routes(self._root, rivals, excess)
                 return {route for route, path in stored.items() if path not in evicted} | {*new}
             return set(stored)
@@ -209,7 +209,7 @@ class Capture:
         """Write a route's batch. One that cannot be written stays for the next try."""
         (route, taps), retention = key, self._settings.retention_days * DAY
         traffic = Traffic(self._root, f"{self._model}.{route}")
-        with self.notices.survived(_writing(route)):
+        with self.fault_log.survived(_writing(route)):
             while key in self._batches:
                 traces, samples = zip(*self._batches[key][:_BATCH], strict=True)
                 traffic.add(self._fingerprint, traces, [x for x in samples if x], taps, retention)
@@ -225,7 +225,7 @@ class Capture:
 
     def _discard(self, key: Key, count: int, reason: str) -> None:
         self._remove(key, count)
-        self.notices.faults.pop(_writing(key[0]), None)
+        self.fault_log.faults.pop(_writing(key[0]), None)
         self._drop(count, reason)
 
     def _remove(self, key: Key, count: int) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from draftloop import storage
-from draftloop.cluster.logs import Notices
+from draftloop.cluster.logs import FaultLog
 from draftloop.config import Config
 from draftloop.data.traffic import Selection, forgotten
 from draftloop.data.traffic_files import DAY
@@ -36,10 +36,10 @@ class Eraser:
         self._sweeper.join(_CLOSING_SECONDS)
 
     def _clear_disk(self) -> None:
-        notices = Notices()
+        fault_log = FaultLog()
         while True:
             self._sweep_now.clear()
-            with notices.survived("Retention"):
+            with fault_log.survived("Retention"):
                 sweep(self._config)
             if not self._closed.is_set():
                 self._sweep_now.wait(sweep_seconds(self._config))
@@ -47,17 +47,17 @@ class Eraser:
                 return
 
     def _clear_memory(self) -> None:
-        notices, done, fresh = Notices(), set[Selection](), set[Selection]()
+        fault_log, done, fresh = FaultLog(), set[Selection](), set[Selection]()
         retention, expired = self._config.capture.retention_days * DAY, time.time()
         while not self._closed.wait(self._config.serve.poll_seconds):
-            with notices.survived("Forgetting"):
+            with fault_log.survived("Forgetting"):
                 asked = set(forgotten(storage.root(self._config.locations)))
                 # Each goes twice, for a request that had yet to reach the engine the first time.
                 if ours := [s for s in (asked - done) | fresh if s.model in (None, self._model)]:
                     self._erase(partial(_selected, ours))
                     self._sweep_now.set()  # a retrain's samples may lie on this node
                 done, fresh = asked, asked - done
-            with notices.survived("Dropping old requests from memory"):
+            with fault_log.survived("Dropping old requests from memory"):
                 if (now := time.time()) - expired >= retention / _ROUNDS:
                     due = now - retention + retention / _ROUNDS  # before the next round
                     self._erase(partial(_selected, [Selection(0, due)]))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ray.experimental import internal_kv
 
-from draftloop.cluster.logs import Notices
+from draftloop.cluster.logs import FaultLog
 from draftloop.serve.metrics import Snapshot, added_up
 
 _PERIOD = 5.0  # the most seconds of counts that a killed replica takes with it
@@ -53,7 +53,7 @@ class MetricsStore:
             return added_up(live, [self._retired, *silent])
 
     def _run(self) -> None:
-        notices = Notices()
+        fault_log = FaultLog()
         while not self._closed.wait(_PERIOD):
-            with notices.survived("Publishing metrics"):
+            with fault_log.survived("Publishing metrics"):
                 self.publish()

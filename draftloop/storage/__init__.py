@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock
 
 from draftloop.storage import bucket
-from draftloop.storage.home import PRIVATE_FILE, in_bucket, private_file
+from draftloop.storage.bucket import in_bucket
 from draftloop.storage.lease import SECONDS, leased
+from draftloop.storage.permissions import PRIVATE_FILE, private_file
 from draftloop.storage.scratch import scratch_folder
 
 if TYPE_CHECKING:
@@ -36,24 +37,24 @@ def check(settings: "StorageConfig") -> None:
 
 
 def locked(path: Path, timeout: float = -1) -> AbstractContextManager[object]:
-    """Entering it may raise filelock's `Timeout`."""
+    """A file lock, or a lease in a bucket. Entering it may raise filelock's `Timeout`."""
     if in_bucket(path):
         return leased(path, timeout)
     return FileLock(private_file(path), timeout, mode=PRIVATE_FILE)
 
 
 def lock_lingers(path: Path) -> float:
-    """For how many seconds a lock there can outlive its holder."""
+    """For how many seconds a lock at `path` can outlive its holder."""
     return SECONDS + 2 if in_bucket(path) else 0
 
 
 def listing(folder: Path, pattern: str = "*") -> list[Path]:
-    """As `glob`, in order. That would take a folder which cannot be read for an empty one."""
+    """The matching paths in a folder, sorted. Unlike `glob`, it raises if it cannot read it."""
     return [folder / name for name in sorted(names(folder)) if fnmatchcase(name, pattern)]
 
 
 def names(folder: Path) -> list[str]:
-    """What a folder holds. One that is missing holds nothing."""
+    """The names in a folder. A missing folder has none."""
     if in_bucket(folder):
         return list(_objects(folder))
     return [entry.name for entry in _entries(folder)]
@@ -94,7 +95,7 @@ def _objects(folder: Path) -> dict[str, dict[str, Any]]:
 
 
 def exists(file: Path) -> bool:
-    """Unlike `Path.exists`, it never takes a failed request for a missing file."""
+    """Whether a file exists. Unlike `Path.exists`, it raises when a request fails."""
     try:
         bucket.call("head_object", file) if in_bucket(file) else file.stat()
     except FileNotFoundError:
@@ -132,10 +133,10 @@ def fetched(folder: Path) -> Iterator[Path]:
 
 
 def filesystem(path: Any) -> Any:
-    """fsspec's, for a path in a bucket."""
+    """The fsspec filesystem of a path in a bucket."""
     return path.fs
 
 
 def key(path: Any) -> str:
-    """What that filesystem calls it."""
+    """The name of a path in a bucket, as its fsspec filesystem takes it."""
     return str(path.path)

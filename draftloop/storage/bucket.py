@@ -13,6 +13,11 @@ _NO_METADATA = "AWS_EC2_METADATA_DISABLED"
 _CLIENT = {"connect_timeout": 5, "read_timeout": 30, "retries": {"max_attempts": 1}}
 
 
+def in_bucket(path: object) -> bool:
+    """Whether it is a `UPath` in a bucket, which only behaves as a local `Path` does."""
+    return not isinstance(path, Path)
+
+
 def path(uri: str, endpoint: str | None, setting: str = "storage.uri") -> Path:
     os.environ.setdefault(_NO_METADATA, "true")
     import_extra("s3fs", "s3", setting)
@@ -41,7 +46,7 @@ def put_if(place: Path, tag: str | None, body: bytes, **metadata: str) -> str | 
 
 
 def delete(place: Path) -> None:
-    """s3fs deletes in bulk, and ignores the keys that a store refuses. A single request raises.
+    """Delete one object, or raise. s3fs deletes in bulk, and ignores the keys that are refused.
 
     In a versioned bucket, a request that names no version would only hide the object.
     """
@@ -76,7 +81,7 @@ def check(root: Path) -> None:
 
 
 def refusal(error: Exception, setting: str, place: Path) -> UserError:
-    """Never the store's own words, which can quote a key."""
+    """Explain a bucket's error. The store's own message is left out, since it can quote a key."""
     from botocore import exceptions
 
     keys = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"

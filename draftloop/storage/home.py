@@ -1,21 +1,14 @@
-"""The home folder, files that only their owner can read, and writes that a crash cannot cut short.
+"""The home folder: what is kept in it, and how that stays private."""
 
-Modes are set file by file. A umask would also reach the caller's own files and a shared hub cache.
-"""
-
-import os
 import re
-import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from draftloop.errors import UserError
-from draftloop.storage.scratch import remove_abandoned_scratch, scratch_folder
+from draftloop.storage.bucket import in_bucket
+from draftloop.storage.permissions import OTHERS, PRIVATE_FOLDER, keep_private, private_folder
+from draftloop.storage.scratch import remove_abandoned_scratch
 
-PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
-_OTHERS = 0o077
 _FILES = ("mlflow.db", "mlflow.db-journal", "mlflow.db-shm", "mlflow.db-wal", "registry.lock")
 _MODEL = r"[\w.-]+\.[a-z0-9_-]+"  # a target and a route
 # What we keep in each folder of a home. Under `--home .`, the user's own files may be there too.
@@ -29,38 +22,6 @@ _FOLDERS = {
     "work": _MODEL,
 }
 _checked_homes: set[Path] = set()
-
-
-def in_bucket(path: object) -> bool:
-    """Such a path only behaves as a `Path`. See `draftloop.storage`."""
-    return not isinstance(path, Path)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path, which becomes the private file `path` once the block has finished."""
-    if in_bucket(path):  # where an object appears whole or not at all
-        place: Any = path
-        with scratch_folder() as folder:
-            yield folder / path.name
-            place.fs.put_file(str(folder / path.name), place.path)
-        return
-    scratch = private_folder(path.parent) / f".{path.name}.{os.getpid()}.partial"
-    try:
-        scratch.touch(PRIVATE_FILE)
-        yield scratch
-        keep_private(scratch)  # some writers replace the file that they are given
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
-def remove_partial_files(folder: Path) -> None:
-    """Clear up after writers that were killed. No other may be at work in `folder`."""
-    if in_bucket(folder):
-        return
-    for path in (*folder.glob(".*.partial"), *folder.glob(".tmp*")):  # ours, and safetensors'
-        path.unlink()
 
 
 def make_home(home: Path) -> Path:
@@ -79,7 +40,7 @@ def make_home(home: Path) -> Path:
         keep_private(home / name)
     for name, pattern in _FOLDERS.items():
         with suppress(OSError):
-            if first or (home / name).stat().st_mode & _OTHERS:
+            if first or (home / name).stat().st_mode & OTHERS:
                 _keep_ours_private(home / name, pattern)
     return home
 
@@ -89,39 +50,6 @@ def make_folder(root: Path, *names: str) -> Path:
     if in_bucket(root):
         return root.joinpath(*names)
     return private_folder(make_home(root).joinpath(*names))
-
-
-def private_folder(folder: Path) -> Path:
-    """Create it and its missing parents, each for its owner alone, which `mkdir` does not do."""
-    if not folder.parent.exists():
-        private_folder(folder.parent)
-    folder.mkdir(mode=PRIVATE_FOLDER, exist_ok=True)
-    return folder
-
-
-def private_file(path: Path) -> Path:
-    """Create it empty if it is missing, so that a library which then opens it finds it private."""
-    private_folder(path.parent)
-    with suppress(FileExistsError):  # opening and closing it would release SQLite's locks
-        path.touch(PRIVATE_FILE, exist_ok=False)
-    return path
-
-
-def keep_private(path: Path) -> None:
-    """Take others' access away from a file, or from a folder and all that is in it.
-
-    Links are not followed. Mount points and other users' files keep their modes.
-    """
-    if in_bucket(path):
-        return
-    with suppress(OSError):  # it has just been deleted, or its file system has no modes
-        status = path.lstat()
-        is_open = status.st_mode & _OTHERS and not stat.S_ISLNK(status.st_mode)
-        if is_open and status.st_uid == os.geteuid() and not (path.is_dir() and path.is_mount()):
-            path.chmod(status.st_mode & PRIVATE_FOLDER)
-        if stat.S_ISDIR(status.st_mode):
-            for entry in path.iterdir():
-                keep_private(entry)
 
 
 def _keep_ours_private(folder: Path, pattern: str) -> None:

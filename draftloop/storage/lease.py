@@ -66,7 +66,7 @@ class Lease:
 
 @contextmanager
 def leased(path: Path, timeout: float, seconds: float = SECONDS) -> Iterator[None]:
-    """A negative timeout is none."""
+    """Hold the lease at `path` for the block. A negative `timeout` waits for ever."""
     lease, deadline = Lease(path, seconds), time.monotonic() + timeout
     while not lease.take():
         if timeout >= 0 and time.monotonic() >= deadline:

@@ -49,7 +49,7 @@ def _remove_if_abandoned(outer: Path) -> None:
 
 
 def _remove(outer: Path) -> None:
-    """The lock goes last, so that a later command finishes a removal that was cut short."""
+    """Remove a scratch folder, its lock last, so that a later command can finish the removal."""
     shutil.rmtree(outer / _FILES, ignore_errors=True)
     if not (outer / _FILES).exists():
         shutil.rmtree(outer, ignore_errors=True)

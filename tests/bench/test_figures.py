@@ -3,8 +3,8 @@ import json
 import pytest
 
 from draftloop.bench.cases import read_cases
+from draftloop.bench.interleave import Answer, BatchResult, Case, run_interleaved
 from draftloop.bench.rows import summarise
-from draftloop.bench.turns import Answer, Case, Turn, take_turns
 from draftloop.config import load_config
 from draftloop.data.prompts import Prompt
 from draftloop.engine.options import Sampling
@@ -17,7 +17,7 @@ def turn(seconds, accepted, text="same", **labels):
     """11 tokens, the first of them after one second."""
     answer = Answer(text, 11, 1.0, 1.0 + seconds, len(accepted), accepted)
     parts = {"drafting": seconds / 4, "verifying": 3 * seconds / 4}
-    return Turn([answer], 1.0 + seconds, 10, seconds, parts, **labels)
+    return BatchResult([answer], 1.0 + seconds, 10, seconds, parts, **labels)
 
 
 def test_figures_are_pooled_over_time_and_split_by_repeat_and_category():
@@ -38,7 +38,7 @@ def test_figures_are_pooled_over_time_and_split_by_repeat_and_category():
 
 
 def test_answers_that_come_whole_are_compared_with_their_prefill():
-    whole = Turn([Answer("same", 11, 6.0, 6.0)], 6.0)
+    whole = BatchResult([Answer("same", 11, 6.0, 6.0)], 6.0)
     assert summarise({"whole": [whole], "streamed": [turn(2, [0])]})[1].speedup == pytest.approx(2)
     assert summarise({"streamed": [turn(2, [0])], "whole": [whole]})[1].speedup == pytest.approx(
         0.5
@@ -50,14 +50,16 @@ def test_one_changed_text_is_reported():
     assert [row.identical for row in summarise(turns)] == [True, False]
 
 
-def test_contestants_alternate_and_no_batch_mixes_categories():
+def test_systems_alternate_and_no_batch_mixes_categories():
     calls = []
 
-    def contestant(name):
-        return lambda cases, repeat: calls.append((name, [x.category for x in cases])) or Turn()
+    def system(name):
+        return lambda cases, repeat: (
+            calls.append((name, [x.category for x in cases])) or BatchResult()
+        )
 
     cases = [Case(Prompt(origin=""), [], Sampling(), category) for category in "aaba"]
-    turns = take_turns({name: contestant(name) for name in "xy"}, cases, 2, repeats=2)
+    turns = run_interleaved({name: system(name) for name in "xy"}, cases, 2, repeats=2)
     assert "".join(name for name, _ in calls) == "xyyx" * 3
     assert [batch for name, batch in calls if name == "x"] == [["a", "a"], ["a"], ["b"]] * 2
     assert [own.repeat for own in turns["y"]] == [0, 0, 0, 1, 1, 1]
@@ -65,7 +67,8 @@ def test_contestants_alternate_and_no_batch_mixes_categories():
 
 def by_category(path, limit):
     settings = {"bench.prompts": str(path), "bench.limit": limit, "bench.by_category": True}
-    return read_cases(load_config([], settings), lambda prompt: [])
+    config = load_config([], settings)
+    return read_cases(config.bench, config.reading, None, lambda prompt: [])
 
 
 def test_each_category_gives_evenly_spaced_prompts(tmp_path):

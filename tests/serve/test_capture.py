@@ -84,7 +84,7 @@ def test_a_full_disk_is_logged_once_disturbs_no_request_and_loses_no_trace(confi
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(traffic, "write_traces", full)
             ask(server, "a secret")
-            wait_until(lambda: server.capture.notices.faults)
+            wait_until(lambda: server.capture.fault_log.faults)
             ask(server)
             time.sleep(0.6)
         wait_until(lambda: len(stored(config)) == 2)

@@ -1,4 +1,4 @@
-"""The whole story: distill, serve, measure, swap under traffic, learn from traffic."""
+"""Run the demo: distill, serve, measure, swap under traffic, learn from traffic."""
 
 import shutil
 import tempfile
@@ -61,8 +61,8 @@ class Report:
     learning: str
 
 
-class Traffic:
-    """The official client, sending prompts that the drafter has not seen."""
+class Client:
+    """The official OpenAI client, sending prompts that the drafter has not seen."""
 
     def __init__(self, address: str, prompts: list[Prompt], max_tokens: int) -> None:
         direct = openai.DefaultHttpxClient(trust_env=False)  # no proxy for loopback
@@ -92,7 +92,7 @@ class Traffic:
         return Answer(text, tokens, times[-1] - times[0], facts["steps"], facts["version"])
 
     def compare(self, title: str) -> Comparison:
-        """Each prompt with speculation off and then on, so that both meet the same machine."""
+        """Time each prompt with speculation off and then on, so that both meet the same load."""
         plain, fast = [], []
         with progress(title, len(self._prompts)) as update:
             for prompt in self._prompts:
@@ -104,8 +104,8 @@ class Traffic:
         same = [x.text for x in plain] == [x.text for x in fast]
         return Comparison(_speed(fast), _speed(plain), _speed(fast) / _speed(plain), per_step, same)
 
-    def crowd(self, prompts: list[Prompt], streams: int) -> Iterator[Answer]:
-        """Live traffic, which the endpoint may keep."""
+    def send(self, prompts: list[Prompt], streams: int) -> Iterator[Answer]:
+        """Send the prompts as live traffic, which the endpoint may capture."""
         with ThreadPoolExecutor(streams) as clients:
             yield from clients.map(partial(self.ask, store=True), prompts)
 
@@ -126,8 +126,8 @@ def _speed(answers: list[Answer]) -> float:
     return sum(x.tokens for x in answers) / sum(x.seconds for x in answers)
 
 
-def tell(config: Config) -> Report:
-    config, live, unseen = _own_stage(config)
+def run_demo(config: Config) -> Report:
+    config, live, unseen = _isolated(config)
     try:
         console.print(f"1. Distilling a drafter for {config.target}.")
         version = distill(config, promote=False).version
@@ -137,28 +137,24 @@ def tell(config: Config) -> Report:
 
     console.print("2. Serving. With no champion yet, the endpoint drafts by lookup.")
     with serving(config) as address:
-        traffic = Traffic(address, unseen, config.bench.max_tokens)
-        before = traffic.compare("Measuring before")
+        client = Client(address, unseen, config.bench.max_tokens)
+        before = client.compare("Measuring before")
         console.print(f"3. Promoting version {version} while two clients stream.")
-        during = _swap(
-            traffic, Route(Store(config.locations), config.need_target(), config.route), version
-        )
-        after = traffic.compare("Measuring after")
+        route = Route(Store(config.locations), config.need_target(), config.route)
+        during = _swap(client, route, version)
+        after = client.compare("Measuring after")
         console.print(f"4. Learning from {len(live)} more requests.")
-        learning, crowned = _learn(config, traffic, live)
-        learned = traffic.compare("Measuring again") if crowned else None
+        learning, promoted = _learn(config, client, live)
+        learned = client.compare("Measuring again") if promoted else None
     identical = all(x.identical for x in (before, after, learned) if x) and all(during)
     return Report(before, after, len(during), identical, str(config.home), learned, learning)
 
 
-def _learn(config: Config, traffic: Traffic, live: list[Prompt]) -> tuple[str, bool]:
-    """What `serve --learn` does by itself, a step at a time. Returns how it went."""
-    route_learner, settle = (
-        RouteLearner(config, *open_target(config)),
-        2 * config.serve.poll_seconds,
-    )
+def _learn(config: Config, client: Client, live: list[Prompt]) -> tuple[str, bool]:
+    """Retrain and roll out as `serve --learn` does. Returns the outcome, and if it promoted."""
+    route_learner = RouteLearner(config, *open_target(config))
     with progress("Answering", len(live)) as update:
-        for done, _ in enumerate(traffic.crowd(live, config.engine.max_requests), 1):
+        for done, _ in enumerate(client.send(live, config.engine.max_requests), 1):
             update(done)
     time.sleep(2 * config.capture.flush_seconds)
     console.print("Retraining.")
@@ -168,28 +164,31 @@ def _learn(config: Config, traffic: Traffic, live: list[Prompt]) -> tuple[str, b
     console.print(f"Version {result.version} has passed the gate, and serves a share of requests.")
     again = cycle(live)
     while route_learner.route.standing().challenger:
-        list(traffic.crowd(list(islice(again, 32)), streams=16))
+        list(client.send(list(islice(again, 32)), streams=16))
         route_learner.roll_out()
-    crowned = route_learner.route.champion() == result.version
-    time.sleep(settle)
-    story = route_learner.route.facts(result.version or 0)["rollout"]
-    return f"ended with version {result.version} {story}", crowned
+    promoted = route_learner.route.champion() == result.version
+    time.sleep(2 * config.serve.poll_seconds)
+    outcome = route_learner.route.facts(result.version or 0)["rollout"]
+    return f"ended with version {result.version} {outcome}", promoted
 
 
-def _swap(traffic: Traffic, route: Route, version: int) -> list[bool]:
+def _swap(client: Client, route: Route, version: int) -> list[bool]:
     with ThreadPoolExecutor(2) as clients:
-        streams = [clients.submit(traffic.until, version) for _ in range(2)]
+        streams = [clients.submit(client.until, version) for _ in range(2)]
         try:
             time.sleep(1)
             route.promote(version)
             route.record(version, "promoted", "the demo swapped it in")
             return [same for stream in streams for same in stream.result()]
         finally:
-            traffic.stopped.set()
+            client.stopped.set()
 
 
-def _own_stage(config: Config) -> tuple[Config, list[Prompt], list[Prompt]]:
-    """A new home and a free port, so that the demo touches nothing of the user's."""
+def _isolated(config: Config) -> tuple[Config, list[Prompt], list[Prompt]]:
+    """A config with a new home and a free port, so that the demo touches nothing of the user's.
+
+    Also returns the prompts for live traffic, and those for measuring.
+    """
     source = config.distill.prompts or str(PROMPTS)
     prompts = list(read_prompts(source, None, config.reading))
     trained = min(config.distill.limit or len(prompts), len(prompts) - config.bench.limit)

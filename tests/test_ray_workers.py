@@ -15,17 +15,18 @@ from draftloop.cluster.remote import Delegate, delegate
 from draftloop.config import load_config
 from draftloop.errors import UserError
 from draftloop.pipelines.generate import Answerer
-from draftloop.pipelines.kind_selection import try_out
+from draftloop.pipelines.kind_selection import score_kind
 from draftloop.serve import app
 from draftloop.serve.redaction import redact_tracebacks
 from draftloop.train.hidden_states import HiddenStateWorker
 from draftloop.train.ray_train import _train
+from draftloop.train.worker import target_loader
 
 WORKERS = {
-    "generate": lambda config: Answerer(config, None),
-    "taps": lambda config: HiddenStateWorker(config, ()),
-    "train": lambda config: _train(config, None, None, print),
-    "train ": lambda config: try_out(config, None, None),
+    "generate": lambda config: Answerer(target_loader(config, "generate"), None),
+    "taps": lambda config: HiddenStateWorker(target_loader(config, "taps"), ()),
+    "train": lambda config: _train(target_loader(config, "train"), None, None, print),
+    "train ": lambda config: score_kind(target_loader(config, "train"), None, None, None),
     "evaluate": lambda config: Delegate().call(str, config, "evaluate"),
     "retrain": lambda config: app.Learning(config),
     "serve": lambda config: app.Replica.__mro__[1](config),

@@ -1,6 +1,5 @@
-"""Commands that run the target: serve, generate and check."""
+"""Commands that run the engine offline, with no server: generate and check."""
 
-import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from io import StringIO
@@ -8,62 +7,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from draftloop.cli import dry_run
 from draftloop.cli import options as o
 from draftloop.cli.output import print_draft, print_json
 from draftloop.cluster.remote import delegate
 from draftloop.config import Config, given
-from draftloop.pipelines.progress import console
-from draftloop.serve.ports import check_port
 
 if TYPE_CHECKING:
     from draftloop.engine.options import Sampling
 
 
-def serve(
-    target: o.Target = None,
-    revision: o.Revision = None,
-    drafter: o.Drafter = None,
-    port: Annotated[int | None, Option(help="8000 by default.")] = None,
-    host: Annotated[str | None, Option(help="Loopback by default.")] = None,
-    replicas: Annotated[str | None, Option(help="N, or MIN:MAX to autoscale.")] = None,
-    capture: Annotated[bool, Option("--capture", help="Store requests, to retrain on.")] = False,
-    learn: Annotated[bool, Option("--learn", help="Capture, retrain and roll out.")] = False,
-    api_key: Annotated[list[str] | None, Option(help="Serve only those who send it.")] = None,
-    api_key_file: Annotated[str | None, Option(help="A key a line, then any route.")] = None,
-    route: o.Route = None,
-    dry: dry_run.Flag = False,
-    home: o.Home = None,
-    address: o.Address = None,
-    files: o.Files = None,
-    sets: o.Sets = None,
-) -> None:
-    """Serve an OpenAI-compatible API, and swap in each new champion."""
-    flags = {"target": target, "revision": revision, "drafter": drafter, "route": route}
-    listening = {"serve.port": port, "serve.host": host, "serve.replicas": replicas}
-    listed = [{"key": key} for key in api_key] if api_key else None
-    keys = {"serve.keys": listed, "serve.keys_file": api_key_file}
-    learning = {"serve.capture": capture or None, "serve.learn": learn or None}
-    config = o.configure(home, address, files, sets, flags | listening | keys | learning, dry)
-    if dry:
-        dry_run.show_and_stop(config, ["serve"])
-    serve_until_stopped(config)
-
-
-def serve_until_stopped(config: Config) -> None:
-    check_port(config.serve.host, config.serve.port)  # before the slow imports
-    from draftloop.serve.app import serving
-
-    with serving(config) as address:
-        console.print(f"Serving {config.target} at {address}/v1. Ctrl-C stops it.")
-        try:
-            while True:
-                time.sleep(60)
-        except SystemExit:  # a signal is how a server is meant to end
-            console.print("Stopping.")
-
-
 def generate(
+    shared: o.SharedFlags,
     prompt: Annotated[str, Argument(help="A user's message.")],
     target: o.Target = None,
     revision: o.Revision = None,
@@ -79,14 +33,10 @@ def generate(
     budget: o.Budget = None,
     route: o.Route = None,
     as_json: o.Json = False,
-    home: o.Home = None,
-    address: o.Address = None,
-    files: o.Files = None,
-    sets: o.Sets = None,
 ) -> None:
     """Write one answer, with no server."""
     flags = {"target": target, "revision": revision, "drafter": drafter, "route": route}
-    config = o.configure(home, address, files, sets, flags | {"engine.budget": budget})
+    config = shared.configure(flags | {"engine.budget": budget})
     from draftloop.engine.options import Sampling
 
     draws = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
@@ -95,15 +45,15 @@ def generate(
 
 
 def _printing(config: Config, function: Callable[..., Any], *arguments: Any) -> Any:
-    """What it prints on a cluster is printed here, once it has ended."""
+    """Run `function` here or on the cluster. Output from there is printed when it has ended."""
     if not config.delegates:
         return function(config, *arguments)
-    result, printed = delegate(config, "evaluate", _recorded, function, *arguments)
+    result, printed = delegate(config, "evaluate", _with_stdout, function, *arguments)
     print(printed, end="")
     return result
 
 
-def _recorded(config: Config, function: Callable[..., Any], *arguments: Any) -> tuple[Any, str]:
+def _with_stdout(config: Config, function: Callable[..., Any], *arguments: Any) -> tuple[Any, str]:
     with redirect_stdout(StringIO()) as printed:
         return function(config, *arguments), printed.getvalue()
 
@@ -138,19 +88,16 @@ def _answer(
 
 
 def check(
+    shared: o.SharedFlags,
     target: Annotated[str | None, Option(help="A random model by default.")] = None,
     revision: o.Revision = None,
     drafter: o.Drafter = None,
     route: o.Route = None,
     as_json: o.Json = False,
-    home: o.Home = None,
-    address: o.Address = None,
-    files: o.Files = None,
-    sets: o.Sets = None,
 ) -> None:
     """Prove losslessness and the fast paths on this machine. Exits 1 if a check fails."""
     flags = {"target": target, "revision": revision, "drafter": drafter, "route": route}
-    config = o.configure(home, address, files, sets, flags)
+    config = shared.configure(flags)
     raise Exit(_printing(config, _check, drafter, as_json))
 
 

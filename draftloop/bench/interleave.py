@@ -1,4 +1,4 @@
-"""What a contestant is asked, what it reports, and the order in which they go."""
+"""Send the same batches to each system under test in rotation, and collect their timings."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -21,16 +21,16 @@ class Case:
 class Answer:
     text: str | tuple[int, ...]  # its tokens, where those are known
     tokens: int
-    first: float  # seconds from the turn's start
+    first: float  # seconds from the batch's start
     last: float
     steps: int | None = None  # after the prefill, if that is known
-    accepted: Sequence[int] = ()  # drafts kept, per step
+    accepted: Sequence[int] = ()  # draft tokens accepted, per step
     reused: float | None = None  # the share of its prompt that was cached
 
 
 @dataclass
-class Turn:
-    """Some cases, all sent at once. *Decoding* is the time in which no prompt is being read."""
+class BatchResult:
+    """The answers to cases that were sent at once. *Decoding* is the time with no prefill."""
 
     answers: list[Answer] = field(default_factory=list)
     seconds: float = 0.0
@@ -41,35 +41,37 @@ class Turn:
     repeat: int = 0
 
 
-class Contestant(Protocol):
-    def __call__(self, cases: Sequence[Case], repeat: int) -> Turn: ...
+class System(Protocol):
+    """A system under test: an engine in this process, or a server."""
+
+    def __call__(self, cases: Sequence[Case], repeat: int) -> BatchResult: ...
 
 
 def batches(cases: Sequence[Case], size: int) -> list[list[Case]]:
-    """No batch mixes categories."""
+    """Split the cases into batches of at most `size`, each of one category."""
     sorted_out = defaultdict(list)
     for case in cases:
         sorted_out[case.category].append(case)
     return [own[at : at + size] for own in sorted_out.values() for at in range(0, len(own), size)]
 
 
-def take_turns(
-    contestants: Mapping[str, Contestant],
+def run_interleaved(
+    systems: Mapping[str, System],
     cases: Sequence[Case],
     concurrency: int = 1,
     repeats: int = 1,
     on_done: Callable[[int], object] = lambda cases: None,
-) -> dict[str, list[Turn]]:
-    """All answer a batch before the next, and a different one goes first each time. So the
-    machine's slow spells are spread evenly over them."""
-    names = list(contestants)
-    turns: dict[str, list[Turn]] = {name: [] for name in names}
+) -> dict[str, list[BatchResult]]:
+    """Every system answers a batch before any gets the next, and a different one goes first each
+    time. So the machine's slow spells are spread evenly over them."""
+    names = list(systems)
+    results: dict[str, list[BatchResult]] = {name: [] for name in names}
     for repeat in range(repeats):
         for batch in batches(cases, concurrency):
             for name in names:
-                turn = contestants[name](batch, repeat)
-                turn.category, turn.repeat = batch[0].category, repeat
-                turns[name].append(turn)
+                result = systems[name](batch, repeat)
+                result.category, result.repeat = batch[0].category, repeat
+                results[name].append(result)
             names = names[1:] + names[:1]
             on_done(len(batch))
-    return turns
+    return results
