@@ -10,10 +10,13 @@ from torch import Tensor
 
 from draftloop.drafters.settings import Settings
 from draftloop.drafters.tree import Budget, Tree
-from draftloop.models.blocks import Block, Shape
+from draftloop.models.layers.block import Block
+from draftloop.models.layers.shape import Shape
 from draftloop.models.target import Target
 
 Metrics = dict[str, float]
+
+MOST_ROUTES = 64  # kept at once, besides the known ones: a client can make up route names
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,13 @@ class Narrowed:
         return replace(sample, taps=sample.taps[:, [self.held.index(tap) for tap in self.wanted]])
 
 
+class Export(NamedTuple):
+    """How a kind is exported to other engines, and imported from them."""
+
+    layout: str  # the module that has its `write`, `read` and `recognises`
+    formats: tuple[str, ...]  # what `export --format` accepts for it
+
+
 class Drafter(Block):
     """Guesses the target's next tokens. One class both trains and drafts.
 
@@ -107,6 +117,7 @@ class Drafter(Block):
 
     kind: ClassVar[str]
     trainable: ClassVar[bool] = False
+    export: ClassVar[Export | None] = None
     taps: tuple[int, ...] = ()  # the target's layer boundaries that it reads, ascending
     top_tokens = 0  # how many of the target's guesses it wants to see at each verified node
     passes = 3.0  # over its weights, in a usual step

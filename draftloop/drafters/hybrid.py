@@ -17,7 +17,7 @@ from draftloop.drafters.base import Drafter, Metrics, Narrowed, Origin, Sample, 
 from draftloop.drafters.parts.growth import best_first
 from draftloop.drafters.training_free.routes import ByRoute
 from draftloop.drafters.tree import ROOT, Budget, Tree
-from draftloop.models.blocks import Shape
+from draftloop.models.layers.shape import Shape
 from draftloop.models.target import Target
 
 # A row for a token that the first proposes, the second, or both: weights on their log-odds, a bias.

@@ -35,7 +35,8 @@ def trained(target, target_folder, tmp_path_factory):
 @pytest.mark.parametrize("way", pair.WAYS, ids=str)
 def test_two_workers_that_were_stopped_and_resumed_give_the_weights_of_one(target, trained, way):
     alone = pair.trainer(target, trained, way, alone=True)
-    first = {name: x.clone() for name, x in alone.drafter.named_parameters() if x.requires_grad}
+    weights = alone.drafter.state_dict(keep_vars=True)
+    first = {name: x.clone() for name, x in weights.items() if x.requires_grad}
     list(alone.run())
     theirs, ours = load_file(trained / f"way{pair.WAYS.index(way)}"), alone.drafter.state_dict()
     moved = torch.cat([(ours[name] - x).flatten() for name, x in first.items()]).norm()

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from draftloop.drafters.base import Origin, Sample, Verified
-from draftloop.drafters.parts.kv_cache import Memory
-from draftloop.drafters.trained.base import rows_at
+from draftloop.drafters.parts.kv_cache import DraftKVCache
+from draftloop.drafters.parts.unrolled import rows_at
 from draftloop.drafters.tree import ROOT, Budget
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
@@ -56,8 +56,8 @@ def test_it_is_lossless_and_drafts_the_same_in_a_chunked_batch_as_alone(drafter,
     assert [request.text for request in together] == [sample.text for sample in samples[:4]]
     assert sum(map(sum, accepted(together))) > 8
     assert accepted(together) == accepted(run(drafter, prompts, budget=6, max_requests=1))
-    for memory in (module for module in drafter.modules() if isinstance(module, Memory)):
-        assert memory.cache.pool.free == memory.cache.pool.size > 0
+    for kv in (module for module in drafter.modules() if isinstance(module, DraftKVCache)):
+        assert kv.cache.pool.free == kv.cache.pool.size > 0
 
 
 @every_kind
@@ -120,12 +120,12 @@ def test_training_and_drafting_give_the_same_logits(drafter, family, name):
     columns, chances = [trained.answer_columns(sample) for sample in batch], []
     for depth, outputs in enumerate(trained.outputs(batch)):
         sizes = rows_at(batch, depth)
-        logits = trained.score(outputs, list(zip(columns, sizes, strict=True)))[1]
+        logits = trained.head.score(outputs, list(zip(columns, sizes, strict=True)))[1]
         shares, order = logits.softmax(1).sort(descending=True)
         confident = trained.confident(shares, outputs[sizes[0] :])
         chances.append(torch.empty_like(shares).scatter(1, order, confident))
     sample, tokens, depths = batch[1], columns[1].tokens.tolist(), set()
-    drafter.config = replace(drafter.config, min_gain=0)
+    drafter.tree_policy = replace(drafter.tree_policy, min_gain=0)
     for row in range(30):
         length, state = sample.prompt_length + 1 + row, drafter.new_state(UNSTORED)
         drafter.observe([state], [Verified(sample.text[:length], sample.taps[: length - 1])])
@@ -167,7 +167,7 @@ def test_it_goes_on_from_where_it_was_even_with_new_tokens_and_short_answers(fam
         with torch.no_grad():
             sample = family.samples(before.taps)[0]
             logits = [
-                x.score(x.outputs([sample])[0], [(x.answer_columns(sample), 39)])[0]
+                x.head.score(x.outputs([sample])[0], [(x.answer_columns(sample), 39)])[0]
                 for x in (before, after)
             ]
         kept = after.vocabulary.searchsorted(before.vocabulary)

@@ -33,20 +33,20 @@ def test_the_checkpoint_has_the_names_that_other_engines_read(checkpoint, target
 
 
 def test_the_stored_fc_applies_to_raw_taps_and_saving_changes_nothing(drafter, samples, tmp_path):
-    drafter.tap_scale[::2] *= 4
+    drafter.fuse.tap_scale[::2] *= 4
     save_drafter(drafter, tmp_path / "first")
     taps, stored = samples[0].taps, load_file(tmp_path / "first" / "model.safetensors")
     expected = taps.flatten(1).float() @ stored["fc.weight"].float().T
-    torch.testing.assert_close(drafter.features(taps), expected)
+    torch.testing.assert_close(drafter.fuse(taps), expected)
     save_drafter(load_drafter(tmp_path / "first", drafter.target), tmp_path / "second")
     manifests = {(tmp_path / name / "config.json").read_text() for name in ("first", "second")}
     assert len(manifests) == 1
 
 
 def test_it_drafts_tokens_outside_its_vocabulary_from_the_requests_text(drafter, target):
-    drafter.copy_head.bias.data[-1] = 20  # trust a match of full length
+    drafter.head.copy_head.bias.data[-1] = 20  # trust a match of full length
     drafter.pack(target.kernels)
-    rare = (~drafter.t2d[:256]).nonzero()[:5, 0].tolist()
+    rare = (~drafter.head.t2d[:256]).nonzero()[:5, 0].tolist()
     text, state = [*rare * 3, *rare[:2]], drafter.new_state(Origin())
     with torch.no_grad():
         drafter.observe([state], [Verified(text, torch.zeros(len(text) - 1, 3, 32))])
@@ -68,8 +68,8 @@ def test_the_shortlist_kernel_grows_the_trees_that_pytorch_does(drafter, target,
             drafter.observe(states, news)
             return drafter.propose(states, [Budget(12), Budget(20)])
 
-    assert drafter.shortlist is not None
-    found, drafter.shortlist = trees(), None
+    assert drafter.head.shortlist is not None
+    found, drafter.head.shortlist = trees(), None
     for tree, expected in zip(found, trees(), strict=True):
         assert (tree.tokens, tree.parents) == (expected.tokens, expected.parents)
         assert tree.chances == pytest.approx(expected.chances, rel=1e-3)

@@ -350,7 +350,7 @@ def test_medusa_has_every_row_for_vllm_and_still_its_own_best_token(target, samp
         load_file(tmp_path / "out/model.safetensors")["lm_heads.0.weight"],
         torch.randn(99, 32),
     )
-    best = drafter.vocabulary[drafter.heads()[0](x).argmax(1)]
+    best = drafter.vocabulary[drafter.head.lm_heads()[0](x).argmax(1)]
     assert (len(rows), (x @ rows.float().T).argmax(1).tolist()) == (VOCAB, best.tolist())
 
 

@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
 
-from draftloop.drafters.trained.base import rows_at
+from draftloop.drafters.parts.unrolled import rows_at
 from draftloop.errors import UserError
-from draftloop.pipelines.import_drafter import adopt
+from draftloop.pipelines.import_drafter import register_imported
 from draftloop.registry.portable import export_drafter, import_drafter
 from draftloop.registry.resolve import load_version, resolve_drafter
 from draftloop.train.trainer import Trainer
@@ -31,7 +31,7 @@ def our_logits(drafter, family):
     sample = family.samples(drafter.taps)[0]
     if drafter.kind == "medusa":
         return drafter.outputs([sample])
-    return [drafter.head(drafter.norm(x)) for x in drafter.outputs([sample])]
+    return [drafter.head.logits(drafter.head.norm(x)) for x in drafter.outputs([sample])]
 
 
 def assert_same(ours, theirs):
@@ -121,7 +121,7 @@ def test_we_load_what_speculators_wrote_and_give_its_logits(
         verifier_name_or_path=config.target,
     )
     model.save_pretrained(tmp_path / "theirs")
-    imported = adopt(config, str(tmp_path / "theirs"))
+    imported = register_imported(config, str(tmp_path / "theirs"))
     drafter = load_version(imported.version, family.target, route)
     assert (imported.champion, drafter.taps) == (True, tuple(model.target_layer_ids))
     assert_speculators_agrees(speculators, tmp_path / "theirs", drafter, family)
@@ -207,7 +207,7 @@ def test_the_plain_layouts_have_the_engines_names_and_both_numberings(family, tm
     [
         ("hydra", "vllm", "No format holds hydra"),
         ("suffix", "vllm", "No format holds suffix"),
-        ("medusa", "sglang", "only vLLM"),
+        ("medusa", "sglang", "sglang has no layout for it. Use vllm"),
         ("lm", "speculators", "no layout"),
         ("lm:parallel", "vllm", "option parallel"),
         ("eagle3:deep", "sglang", "option layers"),
@@ -290,7 +290,7 @@ def test_the_commands_export_and_then_register_beside_the_champion(config, route
         "export", family.checkpoint("medusa"), tmp_path / "out", "--home", config.home
     )
     assert exported["command"].startswith(f"vllm serve {config.target} --speculative-config")
-    adopt(config, exported["folder"])
+    register_imported(config, exported["folder"])
     imported = draftloop(
         "import", exported["folder"], "--target", config.target, "--home", config.home
     )

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from draftloop.drafters.base import Origin, Verified
-from draftloop.drafters.trained.base import rows_at
+from draftloop.drafters.parts.unrolled import rows_at
 from draftloop.drafters.tree import Budget
 from draftloop.registry.checkpoint import storable
 
@@ -83,7 +83,9 @@ def logits(drafter, sample):
     """By depth, as training computes them."""
     outputs = enumerate(drafter.outputs([sample]))
     columns = drafter.answer_columns(sample)
-    return [drafter.score(x, [(columns, *rows_at([sample], depth))])[0] for depth, x in outputs]
+    return [
+        drafter.head.score(x, [(columns, *rows_at([sample], depth))])[0] for depth, x in outputs
+    ]
 
 
 @torch.no_grad()

@@ -234,10 +234,11 @@ def test_11_drafting_stays_inside_the_context(server, target, eagle3):
 
 def test_12_a_drafter_with_a_shorter_context_stops_there(server, target, checkpoint):
     short = load_drafter(checkpoint, target)
-    short.context, short.memory.rotations = 128, short.memory.rotations[:128].clone()
+    cache = short.backbone.kv_cache
+    short.context, cache.rotations = 128, cache.rotations[:128].clone()
     short.pack(target.kernels)
-    text, furthest = short.memory.text, []
-    short.memory.text = lambda state, rows: furthest.append(rows.stop) or text(state, rows)
+    text, furthest = cache.text, []
+    cache.text = lambda state, rows: furthest.append(rows.stop) or text(state, rows)
     for length, drafts in (150, False), (100, True), (10, True):
         prompt, options = target.source.encode("a cat " * 30)[:length], {"max_tokens": 80}
         reply = ask(server, short, prompt, ignore_eos=True, **options)

@@ -35,7 +35,7 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(target, samples,
 
 def test_divergence_stops_the_run_and_names_the_cure(target, samples):
     trainer = Trainer(target, samples[:8], TrainingConfig())
-    trainer.drafter.fc.weight.data.fill_(float("inf"))
+    trainer.drafter.fuse.fc.weight.data.fill_(float("inf"))
     with pytest.raises(UserError, match="learning_rate"):
         list(trainer.run())
 

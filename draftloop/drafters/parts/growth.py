@@ -1,14 +1,20 @@
-"""Grow a tree by confidence, as in EAGLE-2 (Li et al., 2024), but only while a pass pays."""
+"""Tree policies: which nodes a drafter expands, and when it stops."""
 
 import heapq
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from draftloop.drafters.tree import ROOT, Budget, Draw, Proposal, Tree
 
 _TYPICAL_BEST_CHILD = 0.7  # share of its parent's chance
 _SUPPORT = 32  # tokens that a draft is drawn from
+
+Shortlisted = tuple[np.ndarray, Tensor]  # for each node of a frontier: tokens, and their shares
 
 
 class Growth:
@@ -61,7 +67,7 @@ class Growth:
     def _drawn(
         self, parent: int, tokens: Sequence[int], shares: Sequence[float], draw: Draw
     ) -> tuple[list[int], list[float]]:
-        """The k-th draw gets the k-th largest share, which is known before it is drawn."""
+        """Sample a node's children. The k-th gets the k-th largest share, whatever its token."""
         weights = (np.array(shares) / shares[0]) ** (self._temperature / draw.temperature)
         kept = weights > 1e-9
         proposal = Proposal(np.array(tokens)[kept], weights[kept] / weights[kept].sum())
@@ -70,7 +76,7 @@ class Growth:
         return proposal.tokens[arrivals.argsort()].tolist(), proposal.chances.tolist()
 
     def _promising_together(self, best: list[int]) -> list[int]:
-        """A child gains only what it has over the node that it would push out of the budget."""
+        """The next frontier. A child gains only what it has over the node that it displaces."""
         chances, cutoff = self.tree.chances, max(self._budget.floor, self._cutoff)
         gains = {
             node: gain
@@ -81,11 +87,68 @@ class Growth:
         return list(gains) if sum(gains.values()) > self._min_gain else []
 
     def _promising_alone(self, best: list[int]) -> list[int]:
-        """For drawn nodes. If a node's fate hung on less likely ones, their tokens could decide
-        whether its children push them out of the budget."""
+        """The next frontier among drawn nodes, each judged alone. If a node's fate hung on less
+        likely ones, their tokens could decide whether its children push them out of the budget."""
         least = (self._budget.floor + self._min_gain) / _TYPICAL_BEST_CHILD
         roomy = best[: self._budget.nodes - 1]
         return [n for n in roomy if n not in self._expanded and self.tree.chances[n] > least]
+
+
+@dataclass
+class State:
+    """What a trained drafter keeps for one request."""
+
+    text: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    pages: list[int] = field(default_factory=list)  # of the draft KV cache, if it has one
+    outputs: Tensor = field(init=False)  # [depths, width]: the root's, and any known in advance
+
+
+@dataclass
+class Search:
+    """A request's growing tree, with the output and KV offsets of each expanded node."""
+
+    state: State
+    growth: Growth
+    outputs: dict[int, Tensor]
+    branches: dict[int, list[int]] = field(default_factory=lambda: {ROOT: []})
+
+    def paths(self) -> list[list[int]]:
+        """The tokens that lead to each node of the frontier."""
+        tree = self.growth.tree
+        return [[tree.tokens[n] for n in tree.path(node)] for node in self.growth.frontier]
+
+
+@dataclass(frozen=True)
+class TreePolicy:
+    """Grows trees by confidence, as EAGLE-2 does (Li et al., 2024), but only while a pass pays."""
+
+    min_gain: float  # this and `temperature` are as in `Growth`
+    temperature: float
+    depth: int | None
+
+    def grow(self, drafter: Any, states: Sequence[State], budgets: Sequence[Budget]) -> list[Tree]:
+        """One tree per request. Each round is one forward pass of the `TrainedDrafter`."""
+        tuning = self.min_gain, self.temperature, self.depth
+        searches = [
+            Search(state, Growth(budget, *tuning), {ROOT: state.outputs[0]})
+            for state, budget in zip(states, budgets, strict=True)
+        ]
+        growing = [search for search in searches if search.growth.frontier]
+        while growing:
+            _add_children(drafter, growing)
+            if growing := [search for search in growing if search.growth.frontier]:
+                outputs = iter(drafter.advance(growing))
+                for search in growing:
+                    search.outputs.update(zip(search.growth.frontier, outputs, strict=False))
+        return [search.growth.result() for search in searches]
+
+
+def _add_children(drafter: Any, searches: list[Search]) -> None:
+    outputs = torch.stack([s.outputs[node] for s in searches for node in s.growth.frontier])
+    first, shortlists = 0, drafter.head.likeliest(searches, outputs)
+    for search, (tokens, shares) in zip(searches, shortlists, strict=True):
+        chances = drafter.confident(shares, outputs[first : (first := first + len(tokens))])
+        search.growth.extend(tokens.tolist(), chances.tolist())
 
 
 def best_first(budget: Budget, children: Callable[[list[int]], dict[int, float]]) -> Tree:

@@ -1,24 +1,22 @@
-"""A drafter's own KV, and passes of its layers over it."""
+"""The draft KV cache: pages of keys and values for a drafter's own layers."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from draftloop.drafters.trained.base import Search, State
+from draftloop.drafters.parts.growth import Search, State
 from draftloop.kernels.reference import Kernels
 from draftloop.kernels.rows import Rows, Segment
-from draftloop.models.blocks import Block, Shape
 from draftloop.models.cache.pages import GrowingCache
+from draftloop.models.layers.block import Block
+from draftloop.models.layers.shape import Shape
 
-_LONG = 16  # new rows per request
 
-
-class Memory(Block):
-    """A layer has `project`, which gives queries, keys and values, and `finish`."""
+class DraftKVCache(Block):
+    """The pages of every request, and attention over them."""
 
     rotations: Tensor
 
@@ -33,6 +31,7 @@ class Memory(Block):
         self.rotations = self.rotations.to(kernels.device)
 
     def text(self, state: State, rows: range) -> Segment:
+        """Rows for those positions of the request's text."""
         self.cache.extend(state.pages, rows.stop, self.kernels)
         return Segment(state.pages, rows)
 
@@ -41,11 +40,8 @@ class Memory(Block):
         tree, nodes, branches = search.growth.tree, search.growth.frontier, search.branches
         for node in nodes:
             branches[node] = [*branches[tree.parents[node]], end + len(branches) - 1]
-        return self.branches(search.state, end, [branches[node] for node in nodes])
-
-    def branches(self, state: State, end: int, branches: list[list[int]]) -> Segment:
-        self.cache.extend(state.pages, branches[-1][-1] + 1, self.kernels)
-        return Segment(state.pages, range(end, end), branches)
+        self.cache.extend(search.state.pages, branches[nodes[-1]][-1] + 1, self.kernels)
+        return Segment(search.state.pages, range(end, end), [branches[node] for node in nodes])
 
     def release(self, state: State) -> None:
         self.cache.pool.release(state.pages)
@@ -70,28 +66,11 @@ class Memory(Block):
     def run(
         self, layers: Sequence[Any], x: Tensor, segments: list[Segment], first: int = 0
     ) -> Tensor:
-        """`first` is the place of the first of `layers` in the cache."""
+        """A forward pass of `layers`, the first of which has the cache's layer `first`."""
         rows = Rows.of(segments, x.device) if layers else None
         for at, layer in enumerate(layers, first):
-            assert rows is not None
             x = layer(x, self.rotations, self.cache.tensor[at], rows)
         return x
-
-    def read(
-        self, layers: Sequence[Any], x: Tensor, segments: list[Segment], first: int = 0
-    ) -> Tensor:
-        """As `run`, for text, of which only each segment's last output is wanted."""
-        last = [end - 1 for end in accumulate(segment.size for segment in segments)]
-        if len(x) <= self.kernels.cheap_rows:
-            return self.run(layers, x, segments, first)[last]
-        *lower, top = layers
-        x, at = self.run(lower, x, segments, first), first + len(lower)
-        qkv, rows = top.project(x), Rows.of(segments, x.device)
-        if len(x) <= _LONG * len(segments):
-            return top.finish(self.attend(qkv, at, rows, top.window)[last], x[last])
-        self.attend(qkv, at, rows, window=1)  # the other rows just have to store their KV
-        rows = Rows.of([Segment(s.pages, s.text[-1:]) for s in segments], x.device)
-        return top.finish(self.attend(qkv[last], at, rows, top.window), x[last])
 
 
 def _apart(rows: Rows, chosen: list[int]) -> Rows:

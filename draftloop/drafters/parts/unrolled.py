@@ -1,16 +1,14 @@
 """Attention for training a drafter several steps deep, from every position at once."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from draftloop.drafters.base import Sample
-from draftloop.drafters.trained.base import rows_at
 from draftloop.kernels.reference import rotate
-from draftloop.models.blocks import Shape
+from draftloop.models.layers.shape import Shape
 
 
 class UnrolledAttention:
@@ -27,7 +25,7 @@ class UnrolledAttention:
         self._steps: list[Tensor] = []  # each [2, kv_heads, rows, dim]
 
     def step(self, qkv: Tensor, start: int, size: int) -> Tensor:
-        """`qkv` holds positions from `start` on, and the last `size` of them ask."""
+        """Attend from the last `size` rows of `qkv`, which holds positions from `start` on."""
         shape, device = self._shape, qkv.device
         heads = [shape.heads, shape.kv_heads, shape.kv_heads]
         q, k, v = qkv.unflatten(1, (sum(heads), shape.head_dim)).split(heads, 1)
@@ -50,39 +48,11 @@ class UnrolledAttention:
         return mixed[0].transpose(0, 1).flatten(1)
 
 
-def unroll(
-    layers: Sequence[Any],
-    attention: tuple[Shape, Tensor],
-    samples: Sequence[Sample],
-    inputs: Sequence[Tensor],
-    depths: int = 1,
-    deeper: Callable[[Sample, int, Tensor], Tensor] | None = None,
-    rooted: bool = False,
-) -> list[Tensor]:
-    """The outputs that `Learned.outputs` asks for.
+def rows_at(samples: Sequence[Sample], depth: int) -> list[int]:
+    """How many of each answer's tokens can be drafted from, that deep."""
+    return [max(0, len(sample.hidden) - 1 - depth) for sample in samples]
 
-    `inputs` has each sample's rows of text, up to the one that predicts its last token. `deeper`
-    gives a sample's inputs at a depth, from its outputs at the one before. `rooted` is as in
-    `UnrolledAttention`.
-    """
-    contexts = [
-        [UnrolledAttention(*attention, layer.window, rooted) for _ in samples] for layer in layers
-    ]
-    firsts = [len(x) - size for x, size in zip(inputs, rows_at(samples, 0), strict=True)]
-    outputs = []
-    for depth in range(depths):
-        sizes = rows_at(samples, depth)
-        if depth and deeper:
-            shorter = (x[:size] for x, size in zip(inputs, sizes, strict=True))
-            inputs = [deeper(sample, depth, x) for sample, x in zip(samples, shorter, strict=True)]
-        starts = [first + depth if depth else 0 for first in firsts]
-        for layer, own in zip(layers, contexts, strict=True):
-            lengths = [len(x) for x in inputs]
-            asking = sizes if layer is layers[-1] else lengths
-            qkv = layer.project(torch.cat(list(inputs))).split(lengths)
-            attended = list(map(UnrolledAttention.step, own, qkv, starts, asking))
-            residuals = [x[len(x) - size :] for x, size in zip(inputs, asking, strict=True)]
-            joined = layer.finish(torch.cat(attended), torch.cat(residuals))
-            inputs = joined.split(asking)
-        outputs.append(joined)
-    return outputs
+
+def newest_tokens(sample: Sample, depth: int) -> list[int]:
+    """For each row at that depth, the last token on its path."""
+    return sample.text[sample.prompt_length + depth : -1]

@@ -4,7 +4,7 @@ The target's features are every layer's keys and values for the text. A block is
 its *anchor*, and then mask tokens. It sees the text before the anchor, and itself. Slot k predicts
 the token k places after the anchor.
 
-Ours has the head that `Copying` describes. `correction_rank` and `confidence` follow DSpark, but
+Ours has the head that `CopyHead` describes. `correction_rank` and `confidence` follow DSpark, but
 the correction is added before the head, and so needs no table of its own.
 """
 
@@ -17,30 +17,39 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftloop.drafters.base import Metrics, Sample, Verified
-from draftloop.drafters.parts.fusing import Fusing, checked_taps
-from draftloop.drafters.parts.kv_cache import Memory
+from draftloop.drafters.base import Export, Metrics, Sample, Verified
+from draftloop.drafters.parts.backbone import Backbone
+from draftloop.drafters.parts.growth import Search, State
+from draftloop.drafters.parts.heads import (
+    CopyOptions,
+    FrozenHead,
+    frozen_head,
+)
+from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput, checked_taps
+from draftloop.drafters.parts.unrolled import newest_tokens, rows_at
 from draftloop.drafters.settings import limited
-from draftloop.drafters.trained.base import Search, State, newest_tokens, rows_at
+from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.errors import UserError
 from draftloop.kernels.reference import Kernels, rotate
 from draftloop.kernels.rows import Rows
-from draftloop.models.blocks import Projection, RMSNorm, Shape
-from draftloop.models.llama import Layer
+from draftloop.models.layers.decoder_layer import DecoderLayer
+from draftloop.models.layers.norm import RMSNorm
+from draftloop.models.layers.projection import Projection
+from draftloop.models.layers.shape import Shape
 from draftloop.models.target import Target
 
 _MOST_ANCHORS = 512
 
 
-class DFlash(Fusing):
-    class Config(Fusing.Config):
+class DFlash(TrainedDrafter):
+    class Config(CopyOptions, TrainedDrafter.Config):
         taps: tuple[int, ...] | None = None  # None: chosen from the target's depth
         layers: int = limited(default=1, gt=0)
         mlp_ratio: int = limited(default=1, gt=0)  # the MLP's width, in hidden sizes
         block_size: int = limited(default=5, ge=2)  # with the anchor
         mask_token: int | None = limited(default=None, ge=0)  # None: the last id
         correction_rank: int = limited(default=0, ge=0)  # of what the token before adds to a slot
-        confidence: bool = False  # a head that says how often a slot's best guess is right
+        confidence: bool = False  # a head that says how often a slot's best draft is right
         # These are for imported checkpoints.
         shape: Shape | None = None
         rope: dict[str, Any] | None = None  # its `rope_parameters`, if they scale, for an export
@@ -49,16 +58,20 @@ class DFlash(Fusing):
         causal_layers: tuple[int, ...] = ()  # in which a slot does not see later ones
 
     kind = "dflash"
-    passes = 2.0
+    export = Export("draftloop.registry.portable.dflash", ("vllm", "sglang", "speculators"))
+    head: FrozenHead
 
     def __init__(self, target: Target, config: Config | None = None) -> None:
         config, hidden = self.settled(target, config or self.Config()), target.shape.hidden
         own = replace(target.shape.plain(config.layers, config.mlp_ratio * hidden), head_norms=True)
-        super().__init__(target, config, shape := config.shape or own, config.own_embedding)
-        self.depth = config.block_size - 1
+        super().__init__(target, config, shape := config.shape or own, config.block_size - 1)
+        self.head = frozen_head(target, config, shape)
+        table = torch.zeros(target.shape.vocab, shape.hidden) if config.own_embedding else None
+        self.embed = TokenInput(target, table)
+        self.fuse = HiddenStateInput(len(self.taps) * hidden, shape)
         self.hidden_norm = RMSNorm(shape)
-        self.layers = nn.ModuleList(Layer(shape, window) for window in shape.windows)
-        self.memory = Memory(shape, shape.layers, target.shape.context + config.block_size)
+        layers = [DecoderLayer(shape, window) for window in shape.windows]
+        self.backbone = Backbone(shape, layers, target.shape.context + config.block_size)
         if rank := config.correction_rank:
             self.markov_in, self.markov_out = nn.Linear(hidden, rank), nn.Linear(rank, hidden)
             self.narrow = Projection(self.markov_in)
@@ -93,7 +106,7 @@ class DFlash(Fusing):
 
     def _rotated(self, qkv: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each [rows, heads, dim]."""
-        shape, rotation = self.shape, self.memory.rotations[positions]
+        shape, rotation = self.shape, self.backbone.kv_cache.rotations[positions]
         heads = [shape.heads, shape.kv_heads, shape.kv_heads]
         q, k, v = qkv.unflatten(1, (sum(heads), shape.head_dim)).split(heads, 1)
         return rotate(q, rotation), rotate(k, rotation), v
@@ -110,26 +123,22 @@ class DFlash(Fusing):
         for name in ("markov_out", "confidence_head"):
             if hasattr(self, name):
                 getattr(self, name).to(kernels.device, kernels.dtype)
-        self._unrotated = torch.zeros_like(self.memory.rotations)
+        self._unrotated = torch.zeros_like(self.backbone.kv_cache.rotations)
         self._unrotated[:, : self.shape.head_dim // 2] = 1
-
-    def release(self, state: State) -> None:
-        self.memory.release(state)
 
     def observe(self, states: Sequence[State], verified: Sequence[Verified]) -> None:
         """A state's outputs are the root's, and then each slot's with no correction."""
-        size, texts, blocks = self.config.block_size, [], []
+        size, cache, texts, blocks = self.config.block_size, self.backbone.kv_cache, [], []
         for state, news in zip(states, verified, strict=True):
             state.text, anchor = np.array(news.text), len(news.text) - 1
-            texts.append(self.memory.text(state, range(anchor - len(news.taps), anchor)))
-            blocks.append(self.memory.text(state, range(anchor, anchor + size)))
-        context = self.hidden_norm(self.features(torch.cat([news.taps for news in verified])))
+            texts.append(cache.text(state, range(anchor - len(news.taps), anchor)))
+            blocks.append(cache.text(state, range(anchor, anchor + size)))
+        context = self.hidden_norm(self.fuse(torch.cat([news.taps for news in verified])))
         anchors = [news.text[-1] for news in verified]
         x = self._blocks(anchors)
         text_rows, rows = Rows.of(texts, x.device), Rows.of(blocks, x.device)
-        for at, layer in enumerate(self.layers):
-            assert isinstance(layer, Layer)
-            self.memory.attend(layer.self_attn.project(context), at, text_rows, window=1)
+        for at, layer in enumerate(self.backbone.layers):
+            cache.attend(layer.self_attn.project(context), at, text_rows, window=1)
             x = layer.finish(self._attend_in_block(layer.project(x), at, rows), x)
         slots = x.unflatten(0, (-1, size))[:, 1:]
         roots = self._corrected(slots[:, 0], anchors)
@@ -137,10 +146,10 @@ class DFlash(Fusing):
             state.outputs = torch.cat([root[None], own[1:]])
 
     def _attend_in_block(self, qkv: Tensor, layer: int, rows: Rows) -> Tensor:
-        """The kernels are causal. For a layer that is not, each row is rotated here, and poses as
-        its block's last."""
-        size, rotations = self.config.block_size, self.memory.rotations
-        in_block = list(range(1, size + 1))  # how many slots each one sees
+        """Attention for the blocks. The kernels are causal, so for a layer that is not, each row
+        is rotated here and given the position of its block's last."""
+        size, cache = self.config.block_size, self.backbone.kv_cache
+        rotations, in_block = cache.rotations, list(range(1, size + 1))  # the slots that each sees
         if layer not in self.config.causal_layers:
             qkv = torch.cat(self._rotated(qkv, rows.positions), 1).flatten(1)
             last = rows.positions + size - 1 - rows.rank
@@ -149,7 +158,7 @@ class DFlash(Fusing):
         windows = [0] * size
         if 0 < self.shape.windows[layer] < max(length for _, _, length in rows.spans):
             windows = [far + near for far, near in zip(self._reach(layer), in_block, strict=True)]
-        return self.memory.attend_each(qkv, layer, rows, windows * len(rows.spans), rotations)
+        return cache.attend_each(qkv, layer, rows, windows * len(rows.spans), rotations)
 
     def advance(self, searches: Sequence[Search]) -> Tensor:
         before = [path[-1] for search in searches for path in search.paths()]
@@ -158,13 +167,13 @@ class DFlash(Fusing):
     def confident(self, shares: Tensor, outputs: Tensor) -> Tensor:
         if not self.config.confidence:
             return shares
-        best = self.confidence_head(self.norm(outputs)).sigmoid().float()
+        best = self.confidence_head(self.head.norm(outputs)).sigmoid().float()
         return shares * (best / shares[:, :1]).clamp(min=1e-3, max=1)
 
     # Training
 
     def forward(self, samples: Sequence[Sample], focus: float = 0.0) -> tuple[Tensor, Metrics]:
-        """Memory grows with anchors times text, so a long answer's end is left out."""
+        """The loss, without a long answer's end: memory use grows with anchors times text."""
         ends = [sample.prompt_length + _MOST_ANCHORS for sample in samples]
         cut = [
             Sample(x.text[:end], x.prompt_length, x.taps[: end - 1], x.hidden[:_MOST_ANCHORS])
@@ -182,15 +191,14 @@ class DFlash(Fusing):
         return outputs
 
     def _every_block(self, sample: Sample) -> Tensor:
-        """[anchors, slots, hidden], with each of the answer's tokens but the last as an anchor."""
-        size, device = self.config.block_size, self.d2t.device
+        """The outputs [anchors, slots, hidden]. Each answer token but the last is an anchor."""
+        size, device = self.config.block_size, self.head.d2t.device
         text = torch.arange(len(sample.taps), device=device)
         anchors, slots = text[sample.prompt_length :], torch.arange(size, device=device)
-        context = self.hidden_norm(self.features(sample.taps))
+        context = self.hidden_norm(self.fuse(sample.taps))
         x, positions = self._blocks(newest_tokens(sample, 0)), (anchors[:, None] + slots).flatten()
         ages = (anchors[:, None] - text)[:, None, None, None]
-        for at, layer in enumerate(self.layers):
-            assert isinstance(layer, Layer)
+        for at, layer in enumerate(self.backbone.layers):
             _, text_keys, text_values = self._rotated(layer.self_attn.project(context), text)
             q, k, v = (
                 y.unflatten(0, (-1, size)) for y in self._rotated(layer.project(x), positions)
@@ -214,5 +222,5 @@ class DFlash(Fusing):
     def side_loss(self, outputs: Tensor, hidden: Tensor, right: Tensor) -> Tensor | float:
         if not self.config.confidence:
             return 0.0
-        claims = self.confidence_head(self.norm(outputs))[:, 0]
+        claims = self.confidence_head(self.head.norm(outputs))[:, 0]
         return F.binary_cross_entropy_with_logits(claims, right.float(), reduction="none")

@@ -1,7 +1,7 @@
 """Hydra (Ankner et al., 2024), and Clover's idea: heads that see the tokens drafted before theirs.
 
-Head d reads the target's last hidden state and the embeddings of the newest d + 1 tokens. Ours has
-the head that `Copying` describes, and no attention layer before the heads.
+Head d takes the target's last hidden state and the embeddings of the newest d + 1 tokens. Ours has
+the head that `CopyHead` describes, and no attention layer before the heads.
 """
 
 from collections.abc import Sequence
@@ -11,10 +11,20 @@ import torch
 from torch import Tensor, nn
 
 from draftloop.drafters.base import Sample, Verified
-from draftloop.drafters.parts.fusing import Fusing
+from draftloop.drafters.parts.growth import Search, State
+from draftloop.drafters.parts.heads import (
+    CopyOptions,
+    frozen_head,
+)
+from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput
+from draftloop.drafters.parts.unrolled import rows_at
 from draftloop.drafters.settings import limited
-from draftloop.drafters.trained.base import Search, State, rows_at
-from draftloop.models.blocks import Block, FeedForward, Projection, RMSNorm, Shape
+from draftloop.drafters.trained.base import TrainedDrafter
+from draftloop.models.layers.block import Block
+from draftloop.models.layers.feed_forward import FeedForward
+from draftloop.models.layers.norm import RMSNorm
+from draftloop.models.layers.projection import Projection
+from draftloop.models.layers.shape import Shape
 from draftloop.models.target import Target
 
 
@@ -34,21 +44,23 @@ class Head(Block):
         return self.mlp(self.mlp_norm(x), x)
 
 
-class Hydra(Fusing):
-    class Config(Fusing.Config):
+class Hydra(TrainedDrafter):
+    class Config(CopyOptions, TrainedDrafter.Config):
         heads: int = limited(default=4, gt=0)
         mlp_ratio: int = limited(default=1, gt=0)  # the MLP's width, in hidden sizes
 
     kind = "hydra"
-    passes = 1.5
 
     def __init__(self, target: Target, config: Config | None = None) -> None:
-        config = config or self.Config()
-        super().__init__(
-            target, config, target.shape.plain(0, config.mlp_ratio * target.shape.hidden)
-        )
-        self.depth = config.heads
-        self.blocks = nn.ModuleList(Head(self.shape, 1 + depth) for depth in range(config.heads))
+        config, hidden = config or self.Config(), target.shape.hidden
+        shape = target.shape.plain(0, config.mlp_ratio * hidden)
+        super().__init__(target, config, shape, config.heads)
+        self.head = frozen_head(target, config, shape)
+        self.embed, self.fuse = TokenInput(target), HiddenStateInput(hidden, shape)
+        self.backbone = nn.ModuleList(Head(shape, 1 + depth) for depth in range(config.heads))
+
+    def stored_prefixes(self) -> dict[str, str]:
+        return super().stored_prefixes() | {"backbone.": "blocks."}
 
     @classmethod
     def taps_for(cls, shape: Shape, config: Config) -> tuple[int, ...]:
@@ -56,8 +68,8 @@ class Hydra(Fusing):
 
     def observe(self, states: Sequence[State], verified: Sequence[Verified]) -> None:
         """A state's outputs are the root's, and then its feature."""
-        features = self.features(torch.stack([news.taps[-1] for news in verified]))
-        roots = self.blocks[0](features, self.embed([news.text[-1] for news in verified]))
+        features = self.fuse(torch.stack([news.taps[-1] for news in verified]))
+        roots = self.backbone[0](features, self.embed([news.text[-1] for news in verified]))
         for state, news, own in zip(
             states, verified, torch.stack([roots, features], 1), strict=True
         ):
@@ -70,13 +82,13 @@ class Hydra(Fusing):
             rows = [row for row, (_, path) in enumerate(nodes) if len(path) == depth]
             features = torch.stack([nodes[row][0].outputs[1] for row in rows])
             tokens = [t for row in rows for t in (int(nodes[row][0].text[-1]), *nodes[row][1])]
-            outputs[rows] = self.blocks[depth](features, self.embed(tokens))
+            outputs[rows] = self.backbone[depth](features, self.embed(tokens))
         return outputs
 
     def outputs(self, samples: Sequence[Sample]) -> list[Tensor]:
-        features = [self.features(x.taps[x.prompt_length - 1 : -1]) for x in samples]
+        features = [self.fuse(x.taps[x.prompt_length - 1 : -1]) for x in samples]
         outputs = []
-        for depth, head in enumerate(self.blocks):
+        for depth, head in enumerate(self.backbone):
             sizes, tokens = rows_at(samples, depth), []
             for sample, size in zip(samples, sizes, strict=True):
                 for root in range(sample.prompt_length, sample.prompt_length + size):

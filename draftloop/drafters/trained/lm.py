@@ -1,7 +1,7 @@
 """A small language model, as in the first papers (Leviathan et al., 2023; Chen et al., 2023).
 
 It is an existing model with the target's token ids, or is cut from the target's own layers. Ours
-has the head that `Copying` describes. With `parallel`, mask rows after the text give every depth
+has the head that `CopyHead` describes. With `parallel`, mask rows after the text give every depth
 in one pass, as in PARD (An et al., 2025) and ParallelSpec (Xiao et al., 2024).
 """
 
@@ -13,23 +13,29 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from draftloop.drafters.base import Sample, Verified
-from draftloop.drafters.parts.copying import Copying
-from draftloop.drafters.parts.kv_cache import Memory
-from draftloop.drafters.parts.unrolled import unroll
+from draftloop.drafters.base import Export, Sample, Verified
+from draftloop.drafters.parts.backbone import Backbone
+from draftloop.drafters.parts.growth import Search, State
+from draftloop.drafters.parts.heads import (
+    CopyHead,
+    CopyOptions,
+    FrozenHead,
+    frozen_head,
+)
+from draftloop.drafters.parts.inputs import TokenInput
 from draftloop.drafters.parts.vocabulary import token_conflict
 from draftloop.drafters.settings import limited
-from draftloop.drafters.trained.base import Search, State
+from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.errors import UserError
-from draftloop.kernels.reference import Kernels
-from draftloop.models.blocks import Shape
-from draftloop.models.llama import EMBEDDING, FINAL_NORM, HEAD, Layer
+from draftloop.models.decoder import EMBEDDING, FINAL_NORM, HEAD
+from draftloop.models.layers.decoder_layer import DecoderLayer
+from draftloop.models.layers.shape import Shape
 from draftloop.models.source import Source
 from draftloop.models.target import Target
 
 
-class LanguageModel(Copying):
-    class Config(Copying.Config):
+class LanguageModel(TrainedDrafter):
+    class Config(CopyOptions, TrainedDrafter.Config):
         model: str | None = None  # a hub name or a folder. None: cut from the target
         layers: int = limited(default=2, gt=0)  # of the target: its first ones, and its last
         parallel: int = limited(default=0, ge=0)  # drafts per pass. 0: a pass per depth
@@ -39,23 +45,25 @@ class LanguageModel(Copying):
         tied: bool = True
 
     kind = "lm"
-    own_embedding: Tensor
-    own_head: Tensor
+    export = Export("draftloop.registry.portable.lm", ("vllm", "sglang"))
+    head: FrozenHead
 
     def __init__(self, target: Target, config: Config | None = None) -> None:
         config = config or self.Config()
         shape = config.shape or _cut(target.shape, config.layers)
-        super().__init__(target, config, shape)
+        super().__init__(target, config, shape, config.parallel or None)
         self.context = min(self.context, shape.context)
-        self.layers = nn.ModuleList(Layer(shape, window) for window in shape.windows)
-        self.memory = Memory(shape, shape.layers, target.shape.context + config.parallel)
         if config.model:
             self.pace /= 10  # it has little to learn, and much to lose
-            for name in ("own_embedding", *(() if config.tied else ("own_head",))):
-                table = torch.zeros(target.shape.vocab, shape.hidden, dtype=torch.bfloat16)
-                self.register_buffer(name, table)
+            table = torch.zeros(target.shape.vocab, shape.hidden, dtype=torch.bfloat16)
+            self.embed = TokenInput(target, table)
+            self.head = frozen_head(target, config, shape, self.embed.table)
+            self.head.own_head = None if config.tied else table.clone()
+        else:
+            self.embed, self.head = TokenInput(target), frozen_head(target, config, shape)
+        layers = [DecoderLayer(shape, window) for window in shape.windows]
+        self.backbone = Backbone(shape, layers, target.shape.context + config.parallel)
         if config.parallel:
-            self.depth, self.passes = config.parallel, 1.0
             self.mask = nn.Parameter(torch.zeros(1, shape.hidden))
 
     @classmethod
@@ -73,42 +81,24 @@ class LanguageModel(Copying):
         rope = source.settings()["rope_parameters"] if shape.rope_frequencies else None
         return replace(config, model=source.name, shape=shape, rope=rope, tied=source.ties_head)
 
-    @property
-    def embedding(self) -> Tensor:
-        return self.own_embedding if self.config.model else super().embedding
-
-    @property
-    def full_head(self) -> Tensor:
-        if not self.config.model:
-            return super().full_head
-        return self.own_embedding if self.config.tied else self.own_head
-
     def start(self, samples: Iterable[Sample]) -> None:
         super().start(samples)
         source = Source(self.config.model) if self.config.model else self.target.source
         kept = [*range(self.shape.layers - 1), source.shape.layers - 1]
-        for layer, at in zip(self.layers, kept, strict=True):
+        for layer, at in zip(self.backbone.layers, kept, strict=True):
             prefix = f"model.layers.{at}."
             layer.load_state_dict(
                 {name: source.tensor(prefix + name) for name in layer.state_dict()}
             )
         if self.config.model:
-            self.norm.weight.copy_(source.tensor(FINAL_NORM))
-            for table, name in (self.embedding, EMBEDDING), (self.full_head, HEAD):
+            self.head.norm.weight.copy_(source.tensor(FINAL_NORM))
+            for table, name in (self.embed.table(), EMBEDDING), (self.head.table(), HEAD):
                 rows = source.tensor(name)[: len(table)]  # an id that it lacks keeps zeros
                 table[: len(rows)] = rows
-            if self.config.copy:
-                self.copy_head.bias.zero_()  # it copies well enough already
+            if isinstance(self.head, CopyHead):
+                self.head.copy_head.bias.zero_()  # it copies well enough already
         if self.config.parallel:
-            self.mask.copy_(self.embedding.float().mean(0))
-
-    def pack(self, kernels: Kernels) -> None:
-        super().pack(kernels)
-        for name, table in list(self.named_buffers(recurse=False)):
-            setattr(self, name, table.to(kernels.device))
-
-    def release(self, state: State) -> None:
-        self.memory.release(state)
+            self.mask.copy_(self.embed.table().float().mean(0))
 
     def observe(self, states: Sequence[State], verified: Sequence[Verified]) -> None:
         rows, segments, masks = [], [], max(0, self.config.parallel - 1)
@@ -116,28 +106,27 @@ class LanguageModel(Copying):
             rows.append(self.embed(news.text[len(state.text) :]))
             if masks:  # the next rows of text take their slots
                 rows.append(self.mask.to(rows[-1]).expand(masks, -1))
-            segments.append(self.memory.text(state, range(len(state.text), len(news.text) + masks)))
+            positions = range(len(state.text), len(news.text) + masks)
+            segments.append(self.backbone.kv_cache.text(state, positions))
             state.text = np.array(news.text)
-        layers, x = list(self.layers), torch.cat(rows)
+        x = torch.cat(rows)
         if masks:
-            parts = self.memory.run(layers, x, segments).split([s.size for s in segments])
+            parts = self.backbone(x, segments).split([s.size for s in segments])
             outputs = [part[-1 - masks :] for part in parts]
         else:
-            outputs = list(self.memory.read(layers, x, segments)[:, None])
+            outputs = list(self.backbone.prefill(x, segments)[:, None])
         for state, own in zip(states, outputs, strict=True):
             state.outputs = own
 
     def advance(self, searches: Sequence[Search]) -> Tensor:
         if self.config.parallel:
             return super().advance(searches)
-        segments = [self.memory.frontier(search, len(search.state.text)) for search in searches]
+        segments = [self.backbone.kv_cache.frontier(s, len(s.state.text)) for s in searches]
         rows = self.embed([path[-1] for search in searches for path in search.paths()])
-        return self.memory.run(list(self.layers), rows, segments)
+        return self.backbone(rows, segments)
 
     def outputs(self, samples: Sequence[Sample]) -> list[Tensor]:
-        return unroll(
-            list(self.layers),
-            (self.shape, self.memory.rotations),
+        return self.backbone.unroll(
             samples,
             [self.embed(sample.text[:-1]) for sample in samples],
             self.config.parallel or 1,

@@ -1,21 +1,26 @@
 """Medusa (Cai et al., 2024), after Blockwise Parallel Decoding (Stern et al., 2018).
 
-Independent heads read the target's last hidden state at position t, and head h predicts token
+Independent heads take the target's last hidden state at position t, and head h predicts token
 t + 2 + h. Ours score a draft vocabulary, and their tree follows confidence, not a fixed pattern.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftloop.drafters.base import Sample, Verified
+from draftloop.drafters.base import Export, Sample, Verified
+from draftloop.drafters.parts.growth import State
+from draftloop.drafters.parts.heads import OutputHead
+from draftloop.drafters.parts.unrolled import rows_at
 from draftloop.drafters.parts.vocabulary import Columns
 from draftloop.drafters.settings import limited
-from draftloop.drafters.trained.base import Learned, State, rows_at
-from draftloop.models.blocks import Block, Projection, Shape
+from draftloop.drafters.trained.base import TrainedDrafter
+from draftloop.models.layers.block import Block
+from draftloop.models.layers.projection import Projection
+from draftloop.models.layers.shape import Shape
 from draftloop.models.target import Target
 
 
@@ -42,33 +47,22 @@ class Residual(Block):
         return x + F.silu(self.product(x))
 
 
-class Medusa(Learned):
-    class Config(Learned.Config):
-        heads: int = limited(default=3, gt=0)
-        layers: int = limited(default=1, gt=0)  # per head
+class MedusaHeads(OutputHead):
+    """One trained head for each depth, which is all that Medusa has: it needs no backbone."""
 
-    kind = "medusa"
-    passes = 1.0
+    def __init__(self, target: Target, config: "Medusa.Config") -> None:
+        super().__init__(target, config.vocab_size)
+        sizes = target.shape.hidden, len(self.d2t), config.layers
+        self.blocks = nn.ModuleList(Head(*sizes) for _ in range(config.heads))
 
-    def __init__(self, target: Target, config: Config | None = None) -> None:
-        super().__init__(target, config)
-        self.depth, sizes = self.config.heads, (target.shape.hidden, len(self.d2t))
-        self.blocks = nn.ModuleList(
-            Head(*sizes, self.config.layers) for _ in range(self.config.heads)
-        )
-
-    @classmethod
-    def taps_for(cls, shape: Shape, config: Config) -> tuple[int, ...]:
-        return (shape.layers,)
-
-    def heads(self) -> list[nn.Linear]:
+    def lm_heads(self) -> list[nn.Linear]:
         return [head.lm_head for head in self.modules() if isinstance(head, Head)]
 
-    def head_rows(self, tokens: Tensor) -> Tensor:
-        """The target's are sure of token t + 1, which is the wrong one."""
-        return super().head_rows(tokens) / 8
+    def first_rows(self, tokens: Tensor) -> Tensor:
+        """The target's rows, scaled down: they are sure of token t + 1, which is the wrong one."""
+        return self.target.head_weight[tokens] / 8
 
-    def start(self, samples: Iterable[Sample]) -> None:
+    def start(self) -> None:
         for layer in self.modules():
             if isinstance(layer, Residual):
                 layer.linear.weight.zero_()
@@ -78,23 +72,42 @@ class Medusa(Learned):
         """The outputs are logits already."""
         return list(outputs.split([size for _, size in groups]))
 
+
+class Medusa(TrainedDrafter):
+    class Config(TrainedDrafter.Config):
+        heads: int = limited(default=3, gt=0)
+        layers: int = limited(default=1, gt=0)  # per head
+
+    kind = "medusa"
+    export = Export("draftloop.registry.portable.medusa", ("vllm",))
+    head: MedusaHeads
+
+    def __init__(self, target: Target, config: Config | None = None) -> None:
+        config = config or self.Config()
+        super().__init__(target, config, depth=config.heads)
+        self.head = MedusaHeads(target, config)
+
+    @classmethod
+    def taps_for(cls, shape: Shape, config: Config) -> tuple[int, ...]:
+        return (shape.layers,)
+
     def observe(self, states: Sequence[State], verified: Sequence[Verified]) -> None:
         last = torch.stack([news.taps[-1, 0] for news in verified])
         hidden = self._hidden(last.to(self.kernels.dtype))
-        logits = torch.stack([head(hidden) for head in self.blocks], 1)
+        logits = torch.stack([head(hidden) for head in self.head.blocks], 1)
         for state, news, own in zip(states, verified, logits, strict=True):
             state.text, state.outputs = np.array(news.text), own
 
     def outputs(self, samples: Sequence[Sample]) -> list[Tensor]:
         taps = (x.taps[x.prompt_length - 1 :, 0] for x in samples)
-        hidden = [self._hidden(x.to(self.d2t.device, torch.float32)) for x in taps]
+        hidden = [self._hidden(x.to(self.head.d2t.device, torch.float32)) for x in taps]
         return [
             head(torch.cat([x[:n] for x, n in zip(hidden, rows_at(samples, depth), strict=True)]))
-            for depth, head in enumerate(self.blocks)
+            for depth, head in enumerate(self.head.blocks)
         ]
 
     def _hidden(self, boundary: Tensor) -> Tensor:
-        """What the target's head reads. It is rounded first, as in a sample."""
+        """The input of the target's LM head. The hidden state is rounded first, as in a sample."""
         x, target = boundary.bfloat16().to(boundary), self.target
         if not target.source.native:  # transformers gives it with the norm applied
             return x

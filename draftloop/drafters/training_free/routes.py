@@ -4,14 +4,13 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from draftloop.drafters.base import Drafter
+from draftloop.drafters.base import MOST_ROUTES, Drafter
 
 T = TypeVar("T")
-_MOST_ROUTES = 64
 
 
 class ByRoute(Generic[T]):
-    """Known routes are always kept. Of the others, which anyone can make up, `_MOST_ROUTES` are.
+    """Known routes are always kept. Of the others, which anyone can make up, `MOST_ROUTES` are.
 
     The one that was written to longest ago is dropped first.
     """
@@ -30,7 +29,7 @@ class ByRoute(Generic[T]):
         self._unknown.pop(route, None)
         if not known and route != "default":
             self._unknown[route] = None
-        if len(self._unknown) > _MOST_ROUTES:
+        if len(self._unknown) > MOST_ROUTES:
             del self.routes[self._unknown.popitem(last=False)[0]]
         return self.routes[route]
 

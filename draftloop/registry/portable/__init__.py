@@ -1,9 +1,10 @@
-"""Drafters out to vLLM, SGLang and speculators, and in from them. A file per kind."""
+"""Exports drafters to vLLM, SGLang and speculators, and imports theirs. One file per kind."""
 
 import json
 import shlex
 import shutil
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,18 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from draftloop.drafters.base import Drafter
+from draftloop.drafters.kinds import KINDS
 from draftloop.drafters.parts.vocabulary import token_conflict
 from draftloop.errors import UserError
 from draftloop.models.hub import SETTINGS, download
 from draftloop.models.target import Target
 from draftloop.models.weight_files import find_weight_files
 from draftloop.registry.checkpoint import MANIFEST, WEIGHTS, check_finite, storable
-from draftloop.registry.portable import dflash, eagle3, engines, lm, medusa
+from draftloop.registry.portable import engines, lm
 from draftloop.registry.portable.layout import Format, Found, Tensors, Written, renamed
 from draftloop.storage.scratch import scratch_folder
 
-_LAYOUTS: dict[str, Any] = {"eagle3": eagle3, "dflash": dflash, "medusa": medusa, "lm": lm}
+_LAYOUTS = {name: import_module(kind.export.layout) for name, kind in KINDS.items() if kind.export}
 _RELATIVES = "DSpark", "DSpine", "DFlash2", "PEagle"  # with similar tensors, and other arithmetic
 
 
@@ -39,12 +41,14 @@ def export_drafter(drafter: Any, folder: Path, format_name: Format) -> Exported:
     folder, source, notes = folder.expanduser().resolve(), drafter.target.source, []
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder. Name a new one.")
-    if parts := [part for part in getattr(drafter, "parts", ()) if part.kind in _LAYOUTS]:
+    if parts := [part for part in getattr(drafter, "parts", ()) if part.export]:
         notes.append(f"No format holds two kinds, so this is {parts[0].kind} alone.")
         drafter = parts[0]
-    if drafter.kind not in _LAYOUTS:
+    if not drafter.export:
         raise UserError(f"No format holds {drafter.kind}. They hold {', '.join(_LAYOUTS)}.")
     try:
+        if format_name not in (formats := drafter.export.formats):
+            raise ValueError(f"{format_name} has no layout for it. Use {' or '.join(formats)}")
         engines.check_target(drafter, format_name)
         written: Written = _LAYOUTS[drafter.kind].write(drafter, format_name)
     except ValueError as error:
@@ -63,7 +67,7 @@ def export_drafter(drafter: Any, folder: Path, format_name: Format) -> Exported:
             save_file(tensors, scratch / WEIGHTS, {"format": "pt"})
             (scratch / MANIFEST).write_text(json.dumps(written.config | dtype, indent=2) + "\n")
             shutil.copymode(scratch / MANIFEST, scratch / WEIGHTS)  # an export is for sharing
-            if drafter.kind == "lm":
+            if written.tokenizer:
                 source.tokenizer.save_pretrained(scratch)
             scratch.replace(folder)
     except (OSError, SafetensorError) as error:

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
-from draftloop.drafters.trained.base import Learned
+from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.drafters.trained.dflash import DFlash
-from draftloop.models.architecture import SLIDING
-from draftloop.models.blocks import Shape
+from draftloop.models.architectures import SLIDING
+from draftloop.models.layers.shape import Shape
 from draftloop.registry.portable.layers import read_layers
 from draftloop.registry.portable.layout import (
     IMPORTED_PACE,
@@ -41,7 +41,7 @@ def recognises(names: Collection[str]) -> bool:
 def write(drafter: DFlash, format_name: Format) -> Written:
     options, shape, (tensors, notes) = drafter.config, drafter.shape, shared_tensors(drafter)
     sliding, every, causal = _sliding(shape), tuple(range(shape.layers)), options.causal_layers
-    size, own_head = len(drafter.d2t), not drafter.extensible
+    size, own_head = len(drafter.head.d2t), not drafter.head.extensible
     sglang, speculators = format_name == "sglang", format_name == "speculators"
     unheld = {
         "correction_rank": options.correction_rank,
@@ -81,7 +81,7 @@ def write(drafter: DFlash, format_name: Format) -> Written:
     return Written(config, tensors, "dflash", options.block_size - 1, notes)
 
 
-def read(found: Found) -> Learned:
+def read(found: Found) -> TrainedDrafter:
     stated = found.stated
     stated.check_fixed()
     found.check_sizes("hidden_size", "target_hidden_size")

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Literal
 
-from draftloop.drafters.trained.base import Learned
+from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.drafters.trained.eagle3 import Eagle3
 from draftloop.registry.portable.layers import read_layers
 from draftloop.registry.portable.layout import (
@@ -57,19 +57,19 @@ def write(drafter: Eagle3, format_name: Format) -> Written:
         )
     if taps != 3:
         notes.append("Older releases of vLLM and SGLang read exactly three taps.")
-    if len(drafter.d2t) == shape.vocab:  # vLLM then has no place for d2t, and fails on it
+    if len(drafter.head.d2t) == shape.vocab:  # vLLM then has no place for d2t, and fails on it
         del tensors["d2t"], tensors["t2d"]
     names = _layer_names(shape.layers) | _norm_names(options.tap_norm)
     config = newer | {
         "norm_before_residual": options.norm_before_residual,
-        "draft_vocab_size": len(drafter.d2t),
+        "draft_vocab_size": len(drafter.head.d2t),
         _TAPS: list(drafter.taps),
     }
     if format_name == "speculators":
         refuse_options(format_name, {"shape (target_hidden_size)": shape.hidden != width})
         config |= for_speculators(drafter, options.unroll, num_aux_hidden_states=taps)
         config["architectures"] = ["Eagle3DraftModel"]
-        tensors["embed_tokens.weight"] = drafter.embedding
+        tensors["embed_tokens.weight"] = drafter.embed.table()
     else:
         nested = {_TAPS: [tap - 1 for tap in drafter.taps], "use_aux_hidden_state": True}
         config |= layer_fields(drafter, options.rope) | {"eagle_config": nested}
@@ -84,7 +84,7 @@ def write(drafter: Eagle3, format_name: Format) -> Written:
     return Written(config, renamed(tensors, names), "eagle3", options.unroll, notes)
 
 
-def read(found: Found) -> Learned:
+def read(found: Found) -> TrainedDrafter:
     stated, tap_norm = found.stated, _tap_norm(found)
     stated.check_fixed()
     if not stated.get("is_causal", default=True):

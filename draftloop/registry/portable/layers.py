@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig, Qwen3Config
 
-from draftloop.models.architecture import FULL, SLIDING, read_shape
-from draftloop.models.blocks import Shape
+from draftloop.models.architectures import FULL, SLIDING, read_shape
+from draftloop.models.layers.shape import Shape
 from draftloop.registry.portable.layout import Found
 
 _SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"

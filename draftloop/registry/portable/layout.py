@@ -9,10 +9,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from draftloop.drafters.parts.copying import Copying
-from draftloop.drafters.trained.base import Learned
-from draftloop.models.architecture import FULL, SLIDING
-from draftloop.models.blocks import Shape
+from draftloop.drafters.trained.base import TrainedDrafter
+from draftloop.models.architectures import FULL, SLIDING
+from draftloop.models.layers.shape import Shape
 from draftloop.models.target import Target
 from draftloop.registry.portable.stated import Stated
 
@@ -31,6 +30,7 @@ class Written:
     method: str  # as vLLM calls it
     drafts: int  # per step
     notes: list[str] = field(default_factory=list)  # what the format could not hold
+    tokenizer: bool = False  # whether the target's tokenizer is saved beside it
 
 
 @dataclass
@@ -148,7 +148,7 @@ class Found:
             if len(self.tensors[name]) == len(order):
                 self.tensors[name] = self.tensors[name][order]
 
-    def fill(self, drafter: Learned) -> Learned:
+    def fill(self, drafter: TrainedDrafter) -> TrainedDrafter:
         """Every tensor must be there, with its size, and no other."""
         self.stated.check_the_rest()
         wanted = drafter.tensors()
@@ -180,7 +180,7 @@ def renamed(tensors: Tensors, prefixes: Mapping[str, str]) -> Tensors:
     return {new: tensors[old] for new, old in sources.items()}
 
 
-def shared_tensors(drafter: Copying) -> tuple[Tensors, list[str]]:
+def shared_tensors(drafter: TrainedDrafter) -> tuple[Tensors, list[str]]:
     """Without those that only we know. Also returns a note, if that loses something."""
     ours = "copy_head.", "tap_scale", "aligner."
     tensors = {name: x for name, x in drafter.tensors().items() if not name.startswith(ours)}
@@ -199,7 +199,7 @@ def shared_tensors(drafter: Copying) -> tuple[Tensors, list[str]]:
     return renamed(tensors, {"own_embedding": _EMBEDDING}), notes
 
 
-def layer_fields(drafter: Copying, rope: dict[str, Any] | None) -> dict[str, Any]:
+def layer_fields(drafter: TrainedDrafter, rope: dict[str, Any] | None) -> dict[str, Any]:
     """`rope` is the drafter's `rope_parameters`, if they scale and it knows them."""
     shape, source = drafter.shape, drafter.target.source
     if not shape.rope_frequencies:
@@ -236,7 +236,7 @@ def layer_fields(drafter: Copying, rope: dict[str, Any] | None) -> dict[str, Any
     }
 
 
-def for_speculators(drafter: Copying, drafts: int, **more: Any) -> dict[str, Any]:
+def for_speculators(drafter: TrainedDrafter, drafts: int, **more: Any) -> dict[str, Any]:
     """`more` are settings for vLLM, which passes on few that stand outside the layers' own."""
     source, fields = drafter.target.source, layer_fields(drafter, drafter.config.rope) | more
     del fields["rope_theta"], fields["rope_scaling"]  # it reads only the newer spelling

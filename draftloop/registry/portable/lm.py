@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from draftloop.drafters.trained.base import Learned
+from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.drafters.trained.lm import LanguageModel
 from draftloop.errors import UserError
-from draftloop.models.llama import EMBEDDING, HEAD, tensor_sizes
+from draftloop.models.decoder import EMBEDDING, HEAD, tensor_sizes
 from draftloop.models.source import Source
 from draftloop.registry.portable.layout import (
     Format,
@@ -37,20 +37,18 @@ def recognises(names: Collection[str]) -> bool:
 
 
 def write(drafter: LanguageModel, format_name: Format) -> Written:
-    if format_name == "speculators":
-        raise ValueError("speculators has no layout for a draft model. Use vllm or sglang")
     options, (own, notes) = drafter.config, shared_tensors(drafter)
     refuse_options(format_name, {"parallel": options.parallel})
     config = _settings(drafter)
     tensors = {
         f"model.{name}": x for name, x in own.items() if name.startswith(("layers.", "norm."))
     }
-    tensors[EMBEDDING] = drafter.embedding
+    tensors[EMBEDDING] = drafter.embed.table()
     if not config["tie_word_embeddings"]:
-        tensors[HEAD] = drafter.full_head
-    if len(drafter.d2t) < len(drafter.t2d):
+        tensors[HEAD] = drafter.head.table()
+    if len(drafter.head.d2t) < len(drafter.head.t2d):
         notes.append("A draft model has no draft vocabulary, and will also score untrained tokens.")
-    return Written(config, tensors, "draft_model", _DRAFTS, notes)
+    return Written(config, tensors, "draft_model", _DRAFTS, notes, tokenizer=True)
 
 
 def _settings(drafter: LanguageModel) -> dict[str, Any]:
@@ -58,7 +56,7 @@ def _settings(drafter: LanguageModel) -> dict[str, Any]:
     options, shape = drafter.config, drafter.shape
     fields = layer_fields(drafter, options.rope or _former_rope(drafter))
     tied = options.tied if options.model else drafter.target.source.ties_head
-    fields |= {"vocab_size": len(drafter.t2d), "tie_word_embeddings": tied}
+    fields |= {"vocab_size": len(drafter.head.t2d), "tie_word_embeddings": tied}
     fields["max_position_embeddings"] = shape.context
     if shape.qkv_bias and not shape.out_bias:
         fields["model_type"] = "qwen2"
@@ -78,7 +76,7 @@ def _former_rope(drafter: LanguageModel) -> dict[str, Any] | None:
     return None
 
 
-def read(found: Found) -> Learned:
+def read(found: Found) -> TrainedDrafter:
     target = found.target
     if not any(path.name.startswith(("tokenizer", "vocab")) for path in found.folder.iterdir()):
         raise ValueError("it has no tokenizer, so its ids cannot be compared. Save one beside it")
@@ -88,7 +86,7 @@ def read(found: Found) -> Learned:
     drafter = LanguageModel(target, replace(options, vocab_size=size, copy=False))
     with torch.no_grad():
         drafter.start([])
-        drafter.lm_head.weight.copy_(drafter.full_head[:size])
+        drafter.head.lm_head.weight.copy_(drafter.head.table()[:size])
     used = {name.removeprefix("model.") for name in tensor_sizes(options.shape)}
     known = AutoConfig.for_model(found.config["model_type"]).to_dict()
     unused = [*sorted(found.tensors.keys() - used), *found.stated.rest(known.keys() | _OTHER_KEYS)]

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import torch
 
-from draftloop.drafters.trained.base import Learned
+from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.drafters.trained.medusa import Medusa
 from draftloop.registry.portable.layout import IMPORTED_PACE, Format, Found, Written, renamed
 
@@ -17,8 +17,6 @@ def recognises(names: Collection[str]) -> bool:
 
 
 def write(drafter: Medusa, format_name: Format) -> Written:
-    if format_name != "vllm":
-        raise ValueError("only vLLM reads Medusa")
     options, shape = drafter.config, drafter.target.shape
     tensors = renamed(drafter.tensors(), _names(options.heads, options.layers))
     del tensors["d2t"], tensors["t2d"]
@@ -42,7 +40,7 @@ def write(drafter: Medusa, format_name: Format) -> Written:
     return Written(config, tensors, "medusa", options.heads, [_RELEASES])
 
 
-def read(found: Found) -> Learned:
+def read(found: Found) -> TrainedDrafter:
     stated, shape = found.stated, found.target.shape
     found.check_sizes("hidden_size")
     heads = stated.need("medusa_num_heads", "num_heads")
