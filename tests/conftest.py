@@ -25,6 +25,8 @@ settings.load_profile("quick")
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "DRAFTLOOP_HOME"):
     os.environ.pop(name, None)
 os.environ.update(NO_TELEMETRY)
+# On the tiny target a drafter's measured time is Python's overhead, so the gate is given a cost.
+os.environ["DRAFTLOOP_DRAFTING_COST"] = "0.8"
 
 
 @pytest.hookimpl(tryfirst=True)
