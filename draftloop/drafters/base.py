@@ -21,7 +21,7 @@ MOST_ROUTES = 64  # kept at once, besides the known ones: a client can make up r
 
 @dataclass(frozen=True)
 class Origin:
-    """Whose request it is. What a drafter remembers of one route, it never shows to another."""
+    """Where a request came from. What a drafter remembers of one route never reaches another."""
 
     route: str = "default"
     store: bool = True  # it may be remembered
@@ -43,16 +43,16 @@ class Checked(NamedTuple):
 
 @dataclass(frozen=True)
 class Verified:
-    """What was settled for one request since its drafter last looked."""
+    """The tokens that one request has accepted since its drafter last observed it."""
 
-    text: list[int]  # from its first token; the target has read all but the last
+    text: list[int]  # from its first token; the target has run over all but the last
     taps: Tensor  # [new, taps, hidden] for the new positions, ending at len(text) - 2
     checked: Checked | None = None  # of the last pass, if the kind has `top_tokens`
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One prompt and answer, with the target's states: what training reads."""
+    """A training sample: one prompt and answer, with the target's hidden states."""
 
     text: list[int]
     prompt_length: int
@@ -60,7 +60,7 @@ class Sample:
     hidden: Tensor  # [answer tokens, hidden]: the head's input that gave each of them
 
     def as_arrays(self) -> tuple[list[int], int, np.ndarray, np.ndarray]:
-        """NumPy has no bfloat16, so they hold its bits."""
+        """Its fields, with the tensors as int16 arrays of their bits: NumPy has no bfloat16."""
         taps, hidden = (x.contiguous().view(torch.int16).numpy() for x in (self.taps, self.hidden))
         return self.text, self.prompt_length, taps, hidden
 
@@ -70,7 +70,7 @@ class Sample:
 
 
 def answers_in(samples: Any) -> Iterable[list[int]]:
-    """Samples that are costly to read can offer `answers`, which leaves their taps alone."""
+    """Each sample's answer tokens, from `samples.answers()` if that can skip the hidden states."""
     if hasattr(samples, "answers"):
         return samples.answers()
     return (sample.text[sample.prompt_length :] for sample in samples)
@@ -78,7 +78,7 @@ def answers_in(samples: Any) -> Iterable[list[int]]:
 
 @dataclass(frozen=True)
 class Narrowed:
-    """Samples with only the `wanted` taps, of those that they hold."""
+    """A view of samples that has only the `wanted` taps, out of the `held` ones."""
 
     samples: Any
     wanted: tuple[int, ...]
@@ -106,21 +106,20 @@ class Export(NamedTuple):
 
 
 class Drafter(Block):
-    """Guesses the target's next tokens. One class both trains and drafts.
+    """Proposes draft tokens for the target to verify. One class both trains and drafts.
 
     A drafter is built with its target, from which it may borrow weights. `pack` readies it for
     drafting, and ends its training.
     """
 
     class Config(Settings):
-        """Saved with the weights."""
+        """The kind's options, which are saved with the weights."""
 
     kind: ClassVar[str]
     trainable: ClassVar[bool] = False
     export: ClassVar[Export | None] = None
-    taps: tuple[int, ...] = ()  # the target's layer boundaries that it reads, ascending
-    top_tokens = 0  # how many of the target's guesses it wants to see at each verified node
-    passes = 3.0  # over its weights, in a usual step
+    taps: tuple[int, ...] = ()  # the target's layer boundaries whose hidden states it takes
+    top_tokens = 0  # how many of the target's likeliest tokens it wants at each verified node
     pace = 1.0  # its learning rate, as a share of the recipe's
     version: int | None = None  # set if it came from the registry
 
@@ -135,10 +134,10 @@ class Drafter(Block):
         raise NotImplementedError
 
     def release(self, state: Any) -> None:
-        """The request has ended, or will start again with a new state."""
+        """Free the state of a request that has ended, or will start again with a new one."""
 
     def remember(self, origin: Origin, answer: list[int], state: Any) -> None:
-        """A request that may be stored has finished. `state` is None if it was never drafted."""
+        """Learn from a finished request that may be stored. One never drafted has no `state`."""
 
     def forget(self, selected: Callable[[Origin], bool]) -> None:
         """Drop what it remembers of those requests."""
@@ -172,11 +171,6 @@ class Drafter(Block):
         copy = type(self)(self.target, self.config)
         copy.load_tensors(self.tensors())
         return copy
-
-    def step_cost(self) -> float:
-        """One step's drafting, in passes of the target, guessed from the weights that it reads."""
-        own = sum(weight.numel() for weight in self.parameters())
-        return self.passes * own / self.target.shape.weights_read
 
     def forward(self, samples: Sequence[Sample], focus: float = 0.0) -> tuple[Tensor, Metrics]:
         """The loss on a batch. Trainable kinds only.

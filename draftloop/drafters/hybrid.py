@@ -134,11 +134,8 @@ class Hybrid(Drafter):
         ]
         return type(self)(self.target, None, parts)
 
-    def step_cost(self) -> float:
-        return sum(part.step_cost() for part in self._parts)
-
     def forward(self, samples: Sequence[Sample], focus: float = 0.0) -> tuple[Tensor, Metrics]:
-        """The metrics are those of the first part that trains."""
+        """The sum of the trained parts' losses, and the first one's metrics."""
         results = [
             part(list(Narrowed(samples, part.taps, self.taps)), focus)
             for part in self._parts
@@ -210,6 +207,6 @@ def _learn(fit: np.ndarray, claims: Claims, truth: list[int]) -> None:
     for depth, token in enumerate(truth):
         if (own := claims.get(tuple(truth[:depth]))) is None:
             return
-        for guess, shares in own.items():
+        for draft, shares in own.items():
             row, terms = _terms(shares)
-            fit[row] += _RATE * ((guess == token) - _chance(fit, shares)) * np.array(terms)
+            fit[row] += _RATE * ((draft == token) - _chance(fit, shares)) * np.array(terms)

@@ -26,7 +26,7 @@ class _Frozen:
 
 
 class Settings(_Frozen):
-    """Frozen, and strict about unknown keys, so that a typo cannot pass for a default."""
+    """A frozen group of settings. It refuses unknown keys, so a typo cannot pass unseen."""
 
     __pydantic_config__: ClassVar = {"extra": "forbid", "allow_inf_nan": False}
 

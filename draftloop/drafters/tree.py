@@ -26,7 +26,7 @@ class Budget(NamedTuple):
 
     @property
     def children(self) -> int:
-        """The most that a node may have."""
+        """The most children that a node may have."""
         return min(self.nodes, self.branches or self.nodes)
 
 
@@ -39,7 +39,7 @@ class Proposal(NamedTuple):
 
 @dataclass
 class Tree:
-    """Nodes in an order that puts parents first. A chain is a tree, and so is nothing.
+    """Draft tokens as nodes, with parents before children. It may be a chain, or empty.
 
     A drawn node's chance must not depend on its own token, or pruning would bias the output.
     """
@@ -48,7 +48,7 @@ class Tree:
     parents: list[int] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)  # that the whole path is accepted
     proposals: dict[int, Proposal] = field(default_factory=dict)  # by parent, if it was drawn from
-    # Nodes that are there for what the target says after them. Theirs is a worth, not a chance.
+    # Nodes that are there for what the target says after them. Their `chances` are only ranks.
     probes: set[int] = field(default_factory=set)
 
     def __len__(self) -> int:

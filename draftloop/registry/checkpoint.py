@@ -16,7 +16,7 @@ from draftloop.drafters.base import Drafter
 from draftloop.drafters.kinds import kind_named
 from draftloop.errors import UserError
 from draftloop.models.target import Target
-from draftloop.storage.home import private_file, private_folder
+from draftloop.storage.permissions import private_file, private_folder
 
 FORMAT = 2
 # What format 2 adds. A checkpoint that uses none is saved as format 1, which older replicas read.
@@ -34,7 +34,7 @@ class Manifest(BaseModel):
 
 
 def storable(tensors: dict[str, Tensor], exact: bool) -> dict[str, Tensor]:
-    """Weights become bfloat16, which is what the kernels run. With `exact`, only if all fit it."""
+    """CPU copies in bfloat16, which the kernels run, or in float32 if `exact` needs that."""
     floats = [x for x in tensors.values() if x.is_floating_point()]
     fit = not exact or all(torch.equal(x.bfloat16().to(x), x) for x in floats)
     dtype = torch.bfloat16 if fit else torch.float32
@@ -79,7 +79,7 @@ def save_drafter(drafter: Drafter, folder: Path, exact: bool = False) -> None:
 
 
 def load_drafter(folder: Path, target: Target, label: str | None = None) -> Drafter:
-    """Returns it unpacked, or refuses it with the reason. `label` names it in that message."""
+    """Load an unpacked drafter, or refuse it with the reason. `label` names it in a refusal."""
     try:
         return _load(folder, target)
     except OSError as error:

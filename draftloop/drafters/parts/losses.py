@@ -13,7 +13,7 @@ LossName = Literal["ce", "kl", "reverse_kl", "tvd++", "lk"]
 
 
 def cross_entropy(draft: Tensor, target: Tensor) -> Tensor:
-    """To the target's likeliest token."""
+    """The cross-entropy to the target's likeliest token."""
     return -draft.gather(1, target.argmax(1, keepdim=True))[:, 0]
 
 
@@ -26,7 +26,7 @@ def reverse_kl(draft: Tensor, target: Tensor) -> Tensor:
 
 
 def total_variation(draft: Tensor, target: Tensor) -> Tensor:
-    """One less the chance that rejection sampling accepts a draft."""
+    """One minus the chance that rejection sampling accepts a draft."""
     return (draft.exp() - target.exp()).abs().sum(1) / 2
 
 

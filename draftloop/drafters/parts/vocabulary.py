@@ -15,7 +15,7 @@ IMPOSSIBLE = -1e4  # a logit; finite, so that a weight of zero cancels it
 
 
 def token_conflict(tokenizer: Any, targets: Any) -> str | None:
-    """Why a drafter with `tokenizer` cannot read the ids of the target's tokenizer, if it cannot.
+    """Why a drafter with `tokenizer` cannot use the target's token ids, or None if it can.
 
     Either may have tokens that the other lacks, and each may name a spare id as it likes.
     """
@@ -56,9 +56,9 @@ class Columns:
 
 
 class Candidates(Columns):
-    """First comes the draft vocabulary. Then come the `extra` tokens, which are outside it but
-    occur in a row's text. A token that occurs has a *level*: 1, plus the length of lookup's longest
-    match that it would continue.
+    """The columns of a head that copies: the draft vocabulary, and then the `extra` tokens, which
+    are outside it but occur in a row's text. A token that occurs has a *level*: 1, plus the length
+    of lookup's longest match that it would continue.
     """
 
     def __init__(
@@ -83,7 +83,7 @@ class Candidates(Columns):
         self._barred = torch.from_numpy(outside & (levels == 0)).to(device)
 
     def logits(self, in_vocabulary: Tensor, hidden: Tensor, head: Tensor) -> Tensor:
-        """[rows, columns]. The target's `head` scores the extra tokens."""
+        """The logits of all columns. The full LM `head` scores the extra tokens."""
         return torch.cat([in_vocabulary, F.linear(hidden, head[self.extra].to(hidden.dtype))], 1)
 
     def restrict(self, logits: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Lookahead decoding (Fu et al., 2024): Jacobi iteration fills a pool of n-grams to draft from.
 
-Each step verifies a *window* of guesses. What the target says after each one is the next step's
-guess for the place behind it, so a place's guesses over time spell an n-gram. Ours has one row per
+Each step verifies a *window* of drafts. What the target says after each one is the next step's
+draft for the place behind it, so a place's drafts over time spell an n-gram. Ours has one row per
 place, where the paper has one per token of each n-gram: a CPU has no rows to spare. As in the
 authors' code, the request's own text joins the pool.
 """
@@ -16,14 +16,14 @@ from draftloop.drafters.settings import limited
 from draftloop.drafters.tree import ROOT, Budget, Tree
 
 _PROBE_WORTH = 0.15
-_TEXT_WEIGHT = 2  # of an n-gram that was written, beside one that was only guessed
+_TEXT_WEIGHT = 2  # of an n-gram that was written, beside one that was only drafted
 _NOVELTY = 3  # the weight of "something new"
 
 
 @dataclass
 class State:
     text: list[int] = field(default_factory=list)
-    # Per place of the window: its guess, after those that led to it.
+    # Per place of the window: its draft, after those that led to it.
     trails: list[list[int]] = field(default_factory=list)
     # The tokens that have followed each run of tokens.
     pool: dict[tuple[int, ...], Counter[int]] = field(default_factory=lambda: defaultdict(Counter))

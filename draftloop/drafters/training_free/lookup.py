@@ -1,4 +1,4 @@
-"""Prompt lookup (Saxena, 2023): guess that the request repeats its own text.
+"""Prompt lookup (Saxena, 2023): draft what followed earlier in the request's own text.
 
 Ours follows every earlier occurrence at once, as a tree, instead of only the longest match.
 """
@@ -57,9 +57,10 @@ class Lookup(Drafter):
         )
 
     def shares(self, text: np.ndarray, origin: Origin) -> dict[int, float]:
-        """Each occurrence votes for what followed it, with a weight that doubles per token matched.
+        """Each next token's share of the votes of the earlier occurrences of the text's end.
 
-        A fixed weight stands for "something new", so a lone match of one token gives 1 in 3.
+        A vote doubles per token matched. A fixed weight stands for "something new", so a lone match
+        of one token gives 1 in 3.
         """
         lengths = match_lengths(text, self.config.longest_match)
         found = lengths > 0

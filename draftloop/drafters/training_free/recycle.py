@@ -1,6 +1,6 @@
 """Token Recycling (Luo et al., 2024): draft what the target last expected after each token.
 
-Every verified node teaches it, the rejected ones too. Ours also keeps the guesses by pair of
+Every verified node teaches it, the rejected ones too. Ours also keeps the predictions by pair of
 tokens, grows the tree by their shares, and shares a table only within a route.
 """
 
@@ -16,16 +16,16 @@ from draftloop.drafters.training_free.routes import ByRoute
 from draftloop.drafters.tree import ROOT, Budget, Tree
 from draftloop.models.target import Target
 
-_TRUST = {1: 0.5, 2: 0.7}  # by the tokens matched: the guesses were made in another context
+_TRUST = {1: 0.5, 2: 0.7}  # by the tokens matched: the prediction was made in another context
 
 
-class Guesses(NamedTuple):
+class Prediction(NamedTuple):
     origin: Origin
     tokens: list[int]
     shares: list[float]
 
 
-Table = dict[tuple[int, ...], Guesses]
+Table = dict[tuple[int, ...], Prediction]
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Recycle(Drafter):
 
     def forget(self, selected: Callable[[Origin], bool]) -> None:
         for table in self.remembered.routes.values():
-            for key in [key for key, guesses in table.items() if selected(guesses.origin)]:
+            for key in [key for key, prediction in table.items() if selected(prediction.origin)]:
                 del table[key]
 
     def observe(self, states: Sequence[State], verified: Sequence[Verified]) -> None:
@@ -73,27 +73,27 @@ class Recycle(Drafter):
 
         def children(path: list[int]) -> dict[int, float]:
             for length, trust in reversed(_TRUST.items()):
-                if guesses := table.get(tuple((state.tail + path)[-length:])):
-                    return {t: trust * s for t, s in zip(*guesses[1:], strict=True)}
+                if prediction := table.get(tuple((state.tail + path)[-length:])):
+                    return {t: trust * s for t, s in zip(*prediction[1:], strict=True)}
             return {}
 
         return best_first(budget, children)
 
     def _write(self, table: Table, entries: Table) -> None:
-        for key, guesses in entries.items():
+        for key, prediction in entries.items():
             table.pop(key, None)  # so that the oldest entry is always the first
-            table[key] = guesses
+            table[key] = prediction
         while len(table) > self.config.max_entries:
             del table[next(iter(table))]
 
 
 def _entries(checked: Checked, text: list[int], origin: Origin) -> Table:
-    """Likelier nodes come later, and so win."""
+    """The table entries that a verified tree gives. For one key, the likeliest node wins."""
     tree = checked.tree
     entries: Table = {}
     tokens = {ROOT: text[checked.root], **dict(enumerate(tree.tokens))}
     for node in (*reversed(tree.likeliest(len(tree))), ROOT):
         before = text[max(0, checked.root - 1)] if node == ROOT else tokens[tree.parents[node]]
-        guesses = Guesses(origin, checked.tokens[node + 1], checked.shares[node + 1])
-        entries[(tokens[node],)] = entries[before, tokens[node]] = guesses
+        prediction = Prediction(origin, checked.tokens[node + 1], checked.shares[node + 1])
+        entries[(tokens[node],)] = entries[before, tokens[node]] = prediction
     return entries

@@ -10,9 +10,9 @@ T = TypeVar("T")
 
 
 class ByRoute(Generic[T]):
-    """Known routes are always kept. Of the others, which anyone can make up, `MOST_ROUTES` are.
+    """One value for each known route, and for up to `MOST_ROUTES` others.
 
-    The one that was written to longest ago is dropped first.
+    Of those others, the one that was written to longest ago is dropped first.
     """
 
     def __init__(self, new: Callable[[], T]) -> None:
@@ -34,8 +34,8 @@ class ByRoute(Generic[T]):
         return self.routes[route]
 
 
-def share_memory(drafter: Drafter, keepers: dict[str, Drafter]) -> None:
-    """Give it what the first of its kind remembers, or each new version would start behind."""
+def share_remembered(drafter: Drafter, keepers: dict[str, Drafter]) -> None:
+    """Give the drafter what the first of its kind remembers, so that a swap loses none of it."""
     parts: Any = drafter.modules()
     for part in parts:
         if hasattr(part, "remembered"):

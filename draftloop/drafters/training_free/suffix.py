@@ -22,7 +22,7 @@ _OWN_WEIGHT = 4  # of an occurrence in the request's own text
 _NOVELTY = 2  # the weight of "something new", per different token that has followed
 
 
-class Shelf:
+class AnswerIndex:
     """Answers end to end, and the positions that follow each token and each pair of tokens."""
 
     def __init__(self) -> None:
@@ -38,12 +38,12 @@ class Shelf:
             self._after[self.tokens[at - 1]].append(at)
             self._after[self.tokens[at - 2], self.tokens[at - 1]].append(at)
 
-    def without(self, selected: Callable[[Origin], bool]) -> "Shelf":
-        shelf = Shelf()
+    def without(self, selected: Callable[[Origin], bool]) -> "AnswerIndex":
+        index = AnswerIndex()
         for origin, span in self.answers:
             if not selected(origin):
-                shelf.add(origin, self.tokens[span.start : span.stop].tolist())
-        return shelf
+                index.add(origin, self.tokens[span.start : span.stop].tolist())
+        return index
 
     def matches(self, tail: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that followed the end of `tail`, and how much of it each matched."""
@@ -62,20 +62,22 @@ class Suffix(Lookup):
 
     def __init__(self, target: Target, config: Config | None = None) -> None:
         super().__init__(target, config)
-        self.remembered = ByRoute(lambda: [Shelf(), Shelf()])  # the older half, and the newer
+        self.remembered = ByRoute(
+            lambda: [AnswerIndex(), AnswerIndex()]
+        )  # the older half, and the newer
 
     def remember(self, origin: Origin, answer: list[int], state: State | None) -> None:
-        shelves = self.remembered.write(origin.route, origin.known_route)
+        indexes = self.remembered.write(origin.route, origin.known_route)
         half = self.config.max_tokens // 2
-        if len(shelves[1].tokens) + len(answer) > half:
-            shelves[:] = shelves[1], Shelf()
-        shelves[1].add(origin, answer[:half])
+        if len(indexes[1].tokens) + len(answer) > half:
+            indexes[:] = indexes[1], AnswerIndex()
+        indexes[1].add(origin, answer[:half])
 
     def forget(self, selected: Callable[[Origin], bool]) -> None:
-        for shelves in self.remembered.routes.values():
-            for at, shelf in enumerate(shelves):
-                if any(selected(origin) for origin, _ in shelf.answers):
-                    shelves[at] = shelf.without(selected)
+        for indexes in self.remembered.routes.values():
+            for at, index in enumerate(indexes):
+                if any(selected(origin) for origin, _ in index.answers):
+                    indexes[at] = index.without(selected)
 
     def shares(self, text: np.ndarray, origin: Origin) -> dict[int, float]:
         longest = self.config.longest_match

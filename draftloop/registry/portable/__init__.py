@@ -79,7 +79,7 @@ def export_drafter(drafter: Any, folder: Path, format_name: Format) -> Exported:
 def import_drafter(
     name: str, target: Target, taps: tuple[int, ...] | None = None
 ) -> tuple[Drafter, list[str]]:
-    """From a folder or the hub. Also returns what the user should know of how it was read."""
+    """Read a drafter from a folder or the hub. Also returns notes on how it was read."""
     local = Path(name).expanduser()
     folder = (
         local
@@ -130,7 +130,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _layout_of(found: Found) -> Any:
-    """Its tensors say what it is, since trainers often leave the target's name in config.json."""
+    """Choose the layout by the tensors: trainers often leave the target's name in config.json."""
     config = found.config
     stated = str(config.get("speculators_model_type") or (config.get("architectures") or [""])[0])
     if relative := next((name for name in _RELATIVES if name.lower() in stated.lower()), None):
@@ -151,7 +151,7 @@ def _layout_of(found: Found) -> Any:
 
 
 def _check_tokenizer(found: Found) -> None:
-    """Few checkpoints hold one, but the model that they name may be at hand."""
+    """Compare the target's tokenizer with the checkpoint's, or that of the model that it names."""
     source = found.target.source
     verifier = (found.config.get("speculators_config") or {}).get("verifier") or {}
     named = verifier.get("name_or_path") or found.folder

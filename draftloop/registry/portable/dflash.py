@@ -127,7 +127,7 @@ def _causal_layers(found: Found, shape: Shape) -> tuple[int, ...]:
 
 
 def _default_taps(found: Found, layers: int) -> list[int]:
-    """Those of the original code and SGLang: one for each layer, spread over the target's."""
+    """The original code's and SGLang's taps: one for each layer, spread over the target's."""
     depth = found.target.shape.layers
     if found.by_speculators:
         return []
@@ -137,7 +137,7 @@ def _default_taps(found: Found, layers: int) -> list[int]:
 
 
 def _mask_token(found: Found) -> int:
-    """SGLang also takes it by name."""
+    """The mask token's id. SGLang's configs may give the token by name."""
     named = found.target.source.tokenizer.get_vocab().get(found.stated.get("mask_token"))
     if named is None:
         return found.stated.need("mask_token_id")

@@ -19,7 +19,7 @@ _ROPE = "rope_parameters", "rope_scaling", "rope_theta", "original_max_position_
 def read_layers(
     found: Found, first: str, head_norms: bool, all_sliding: bool = False, window: int | None = None
 ) -> tuple[Shape, dict[str, Any] | None]:
-    """Their shape, and their `rope_parameters` if those scale. `first` names the first layer.
+    """The layers' shape, and their `rope_parameters` if those scale. `first` names layer 0.
 
     The loaders build the same layers whatever the `model_type`, which gives only the defaults.
     """

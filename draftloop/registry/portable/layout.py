@@ -53,13 +53,13 @@ class Found:
         return "speculators_model_type" in self.config
 
     def rooted_window(self, shape: Shape) -> bool:
-        """That is how speculators trains. Our own exports state it, whatever their layout."""
+        """Whether a window ends at the root, as speculators trains it. Our own exports state it."""
         return bool(self.stated.get("rooted_window", default=self.by_speculators)) and any(
             shape.windows
         )
 
     def check_sizes(self, *hidden: str) -> None:
-        """`hidden` are the keys that must state the target's hidden size, if they state any."""
+        """Refuse sizes that are not the target's. `hidden` are the keys for its hidden size."""
         shape = self.target.shape
         sizes = {"vocab_size": shape.vocab, "num_target_layers": shape.layers}
         for key, own in (dict.fromkeys(hidden, shape.hidden) | sizes).items():
@@ -138,7 +138,7 @@ class Found:
             self.notes.append(f"Its {key} of {scale} is now part of its weights.")
 
     def set_vocabulary(self, tokens: Tensor, heads: Sequence[str]) -> None:
-        """We keep a vocabulary in ascending order, and the rows of `heads` with it."""
+        """Set `d2t` and `t2d`, sorting the tokens and the rows of `heads` alike."""
         vocab, (tokens, order) = self.target.shape.vocab, tokens.long().sort()
         if len(tokens.unique()) < len(tokens) or tokens[0] < 0 or tokens[-1] >= vocab:
             raise ValueError(f"its draft vocabulary is not of different ids below {vocab}")
@@ -149,7 +149,7 @@ class Found:
                 self.tensors[name] = self.tensors[name][order]
 
     def fill(self, drafter: TrainedDrafter) -> TrainedDrafter:
-        """Every tensor must be there, with its size, and no other."""
+        """Load the tensors into `drafter`, refusing any that is missing, unknown or mis-sized."""
         self.stated.check_the_rest()
         wanted = drafter.tensors()
         tensors = {name: x for name, x in wanted.items() if name == "tap_scale"}
@@ -181,7 +181,7 @@ def renamed(tensors: Tensors, prefixes: Mapping[str, str]) -> Tensors:
 
 
 def shared_tensors(drafter: TrainedDrafter) -> tuple[Tensors, list[str]]:
-    """Without those that only we know. Also returns a note, if that loses something."""
+    """The drafter's tensors that other engines know, and notes on what that loses."""
     ours = "copy_head.", "tap_scale", "aligner."
     tensors = {name: x for name, x in drafter.tensors().items() if not name.startswith(ours)}
     note = (
@@ -200,7 +200,7 @@ def shared_tensors(drafter: TrainedDrafter) -> tuple[Tensors, list[str]]:
 
 
 def layer_fields(drafter: TrainedDrafter, rope: dict[str, Any] | None) -> dict[str, Any]:
-    """`rope` is the drafter's `rope_parameters`, if they scale and it knows them."""
+    """The config of the drafter's layers. `rope` is its `rope_parameters`, if they scale."""
     shape, source = drafter.shape, drafter.target.source
     if not shape.rope_frequencies:
         rope = {"rope_type": "default", "rope_theta": shape.rope_theta}
@@ -237,7 +237,7 @@ def layer_fields(drafter: TrainedDrafter, rope: dict[str, Any] | None) -> dict[s
 
 
 def for_speculators(drafter: TrainedDrafter, drafts: int, **more: Any) -> dict[str, Any]:
-    """`more` are settings for vLLM, which passes on few that stand outside the layers' own."""
+    """A speculators config. `more` joins the layers' settings, since vLLM passes on few others."""
     source, fields = drafter.target.source, layer_fields(drafter, drafter.config.rope) | more
     del fields["rope_theta"], fields["rope_scaling"]  # it reads only the newer spelling
     return {
@@ -256,6 +256,6 @@ def for_speculators(drafter: TrainedDrafter, drafts: int, **more: Any) -> dict[s
 
 
 def refuse_options(format_name: Format, options: Mapping[str, Any]) -> None:
-    """`options` are those that the format cannot hold, each with whether it is in use."""
+    """Refuse an export that uses any of `options`, which the format cannot hold."""
     if used := [name for name, value in options.items() if value]:
         raise ValueError(f"the {format_name} format cannot hold its option {' or '.join(used)}")

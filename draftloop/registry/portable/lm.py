@@ -31,7 +31,7 @@ _OTHER_KEYS = {
 
 
 def recognises(names: Collection[str]) -> bool:
-    """It has an embedding or a head, and nothing that takes in the target's hidden states."""
+    """Whether the tensors have an embedding or a head, and none that takes hidden states."""
     tables = "embed_tokens.weight", "wte.weight", HEAD
     return "fc.weight" not in names and any(name.endswith(tables) for name in names)
 
@@ -68,7 +68,7 @@ def _settings(drafter: LanguageModel) -> dict[str, Any]:
 
 
 def _former_rope(drafter: LanguageModel) -> dict[str, Any] | None:
-    """A checkpoint of format 1 holds no rotary scaling, but its model may still be at hand."""
+    """The rotary scaling that a format 1 checkpoint lacks, from its model if that is at hand."""
     if (model := drafter.config.model) and drafter.shape.rope_frequencies:
         with suppress(UserError):
             if (source := Source(model)).shape == drafter.shape:

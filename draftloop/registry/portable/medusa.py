@@ -79,7 +79,7 @@ def _usual(name: str) -> str:
 
 
 def _names(heads: int, layers: int) -> dict[str, str]:
-    """Ours, and vLLM's."""
+    """vLLM's prefixes of tensor names, by ours."""
     blocks = (f"blocks.{head}.layers.{layer}." for head in range(heads) for layer in range(layers))
     names = {f"{block}linear.": block for block in blocks}
     return names | {f"blocks.{head}.lm_head.": f"lm_heads.{head}." for head in range(heads)}

@@ -60,7 +60,7 @@ def _section(config: Mapping[str, Any], place: str) -> Mapping[str, Any]:
 
 
 class Stated:
-    """Remembers which settings were asked for, so that `check_the_rest` knows the others."""
+    """A config's settings. It notes those asked for, so that `check_the_rest` knows the others."""
 
     def __init__(self, config: Mapping[str, Any], notes: list[str]) -> None:
         self._notes, self._asked = notes, set[str]()
@@ -104,7 +104,7 @@ class Stated:
         return [name for name in unasked if name.rpartition(".")[2] not in _INERT]
 
     def check_the_rest(self) -> None:
-        """A method's own section holds nothing idle. Elsewhere, trainers copy the target's keys."""
+        """Refuse unknown keys in a method's own section, and note the rest: trainers copy those."""
         rest = self.rest()
         if own := [name for name in rest if name.removeprefix(_LAYERS).startswith(_SECTIONS)]:
             raise ValueError(
