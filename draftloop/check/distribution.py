@@ -40,13 +40,13 @@ class Experiment:
     def _exact_chances(
         self, target: Target, length: int, temperature: float
     ) -> dict[tuple[int, ...], float]:
-        """From plain passes over every possible answer, with none of the engine's sampling."""
+        """Every answer's probability, from forward passes with none of the engine's sampling."""
         size = len(self.prompt) + length - 1
         cache = new_cache(target.shape, target.shape.layers, pages_for(size) + 1, target.kernels)
         runner, segment = target.runner(cache), Segment(range(pages_for(size)), range(size))
         chances = {}
         for start in product(self.alphabet, repeat=length - 1):
-            logits = runner.read(
+            logits = runner.forward(
                 [*self.prompt, *start], [segment], [*range(size - length, size)]
             ).logits
             shares = (logits[:, self.alphabet].double() / temperature).softmax(1).cpu()
@@ -56,14 +56,14 @@ class Experiment:
         return chances
 
     def sample(self, engine: Engine, drafter: Drafter, count: int) -> list[Request]:
-        """The requests are unseeded to the engine, but have the same noise in every run."""
+        """Run requests that are unseeded to the engine, but have the same noise in every run."""
         requests = [engine.request(self.prompt, self.sampling, drafter) for _ in range(count)]
         for seed, request in enumerate(requests):
             request.seed = seed
         return list(engine.run(requests))
 
     def p_value(self, requests: Sequence[Request]) -> float:
-        """The first token comes from the prefill and proves nothing, so it is summed out."""
+        """The chi-square p-value. The first token comes from the prefill, so it is summed out."""
         seen = Counter(tuple(request.answer[1:]) for request in requests)
         expected: dict[tuple[int, ...], float] = {}
         for answer, chance in self._chances.items():

@@ -10,7 +10,7 @@ from draftloop.models.target import Target
 
 
 class Knowing(Lookup):
-    """Has seen the answers. Each right token hides behind a wrong sibling, so KV has to move."""
+    """Drafts known answers. Each right token comes after a wrong sibling, so KV has to move."""
 
     kind = "knowing"
 
@@ -31,7 +31,7 @@ class Knowing(Lookup):
 
 
 class Useless(Lookup):
-    """Random trees, of which it is sure."""
+    """Drafts random trees, with full confidence."""
 
     kind = "useless"
 

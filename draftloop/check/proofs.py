@@ -77,6 +77,9 @@ class Proofs:
                 raise Failed(f"they were switched off at start-up: {kernels.fallback}")
             raise Skipped(kernels.fallback or "this model and these settings use plain PyTorch")
         compare(kernels, self._target.shape.sizes)
+        self._target.load()  # which checks the fused layers
+        if kernels.fallback:
+            raise Failed(f"fused layers were switched off at start-up: {kernels.fallback}")
         return f"the {kernels.name} path agrees with the reference"
 
     def graphs(self) -> str:
@@ -151,7 +154,7 @@ class Proofs:
 
     @cached_property
     def _plain(self) -> list[Request]:
-        """Each alone, with no drafts."""
+        """The answer to each prompt, decoded alone and with no draft tokens."""
         return [self._answer(self._engine, None, [job])[0] for job in range(len(_TEXTS))]
 
     @cached_property
@@ -189,7 +192,7 @@ class Proofs:
         )
 
     def _same(self, request: Request, plain: Request) -> bool:
-        """Up to and at the first token that differs, both must have seen the same distribution."""
+        """Whether both saw the same distributions, up to and at the first token that differs."""
         allowed = 0.0 if self._target.kernels.exact else self._tie
         for at, (ours, theirs) in enumerate(zip(request.logprobs, plain.logprobs, strict=True)):
             ranked = zip(ours.top.values(), theirs.top.values(), strict=True)
@@ -214,7 +217,7 @@ class Proofs:
             cache = new_cache(target.shape, target.shape.layers, 64, target.kernels)
             self._plain_runner = target.runner(cache)
         segment = Segment(range(pages), range(size))
-        logits = self._plain_runner.read(before.text, [segment], [size - 1]).logits.float()
+        logits = self._plain_runner.forward(before.text, [segment], [size - 1]).logits.float()
         adjust(logits[0], before)
         if request.sampling.greedy:
             return bool(logits.max() - logits[0, token] <= 2 * self._tie)

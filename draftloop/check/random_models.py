@@ -7,8 +7,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from draftloop.models.blocks import Shape
-from draftloop.models.llama import EMBEDDING, HEAD, tensor_sizes
+from draftloop.models.decoder import EMBEDDING, HEAD, tensor_sizes
+from draftloop.models.layers.decoder_layer import DecoderLayer
+from draftloop.models.layers.shape import Shape
 from draftloop.models.source import Source
 
 LLAMA_8B = Shape(
@@ -51,7 +52,7 @@ def write_small_llama(folder: Path) -> Path:
 
 
 def _random_weight(name: str, size: tuple[int, ...], noise: torch.Generator) -> torch.Tensor:
-    """Scaled so that every layer matters, and the next token is neither sure nor anything."""
+    """Noise, scaled so that every layer matters and the next token is neither sure nor uniform."""
     values = torch.randn(size, generator=noise, device=noise.device)
     if len(size) == 1:
         return 1 + values / 10
@@ -70,12 +71,16 @@ class RandomSource(Source):
         self.generation_defaults, self.special_tokens = {}, {}
         self._sizes, self._noise = tensor_sizes(shape), torch.Generator(device).manual_seed(0)
 
+    def layers(self) -> list[DecoderLayer]:
+        with torch.device("meta"):
+            return [DecoderLayer(self.shape, window) for window in self.shape.windows]
+
     def tensor(self, name: str) -> torch.Tensor:
         return _random_weight(name, self._sizes[name], self._noise).to(self.dtype)
 
 
 def largest_that_fits(shape: Shape, free_bytes: int) -> Shape:
-    """With fewer layers, if need be. Loading and timing get a third of the memory."""
+    """The shape, with fewer layers if need be. A third of the memory is left for timing it."""
     while shape.layers > 1 and 2 * parameters(shape) > free_bytes / 1.5:
         shape = replace(shape, layers=shape.layers // 2, windows=shape.windows[::2])
     return shape

@@ -41,7 +41,7 @@ def time_passes(target: Target) -> Timings:
 
 
 def _bandwidth(kernels: Kernels) -> float:
-    """Of reading far more than any cache holds: the best of a sum and a matrix product."""
+    """Bytes per second from beyond any cache: the best of a sum and a matrix product."""
     block = torch.ones(2**13, 2**14, device=kernels.device)
     readers: list[Callable[[], object]] = [block.sum, partial(block.mv, block[0])]
     if kernels.name == "cpu":  # its prefetching streams faster than torch does

@@ -21,14 +21,14 @@ from draftloop.engine.config import EngineConfig
 from draftloop.engine.grammar import Grammar
 from draftloop.engine.layout import Layout
 from draftloop.engine.options import Sampling
-from draftloop.engine.prefix_cache import SharedPages
+from draftloop.engine.prefix_cache import PrefixCache
 from draftloop.engine.request import Request
 from draftloop.engine.scheduler import Scheduler
 from draftloop.engine.taps import TapStore
 from draftloop.errors import RequestError, UserError
 from draftloop.kernels.rows import PAGE_SIZE, slot
 from draftloop.models.cache.pages import move_slots, new_cache
-from draftloop.models.runner import Reading
+from draftloop.models.runner import ForwardOutput
 from draftloop.models.target import Target
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class Engine:
             raise UserError("engine.kv_gib: the device has no room for that much KV.") from error
         self.runner = target.runner(self._cache)
         self.scheduler = Scheduler(
-            SharedPages(pages, idle_pages), self.context, config.max_requests, config.prefill_rows
+            PrefixCache(pages, idle_pages), self.context, config.max_requests, config.prefill_rows
         )
         self._budget = (
             MeasuredBudget(shape, kernels.cheap_rows)
@@ -197,14 +197,14 @@ class Engine:
         for request in plan.work:
             request.started = request.started or start
         layout = Layout(plan.work, trees)
-        reading = self.runner.read(layout.tokens, layout.segments, layout.scored or [0])
+        output = self.runner.forward(layout.tokens, layout.segments, layout.scored or [0])
         self.target.kernels.wait()
         read = self._clock()
-        layout.score_prompts(reading.logits)
-        verify(list(layout.walks.values()), reading.logits)
-        drafting.keep_top_tokens(list(layout.walks.values()), reading.logits)
+        layout.score_prompts(output.logits)
+        verify(list(layout.walks.values()), output.logits)
+        drafting.keep_top_tokens(list(layout.walks.values()), output.logits)
         timing.sampling = self._clock() - read
-        self._keep_accepted(plan.work, layout, reading)
+        self._keep_accepted(plan.work, layout, output)
         self.target.kernels.wait()
         timing.target = self._clock() - start
 
@@ -266,7 +266,7 @@ class Engine:
             draw = Draw(sampling.temperature, sampling.top_k, request.draft_noise)
         return Budget(nodes, budget.floor, self.config.branches, draw)
 
-    def _keep_accepted(self, work: Work, layout: Layout, reading: Reading) -> None:
+    def _keep_accepted(self, work: Work, layout: Layout, output: ForwardOutput) -> None:
         """Move accepted nodes' KV to follow the text, and store the kept rows' hidden states."""
         kept, moves = {}, []
         for request, text in work.items():
@@ -286,7 +286,7 @@ class Engine:
             rows = layout.text_rows[request]
             kept[request] = [*rows, *(rows.stop + node for node in path)]
         move_slots(self._cache, moves)
-        self._taps.write(kept, reading.boundaries)
+        self._taps.write(kept, output.boundaries)
         for request, surviving in kept.items():
             self.scheduler.advance(request, request.cached + len(surviving))
 

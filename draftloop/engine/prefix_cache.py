@@ -2,13 +2,13 @@
 
 import hashlib
 from array import array
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
 from draftloop.drafters.base import Origin
 from draftloop.engine.request import Request
 from draftloop.kernels.rows import PAGE_SIZE
-from draftloop.models.cache.pages import pages_for
+from draftloop.models.cache.pages import PagePool
 
 
 def page_keys(request: Request, count: int) -> list[bytes]:
@@ -31,20 +31,15 @@ def page_keys(request: Request, count: int) -> list[bytes]:
     return keys[:count]
 
 
-class SharedPages:
-    """Counts each page's users. A page with a key and no user is *idle*: free, but findable."""
+class PrefixCache(PagePool):
+    """Finds full pages by key. A page with a key and no user is *idle*: free, but findable."""
 
     def __init__(self, size: int, most_idle: int) -> None:
-        self.size, self.most_idle = size, most_idle
-        self._blank = list(reversed(range(size)))  # a stack, so that little memory is ever touched
+        super().__init__(size)
+        self.most_idle = most_idle
         self._idle: OrderedDict[int, None] = OrderedDict()  # the longest unused first
-        self._users: Counter[int] = Counter()
         self._pages: dict[bytes, int] = {}
         self._keys: dict[int, tuple[bytes, Origin]] = {}  # with the request that filled the page
-
-    @property
-    def free(self) -> int:
-        return len(self._blank) + len(self._idle)
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the longest prefix that is cached."""
@@ -55,25 +50,18 @@ class SharedPages:
             pages.append(self._pages[key])
         return pages
 
-    def in_use(self, pages: Iterable[int]) -> int:
-        return sum(page in self._users for page in pages)
-
-    def freed_by(self, released: Counter[int], pages: Iterable[int]) -> int:
-        """How many of `pages` would have no user left, were each released that many times."""
-        return sum(released[page] == self._users[page] for page in pages)
-
     def share(self, pages: list[int]) -> None:
         for page in pages:
             self._idle.pop(page, None)
         self._users.update(pages)
 
     def publish(self, key: bytes, page: int, origin: Origin) -> None:
-        """The page is full, and will never be written again."""
+        """Let later requests find a page that is full, and will never be written again."""
         if self.most_idle and key not in self._pages:
             self._pages[key], self._keys[page] = page, (key, origin)
 
     def forget(self, selected: Callable[[Origin], bool]) -> None:
-        """No request will find the pages that those requests filled."""
+        """Drop the keys of the pages that requests from the selected origins filled."""
         origins = {
             origin for origin in {origin for _, origin in self._keys.values()} if selected(origin)
         }
@@ -84,32 +72,17 @@ class SharedPages:
                     del self._idle[page]
                     self._blank.append(page)
 
-    def extend(self, pages: list[int], tokens: int) -> bool:
-        """Add to `pages` until it holds `tokens`. If too few are free, add none."""
-        missing = pages_for(tokens) - len(pages)
-        if missing > self.free:
-            return False
-        for _ in range(missing):
-            pages.append(self._blank.pop() if self._blank else self._forget_one())
-            self._users[pages[-1]] = 1
-        return True
+    def _take(self) -> int:
+        return super()._take() if self._blank else self._evict()
 
-    def release(self, pages: list[int], tokens: int = 0) -> None:
-        """Shorten `pages` to what holds `tokens`. A prefix's last pages are forgotten first."""
-        while len(pages) > pages_for(tokens):
-            page = pages.pop()
-            self._users[page] -= 1
-            if self._users[page]:
-                continue
-            del self._users[page]
-            if page in self._keys:
-                self._idle[page] = None
-            else:
-                self._blank.append(page)
-        while len(self._idle) > self.most_idle:
-            self._blank.append(self._forget_one())
+    def _put_back(self, page: int) -> None:
+        if page not in self._keys:
+            return super()._put_back(page)
+        self._idle[page] = None
+        if len(self._idle) > self.most_idle:
+            self._blank.append(self._evict())
 
-    def _forget_one(self) -> int:
+    def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)
         del self._pages[self._keys.pop(page)[0]]
         return page

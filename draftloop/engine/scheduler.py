@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import count
 
-from draftloop.engine.prefix_cache import SharedPages, page_keys
+from draftloop.engine.prefix_cache import PrefixCache, page_keys
 from draftloop.engine.request import Request
 from draftloop.kernels.rows import PAGE_SIZE
 from draftloop.models.cache.pages import pages_for
@@ -29,7 +29,7 @@ class Scheduler:
     """
 
     def __init__(
-        self, pool: SharedPages, context: int, max_requests: int, prefill_rows: int
+        self, pool: PrefixCache, context: int, max_requests: int, prefill_rows: int
     ) -> None:
         self.pool = pool
         self.context = context
@@ -78,6 +78,10 @@ class Scheduler:
                 break
         self.pool.release(request.pages)
         request.cached = 0
+        if request.finish_reason:  # its call has had a turn, so the rest of it goes to the back
+            for sibling in self.waiting:
+                if sibling.call == request.call:
+                    sibling.arrival = next(self._arrivals)
 
     def _priorities(self) -> dict[Request, Priority]:
         """The priority of each running request, and of each call's first waiting one."""
@@ -102,32 +106,45 @@ class Scheduler:
 
     def _admit_waiting(self, plan: Plan) -> None:
         """Admit by priority. A request that does not fit is overtaken until it can evict."""
-        passed_over = set[Hashable]()
-        while len(passed_over) < _MOST_OVERTAKEN:
-            priorities, running = self._priorities(), set(self.running)
-            ranked = sorted(priorities, key=priorities.__getitem__)
-            request = next(
-                (r for r in ranked if r not in running and r.call not in passed_over), None
-            )
-            if request is None:
-                return
-            lower = [r for r in ranked[ranked.index(request) :] if r in running]
-            if len(running) == self.max_requests and not lower:
-                return
-            if not self._admit(request, lower, plan):
-                passed_over.add(request.call)
-            passed_over.update(evicted.call for evicted in plan.evicted)
+        deferred, misfits = set[Hashable](), set[Hashable]()
+        while self._admit_one(plan, deferred, misfits):
+            deferred.update(evicted.call for evicted in plan.evicted)
 
-    def _admit(self, request: Request, lower: list[Request], plan: Plan) -> bool:
-        """Start a request if it fits. It may evict `lower`, from the last on."""
+    def _admit_one(self, plan: Plan, deferred: set[Hashable], misfits: set[Hashable]) -> bool:
+        """Start the best request that can start. The two sets collect the calls passed over."""
+        priorities, running = self._priorities(), set(self.running)
+        ranked = sorted(priorities, key=priorities.__getitem__)
+        lower = [request for request in ranked if request in running]
+        for request in ranked:
+            if request in running:
+                lower.remove(request)
+            elif len(misfits) == _MOST_OVERTAKEN or (
+                len(running) == self.max_requests and not lower
+            ):
+                break
+            elif request.call not in deferred:
+                deferred.add(request.call)
+                if (found := self._cached_pages(request)) is None:
+                    continue
+                if (victims := self._victims(request, found, lower)) is not None:
+                    self._start(request, found, victims, plan)
+                    deferred.remove(request.call)
+                    return True
+                misfits.add(request.call)
+        return False
+
+    def _cached_pages(self, request: Request) -> list[int] | None:
+        """The pages that the request can reuse, or None if it had better start in a later step."""
         # The last token is always computed, for its logits, and so is any whose logprob is wanted.
         reusable = request.unscored.start if request.unscored else len(request.text) - 1
         keys = page_keys(request, reusable // PAGE_SIZE)
         found = self.pool.find(keys)
-        if self._better_later(request, keys[len(found) : len(found) + 1], len(found)):
-            return False
-        if (victims := self._victims(request, found, lower)) is None:
-            return False
+        later = self._better_later(request, keys[len(found) : len(found) + 1], len(found))
+        return None if later else found
+
+    def _start(
+        self, request: Request, found: list[int], victims: list[Request], plan: Plan
+    ) -> None:
         self.pool.share(found)
         for victim in victims:
             self._evict(victim, plan)
@@ -137,7 +154,6 @@ class Scheduler:
         self.pool.extend(request.pages, len(request.text))
         self.waiting.remove(request)
         self.running.append(request)
-        return True
 
     def _better_later(self, request: Request, missing: list[bytes], page: int) -> bool:
         """Whether to wait: its call has a full chunk to prefill, or its next page is coming."""

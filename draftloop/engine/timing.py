@@ -29,8 +29,8 @@ def pass_seconds(target: Target, sizes: Sequence[int], context: int) -> dict[int
     for rows in sizes:
         segment = Segment(pages, range(context - 1, context), paths[: rows - 1])
         tokens = [row % shape.vocab for row in range(rows)]
-        read = partial(runner.read, tokens, [segment], list(range(rows)))
-        times[rows] = statistics.median(seconds(read, kernels))
+        forward = partial(runner.forward, tokens, [segment], list(range(rows)))
+        times[rows] = statistics.median(seconds(forward, kernels))
     return times
 
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from draftloop.kernels.reference import Kernels, LayerWeights, Sizes
+from draftloop.kernels.reference import Kernels, Sizes
 from draftloop.kernels.rows import PAGE_SIZE, Rows, Segment
 
 log = logging.getLogger(__name__)
@@ -50,14 +50,14 @@ def _fast_path(device: torch.device, weights: torch.dtype, sizes: Sizes) -> Kern
 
 def compare(kernels: Kernels, sizes: Sizes) -> None:
     """Raise unless every operation gives what the reference gives in float32."""
-    exact = _probe(Kernels(kernels.device, torch.float32), sizes, kernels.fuses)
-    for name, found in _probe(kernels, sizes, kernels.fuses).items():
+    exact = _probe(Kernels(kernels.device, torch.float32), sizes)
+    for name, found in _probe(kernels, sizes).items():
         if not (error := relative_error(found, exact[name])) <= rounding(kernels.dtype):
             raise ValueError(f"its {name} differs from the reference by {error:.2%}")
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
-    """Of the worst row."""
+    """The largest relative error of any row."""
     difference = (found.float() - expected.float()).norm(dim=-1)
     return float((difference / expected.float().norm(dim=-1)).max())
 
@@ -67,7 +67,13 @@ def rounding(dtype: torch.dtype) -> float:
     return max(1e-4, 4 * torch.finfo(dtype).eps)
 
 
-def _probe(kernels: Kernels, sizes: Sizes, whole_layer: bool) -> dict[str, Tensor]:
+def probe_rows(device: torch.device) -> Rows:
+    """The 23 rows that fast paths are checked on: two sequences and a tree, in four pages."""
+    tree = Segment([1, 0], range(18), [[18], [19], [18, 20]])
+    return Rows.of([tree, Segment([3], range(2))], device)
+
+
+def _probe(kernels: Kernels, sizes: Sizes) -> dict[str, Tensor]:
     """Every operation once, on fixed numbers. This also compiles them before the first request."""
     generator = torch.Generator().manual_seed(0)
 
@@ -75,13 +81,12 @@ def _probe(kernels: Kernels, sizes: Sizes, whole_layer: bool) -> dict[str, Tenso
         values = torch.randn(shape, generator=generator, device="cpu")
         return values.bfloat16().to(kernels.device, kernels.dtype)
 
-    segments = [Segment([1, 0], range(18), [[18], [19], [18, 20]]), Segment([3], range(2))]
-    rows, x = Rows.of(segments, kernels.device), random(23, sizes.hidden)
+    rows, x = probe_rows(kernels.device), random(23, sizes.hidden)
     qkv = random(23, (sizes.heads + 2 * sizes.kv_heads) * sizes.head_dim)
     rotations = random(20, sizes.head_dim).float() / 2
     cache = kernels.zeros(2, sizes.kv_heads, 4 * PAGE_SIZE, sizes.head_dim)
     matrix = kernels.pack(random(40, sizes.hidden))
-    results = {
+    return {
         "norm": kernels.rms_norm(x, random(sizes.hidden), 1e-5),
         "matrix product": matrix(x),
         "product with a sum": matrix(x, random(23, 40)),
@@ -89,11 +94,3 @@ def _probe(kernels: Kernels, sizes: Sizes, whole_layer: bool) -> dict[str, Tenso
         "attention": kernels.attend(qkv, rotations, cache, rows),
         "windowed attention": kernels.attend(qkv, rotations, cache, rows, window=5),
     }
-    if whole_layer:  # narrow, since a real one's random weights would take seconds
-        shapes = (qkv.shape[1], 40), (40, sizes.heads * sizes.head_dim), (144, 40), (40, 72)
-        first, out, gate_up, down = (kernels.pack(random(*shape) / 8) for shape in shapes)
-        layer = LayerWeights(random(40), first, out, random(40), gate_up, down)
-        [results["layer"]] = kernels.stack([layer], 1e-5)(
-            random(23, 40), rotations, cache[None], rows
-        )
-    return results

@@ -28,7 +28,8 @@ class Matrix(Protocol):
 
 
 class LayerWeights(NamedTuple):
-    """A packed decoder layer."""
+    """A packed decoder layer, for a fused stack. The first layer's rows may hold several hidden
+    sizes side by side, as EAGLE's do. Each is normed on its own, and the last is the residual."""
 
     input_norm: Tensor
     qkv: Matrix
@@ -62,12 +63,14 @@ class Kernels:
     name = "reference"
     exact = False  # a row's result is the same, bit for bit, whatever else is in the batch
     graphable = False
-    fuses = False  # it has a `stack` of its own
+    # Fuses whole layers, given their norms' epsilon. It is optional: `DecoderLayer` is the model.
+    stack: Callable[[Sequence[LayerWeights], float], Stack] | None = None
     fallback: Exception | None = None  # why a fast path is not in use, if one was wanted
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype  # of activations and KV
+        self.checked_layers: set[object] = set()  # the kinds of layer that `stack` agreed with
 
     @staticmethod
     def supports(sizes: Sizes) -> bool:
@@ -75,14 +78,14 @@ class Kernels:
 
     @property
     def cheap_rows(self) -> int:
-        """A first guess at how many rows a pass takes for little more than the cost of one."""
+        """Roughly how many rows a forward pass takes for little more than the cost of one."""
         return 4 if self.device.type == "cpu" else 64
 
     def claim_threads(self) -> None:
-        """Called by the thread that is about to run a pass: thread pools are sized per caller."""
+        """Size the calling thread's own thread pool, before it runs a forward pass."""
 
     def wait(self) -> None:
-        """Until the device has done all that it was given."""
+        """Block until the device has done all that it was given."""
         if self.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
 
@@ -135,41 +138,3 @@ class Kernels:
             mixed = F.scaled_dot_product_attention(folded, keys, values, visible.repeat(group, 1))
             out[first:end] = mixed.reshape(heads, -1, dim).transpose(0, 1)
         return out.flatten(1)
-
-    def stack(self, layers: Sequence[LayerWeights], eps: float) -> Stack:
-        """The first layer's rows may hold several hidden sizes, side by side, as EAGLE's do. Each
-        is normed on its own, and the last is the residual stream."""
-
-        def run(x: Tensor, rotations: Tensor, cache: Tensor, rows: Rows) -> list[Tensor]:
-            streams = [x]
-            for layer, kv in zip(layers, cache, strict=True):
-                streams.append(self._layer(layer, eps, streams[-1], rotations, kv, rows))
-            return streams[1:]
-
-        return run
-
-    def _layer(
-        self, layer: LayerWeights, eps: float, x: Tensor, rotations: Tensor, kv: Tensor, rows: Rows
-    ) -> Tensor:
-        hidden, (_, kv_heads, _, dim) = len(layer.middle_norm), kv.shape
-        parts = [part.contiguous() for part in x.split(hidden, 1)]
-        gains = layer.input_norm.split(hidden)
-        normed = [self.rms_norm(*pair, eps) for pair in zip(parts, gains, strict=True)]
-        qkv = _biased(
-            layer.qkv(torch.cat(normed, 1) if len(parts) > 1 else normed[0]), layer.qkv_bias
-        )
-        if layer.q_norm is not None and layer.k_norm is not None:
-            q, k, v = qkv.tensor_split([-2 * kv_heads * dim, -kv_heads * dim], 1)
-            q = self.rms_norm(q.reshape(-1, dim), layer.q_norm, eps).view(q.shape)
-            k = self.rms_norm(k.reshape(-1, dim), layer.k_norm, eps).view(k.shape)
-            qkv = torch.cat([q, k, v], 1)
-        attended = self.attend(qkv, rotations, kv, rows, layer.window)
-        x = _biased(layer.out(attended, parts[-1]), layer.out_bias)
-        gate_up = _biased(
-            layer.gate_up(self.rms_norm(x, layer.middle_norm, eps)), layer.gate_up_bias
-        )
-        return _biased(layer.down(self.swiglu(gate_up), x), layer.down_bias)
-
-
-def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
-    return x if bias is None else x.add_(bias)

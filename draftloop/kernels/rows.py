@@ -26,12 +26,12 @@ class Segment:
 
     @property
     def size(self) -> int:
-        """Its rows."""
+        """How many rows this sequence adds to the batch."""
         return len(self.text) + len(self.branches)
 
 
 class RowArrays(NamedTuple):
-    """Those of `Rows`, for CPU kernels."""
+    """The tensors of `Rows` as NumPy arrays, for CPU kernels."""
 
     positions: np.ndarray
     slots: np.ndarray

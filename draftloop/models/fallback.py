@@ -1,4 +1,4 @@
-"""Any other causal model, through transformers.
+"""The transformers fallback, for a causal model that has no architecture here.
 
 Several sequences go in as one row of the batch, and a mask keeps them and their trees apart. Their
 KV is gathered from our pages for each pass, so prefix reuse and pre-emption work here too.
@@ -16,10 +16,10 @@ from draftloop.errors import UserError
 from draftloop.kernels.choose import relative_error, rounding
 from draftloop.kernels.reference import Kernels
 from draftloop.kernels.rows import Rows, Segment
-from draftloop.models.architecture import FULL, SLIDING, cache_argument
-from draftloop.models.blocks import Shape
+from draftloop.models.architectures import FULL, SLIDING, cache_argument
 from draftloop.models.cache.pages import new_cache
-from draftloop.models.runner import Reading
+from draftloop.models.layers.shape import Shape
+from draftloop.models.runner import ForwardOutput
 from draftloop.models.source import Source
 
 _MOST_KEYS = 4096  # per call, unless one sequence has more: every row pays for every key
@@ -42,7 +42,7 @@ def from_pretrained(source: Source, dtype: torch.dtype) -> Any:
 
 
 def load_model(source: Source, kernels: Kernels) -> Any:
-    """The model, once it has shown that it reads a tree as it reads plain text."""
+    """Load the model, and check that a tree's node gets the logits that plain text would."""
     try:
         model = from_pretrained(source, kernels.dtype).to(kernels.device)
         _compare(model, source.shape, kernels)
@@ -57,9 +57,9 @@ def _compare(model: Any, shape: Shape, kernels: Kernels) -> None:
     text = [token % shape.vocab for token in (11, 47, 23, 5, 31, 19)]
     expected = model(torch.tensor([text], device=kernels.device)).logits[0, -1:]
     runner = FallbackRunner(model, shape, new_cache(shape, shape.layers, 2, kernels))
-    runner.read(text[:3], [Segment([1], range(3))], [0])
+    runner.forward(text[:3], [Segment([1], range(3))], [0])
     beside = [Segment([0], range(2)), Segment([1], range(3, 4), [[4], [5], [4, 6], [5, 7]])]
-    found = runner.read([1, 2, text[3], 3, text[4], 4, text[5]], beside, [6]).logits
+    found = runner.forward([1, 2, text[3], 3, text[4], 4, text[5]], beside, [6]).logits
     found, expected = (x.float() - x.float().mean() for x in (found, expected))
     if not relative_error(found, expected) <= 4 * rounding(kernels.dtype):
         raise ValueError("its results change when it is given a tree and a cache")
@@ -71,16 +71,18 @@ class FallbackRunner:
         self._cache_argument = str(cache_argument(type(model)))
         self._picks_rows = "logits_to_keep" in inspect.signature(model.forward).parameters
 
-    def read(self, tokens: list[int], segments: Sequence[Segment], scored: list[int]) -> Reading:
-        readings, first = [], 0
+    def forward(
+        self, tokens: list[int], segments: Sequence[Segment], scored: list[int]
+    ) -> ForwardOutput:
+        outputs, first = [], 0
         for group in self._groups(segments):
             end = first + sum(segment.size for segment in group)
             wanted = [row - first for row in scored if first <= row < end]
-            readings.append(self._call(tokens[first:end], group, wanted))
+            outputs.append(self._call(tokens[first:end], group, wanted))
             first = end
-        boundaries = zip(*(reading.boundaries for reading in readings), strict=True)
-        logits = torch.cat([reading.logits for reading in readings])
-        return Reading(logits, [torch.cat(parts) for parts in boundaries])
+        boundaries = zip(*(output.boundaries for output in outputs), strict=True)
+        logits = torch.cat([output.logits for output in outputs])
+        return ForwardOutput(logits, [torch.cat(parts) for parts in boundaries])
 
     def _groups(self, segments: Sequence[Segment]) -> Iterator[list[Segment]]:
         group: list[Segment] = []
@@ -94,7 +96,7 @@ class FallbackRunner:
             keys += length
         yield group
 
-    def _call(self, tokens: list[int], segments: list[Segment], scored: list[int]) -> Reading:
+    def _call(self, tokens: list[int], segments: list[Segment], scored: list[int]) -> ForwardOutput:
         device = self._cache.device
         rows = Rows.of(segments, device)
         past = [rows.slots_of(index)[: part.text.start] for index, part in enumerate(segments)]
@@ -116,7 +118,7 @@ class FallbackRunner:
             new = [x[0, :, len(slots) :] for x in (layer.keys, layer.values)]  # type: ignore[attr-defined]
             stored[:, :, rows.slots] = torch.stack(new)
         logits = output.logits[0] if self._picks_rows else output.logits[0, wanted]
-        return Reading(logits, [boundary[0] for boundary in output.hidden_states])
+        return ForwardOutput(logits, [boundary[0] for boundary in output.hidden_states])
 
     def _masks(self, rows: Rows, segments: list[Segment]) -> Tensor | dict[str, Tensor]:
         """Over every sequence's cached keys, and then the new ones."""

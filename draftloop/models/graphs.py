@@ -98,7 +98,7 @@ class Graphs:
         return record(lambda: self._layers(tokens, rows))
 
     def _fill(self, count: int, tokens: list[int], segments: Sequence[Segment]) -> None:
-        """What lies beyond a row's own branch and pages is stale, and is never read."""
+        """Fill the graphs' buffers. What lies beyond a row's branch and pages is never used."""
         padding = count - len(tokens)
         rows = Rows.of([*segments, *[Segment([self._spare_page], range(1))] * padding], _HOST)
         self._tokens[:count].copy_(torch.tensor(tokens + [0] * padding, device=_HOST))
@@ -110,7 +110,7 @@ class Graphs:
 def checked_graphs(
     layers: Layers, context: int, vocab: int, spare_page: int, device: torch.device
 ) -> Graphs | None:
-    """None, with a warning, if they cannot be recorded or give other results."""
+    """The graphs, or None with a warning if they cannot be recorded or give other results."""
     try:
         graphs = Graphs(layers, context, spare_page, device)
         graphs.compare(vocab)

@@ -19,14 +19,14 @@ Tokens = Tensor | np.ndarray | slice
 
 
 def product(hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tokens) -> Tensor:
-    """[rows, tokens], in float32."""
+    """The logits of `tokens`: [rows, tokens], in float32."""
     return F.linear(
         hidden.float(), weight[tokens].float(), None if bias is None else bias[tokens].float()
     )
 
 
 class TransformersHead:
-    """Raises a ValueError unless it gives the logits that the whole model gives."""
+    """A fallback model's head. Raises a ValueError unless it gives the whole model's logits."""
 
     def __init__(self, model: Any) -> None:
         shared = {id(x): x for x in (*model.parameters(), *model.buffers())}

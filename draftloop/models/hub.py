@@ -48,7 +48,7 @@ def download(
 
 
 def _commit(name: str, revision: str | None) -> str:
-    """That of its config.json, as in transformers. A mirror's API may name another."""
+    """The commit that config.json came from, as in transformers. A mirror may name another."""
     with _explained(name, revision):
         options: dict[str, Any] = {"revision": revision or None, "tqdm_class": _NoBar}
         return Path(huggingface_hub.hf_hub_download(name, "config.json", **options)).parent.name
@@ -72,7 +72,7 @@ def list_files(name: str, snapshot: Path) -> list[str]:
 
 
 def _explain(error: BaseException, revision: str | None) -> str:
-    """The client reports many faults as "not in the cache", with the true one as their cause."""
+    """Why a download failed. The client reports many faults as "not in the cache"."""
     for cause in _causes(error):
         match cause:
             case errors.GatedRepoError():

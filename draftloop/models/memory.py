@@ -22,7 +22,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def free_host_bytes(root: Path) -> int:
-    """Within the container's limit, if there is one. Cached files count as free."""
+    """Free memory, within the container's limit if there is one. Cached files count as free."""
     try:
         free = 1024 * _figure(root / "proc/meminfo", "MemAvailable:")
     except (OSError, ValueError):  # not Linux
@@ -35,7 +35,7 @@ def free_host_bytes(root: Path) -> int:
 
 
 def return_free_memory() -> None:
-    """glibc keeps what each thread has freed, so that loading drafters would look like a leak."""
+    """Give freed memory back. glibc keeps it, so that loading drafters would look like a leak."""
     with suppress(AttributeError, OSError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
 

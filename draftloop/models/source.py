@@ -14,10 +14,11 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from draftloop.errors import RequestError, UserError
-from draftloop.models.architecture import is_native, read_shape
+from draftloop.models.architectures import ARCHITECTURES, native_architecture, read_shape
+from draftloop.models.decoder import tensor_sizes
 from draftloop.models.generation import end_tokens, read_generation_config, sampling_defaults
 from draftloop.models.hub import SETTINGS, download, list_files, local_folder
-from draftloop.models.llama import tensor_sizes
+from draftloop.models.layers.decoder_layer import DecoderLayer
 from draftloop.models.text import BROKEN
 from draftloop.models.weight_files import check_whole_model, find_weight_files
 from draftloop.models.weights import Weights
@@ -45,18 +46,24 @@ class Source:
             download(name, [glob.escape(x) for x in names], self.revision, progress=True)
         self.weights = Weights(self.name, [self.folder / x for x in names])
         if self.native:
-            self.weights.match(tensor_sizes(self.shape), self._config.tie_word_embeddings)
+            sizes = tensor_sizes(self.shape, self.layers())
+            self.weights.match(sizes, self._config.tie_word_embeddings)
         self.dtype, self.mixed = self.weights.dtype, self.weights.mixed
         self._spellings: dict[int, bytes] = {}
 
     def _read_settings(self) -> None:
         self._config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         self.architecture: str = self._config.model_type
-        self.native, self.shape = is_native(self._config), read_shape(self._config)
+        self.native, self.shape = bool(native_architecture(self._config)), read_shape(self._config)
         self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
         generation = read_generation_config(self.folder, self._config)
         self.end_tokens = end_tokens(generation, self._config, self.tokenizer)
         self.generation_defaults = sampling_defaults(generation)
+
+    def layers(self) -> list[DecoderLayer]:
+        """A native model's layers, with no weights yet."""
+        with torch.device("meta"):
+            return ARCHITECTURES[self.architecture](self._config).layers(self.shape)
 
     @cached_property
     def ties_head(self) -> bool:
@@ -76,12 +83,12 @@ class Source:
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
-        """By id: those that `decode` leaves out."""
+        """The spelling of each token that `decode` leaves out, by id."""
         return {at: x.content for at, x in self.tokenizer.added_tokens_decoder.items() if x.special}
 
     @property
     def end_token(self) -> int | None:
-        """The one that closes an answer: the tokenizer's, else the last of `end_tokens`."""
+        """The token that closes an answer: the tokenizer's, else the last of `end_tokens`."""
         own = self.tokenizer.eos_token_id
         return own if own in self.end_tokens else max(self.end_tokens, default=None)
 
@@ -109,7 +116,7 @@ class Source:
     def encode(
         self, text: str, add_special_tokens: bool = True, context: int | None = None
     ) -> list[int]:
-        """A text far beyond `context` is refused from its beginning, without reading it all."""
+        """Tokenize a text. One far beyond `context` is refused without tokenizing it all."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -121,9 +128,11 @@ class Source:
             size *= 2
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def decode(self, tokens: Sequence[int]) -> str:
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self.tokenizer.decode(
-            list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False
+            list(tokens),
+            skip_special_tokens=skip_special_tokens,
+            clean_up_tokenization_spaces=False,
         )
 
     def token_bytes(self, token: int) -> bytes:

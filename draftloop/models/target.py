@@ -10,10 +10,10 @@ from draftloop.errors import UserError
 from draftloop.kernels.choose import choose_kernels
 from draftloop.kernels.reference import Kernels, Matrix
 from draftloop.kernels.rows import PAGE_SIZE
+from draftloop.models.decoder import EMBEDDING, FINAL_NORM, HEAD, Decoder
 from draftloop.models.fallback import FallbackRunner, load_model
 from draftloop.models.graphs import checked_graphs
 from draftloop.models.head import Tokens, TransformersHead, product
-from draftloop.models.llama import EMBEDDING, FINAL_NORM, HEAD, Llama
 from draftloop.models.runner import NativeRunner, Runner
 from draftloop.models.source import Source
 
@@ -40,7 +40,7 @@ def find_device(name: str) -> torch.device:
 
 
 class Target:
-    """Each part loads on first use: a trainer borrows the embedding and never pays for layers."""
+    """The target model. Each part loads on first use, so a trainer never loads its layers."""
 
     def __init__(self, source: Source, config: "EngineConfig") -> None:
         self.source = source
@@ -78,12 +78,12 @@ class Target:
 
     @cached_property
     def final_gain(self) -> Tensor:
-        """[hidden]: that of the norm before the head, where it is known."""
+        """[hidden]: the gain of the final norm, or ones under the transformers fallback."""
         native = self.source.native
         return self.source.tensor(FINAL_NORM) if native else torch.ones(self.shape.hidden)
 
     def head_input(self, last_boundary: Tensor) -> Tensor:
-        """Transformers gives its last boundary with the norm already applied."""
+        """The last hidden states after the final norm, which transformers has already applied."""
         return self.decoder.norm(last_boundary) if self.source.native else last_boundary
 
     def logits(self, hidden: Tensor, tokens: Tokens = slice(None)) -> Tensor:
@@ -104,9 +104,8 @@ class Target:
             ) from error
 
     @cached_property
-    def decoder(self) -> Llama:
-        with torch.device("meta"):
-            decoder = Llama(self.shape)
+    def decoder(self) -> Decoder:
+        decoder = Decoder(self.shape, self.source.layers())
         weights = {name: self.source.tensor(f"model.{name}") for name in decoder.state_dict()}
         decoder.load_state_dict(weights, assign=True)
         del weights  # so that packing frees each layer's original as it goes
@@ -118,12 +117,12 @@ class Target:
         return load_model(self.source, self.kernels)
 
     def load(self) -> None:
-        """Every weight, now, so that what memory is left can be measured."""
+        """Load every weight now, so that the memory that is left can be measured."""
         for part in ("embedding", "decoder", "head") if self.source.native else ("fallback",):
             getattr(self, part)
 
     def runner(self, cache: Tensor) -> Runner:
-        """The cache's last page is the runner's own."""
+        """What runs forward passes over `cache`, whose last page it keeps for padding rows."""
         if not self.source.native:
             return FallbackRunner(self.fallback, self.shape, cache)
         runner = NativeRunner(self.embedding, self.decoder, self.head, cache)

@@ -1,17 +1,17 @@
 """Turn tokens into text as they arrive, and find where a stop string ends it."""
 
 from collections.abc import Callable, Sequence
-from itertools import compress
 
 BROKEN = "\ufffd"  # what half of a character decodes to
 _LONGEST_LEAD = 8
 
 
 class TextStream:
-    """The pieces add up to the whole text, however the tokens are grouped.
+    """Decodes in pieces that add up to the whole text, however the tokens are grouped.
 
     Half a character is held back until it is complete, and so is anything that may turn out to be
-    the start of a stop string.
+    the start of a stop string. `tokenizers`' `DecodeStream` does not show the text that it holds
+    back, in which a stop may end, and takes quadratic time on a run of invalid bytes.
     """
 
     def __init__(
@@ -28,7 +28,7 @@ class TextStream:
         self._shown = next((x for x in leads if (text := decode(x)) and BROKEN not in text), [])
         self._held: list[int] = []
         self._unsent = ""
-        self._visible: list[bool] = []  # for each character of `_unsent`
+        self._output: list[str] = []  # what each character of `_unsent` puts out
         self._settled_length = self._held_length = 0
         self._searched = 0  # characters from the start of `_unsent` in which no stop string ends
 
@@ -43,10 +43,10 @@ class TextStream:
             pieces.append(self._search(*self._settle([], True), last=True))
         return "".join(pieces)
 
-    def push_special(self, spelling: str, shown: bool) -> str:
-        """A token that `decode` leaves out. Stop strings see it even if it is not shown."""
+    def push_special(self, searched: str, shown: str) -> str:
+        """A token that `decode` leaves out: what stop strings see of it, and what the text gets."""
         before, _ = self._settle([], True)
-        return self._search(before + spelling, hidden=0 if shown else len(spelling))
+        return self._search(before, special=(searched, shown))
 
     def _settle(self, tokens: Sequence[int], last: bool) -> tuple[str, str]:
         """The new text that is final, and that of the tokens which are still held."""
@@ -67,27 +67,34 @@ class TextStream:
     def _after(self, lead: list[int], tokens: list[int]) -> str:
         return self._decode(lead + tokens)[len(self._decode(lead)) :]
 
-    def _search(self, settled: str, held: str = "", hidden: int = 0, last: bool = False) -> str:
-        """What can be sent, after one more token. `settled` ends in `hidden` unseen characters."""
+    def _search(
+        self, settled: str, held: str = "", special: tuple[str, str] = ("", ""), last: bool = False
+    ) -> str:
+        """The text that can be sent, after one more token."""
         if self.stopped:
             return ""
-        self._settled_length += len(settled) - hidden
+        searched, shown = special
+        self._settled_length += len(settled) + len(shown)
         self._held_length = len(held)
-        text = self._unsent + settled
+        text = self._unsent + settled + searched
         known = text + held.rstrip(BROKEN)
-        visible = self._visible + [True] * (len(settled) - hidden) + [False] * hidden
+        # What each character of `text` puts out, after what is sure to go out before them all.
+        output = ["", *self._output, *settled]
+        if searched:
+            output += shown or [""] * len(searched)
+        else:
+            output[-1] += shown
         self._too_early -= not last
         if self._stops and not last and self._too_early < 0:
             found = [known.find(s, max(0, self._searched - len(s) + 1)) for s in self._stops]
             if max(found) >= 0:
                 self.stopped = True
-                before = known[: min(at for at in found if at >= 0)]
-                return "".join(compress(before, visible + [True] * len(held)))
+                return "".join([*output, *held][: 1 + min(at for at in found if at >= 0)])
         doubtful = (at for at in range(len(text)) if self._may_start_a_stop(text[at:]))
         safe = len(text) if last else next(doubtful, len(text))
-        self._unsent, self._visible = text[safe:], visible[safe:]
+        self._unsent, self._output = text[safe:], output[1 + safe :]
         self._searched = len(known) - safe
-        return "".join(compress(text[:safe], visible))
+        return "".join(output[: 1 + safe])
 
     def _may_start_a_stop(self, text: str) -> bool:
         return any(stop.startswith(text) for stop in self._stops)

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from draftloop.errors import UserError
-from draftloop.models.llama import EMBEDDING, HEAD
+from draftloop.models.decoder import EMBEDDING, HEAD
 
 _FLOATS = {
     "BF16": torch.bfloat16,
@@ -39,7 +39,7 @@ class Stored(NamedTuple):
 
 
 def list_tensors(files: Iterable[Path]) -> dict[str, Stored]:
-    """Of two files that hold a tensor, the later counts."""
+    """The tensors in these files, by name. Of two files that hold one, the later counts."""
     stored: dict[str, Stored] = {}
     for file in files:
         if not file.is_file():

@@ -14,13 +14,13 @@ class Simulation:
         # The budget's first guess follows the processor, and a simulation must not.
         with patch.object(type(target.kernels), "cheap_rows", 8):
             self.engine = Engine(target, config, clock=lambda: self.now)
-        read = self.engine.runner.read
+        forward = self.engine.runner.forward
 
-        def timed_read(tokens, *arguments):
+        def timed_forward(tokens, *arguments):
             self.spend(max(1 + len(tokens) / 100, 0.25 + 0.75 * len(tokens) / self.cheap_rows))
-            return read(tokens, *arguments)
+            return forward(tokens, *arguments)
 
-        self.engine.runner.read = timed_read
+        self.engine.runner.forward = timed_forward
 
     def spend(self, seconds):
         self.now += seconds * self._noise.uniform(0.9, 1.1)

@@ -7,7 +7,7 @@ from draftloop.engine import capacity
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
-from draftloop.engine.prefix_cache import SharedPages
+from draftloop.engine.prefix_cache import PrefixCache
 from draftloop.engine.request import Request
 from draftloop.engine.scheduler import Scheduler
 from draftloop.errors import RequestError, UserError
@@ -18,8 +18,10 @@ LONG = list(range(100))
 
 def rows_read(engine, monkeypatch):
     """A list that gets each pass's number of rows."""
-    counts, read = [], engine.runner.read
-    monkeypatch.setattr(engine.runner, "read", lambda *a: counts.append(len(a[0])) or read(*a))
+    counts, forward = [], engine.runner.forward
+    monkeypatch.setattr(
+        engine.runner, "forward", lambda *a: counts.append(len(a[0])) or forward(*a)
+    )
     return counts
 
 
@@ -150,6 +152,24 @@ def test_one_call_does_not_keep_a_short_request_waiting(target, settings, prompt
     assert [request.text for request in large] == [request.text for request in expected]
 
 
+def test_a_call_goes_to_the_back_after_each_of_its_answers(target):
+    engine = Engine(target, EngineConfig(max_requests=1))
+    for request in engine.choices([1], tiny.greedy(5, n=20), None, call="large"):
+        engine.add(request)
+    assert (
+        steps_until_finished(engine, engine.request([7], tiny.greedy(2), None, call="small")) == 7
+    )
+
+
+def test_calls_that_wait_for_a_shared_prefix_hold_up_no_other(target):
+    engine = Engine(target, EngineConfig(prefill_rows=8))
+    for call in range(12):
+        engine.add(engine.request([*LONG, *LONG, call], tiny.greedy(1), None, call=call))
+    assert (
+        steps_until_finished(engine, engine.request([7], tiny.greedy(2), None, call="small")) == 2
+    )
+
+
 def test_a_prompt_that_waits_for_pages_is_overtaken_but_never_starved(target):
     engine = Engine(target, EngineConfig(kv_gib=tiny.gib(target, 14)))
     first, huge, small = (
@@ -165,7 +185,7 @@ def test_a_prompt_that_waits_for_pages_is_overtaken_but_never_starved(target):
 
 @given(st.data())
 def test_any_mix_of_calls_ends_and_frees_every_page(data):
-    pool = SharedPages(data.draw(st.integers(5, 14)), data.draw(st.sampled_from([0, 3, 14])))
+    pool = PrefixCache(data.draw(st.integers(5, 14)), data.draw(st.sampled_from([0, 3, 14])))
     scheduler = Scheduler(pool, 80, data.draw(st.integers(1, 5)), data.draw(st.integers(1, 50)))
     sizes = st.tuples(st.integers(1, 50), st.integers(1, 30), st.integers(1, 5), st.integers(0, 1))
     calls = data.draw(st.lists(sizes, min_size=1, max_size=6))

@@ -11,15 +11,31 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llvmlite import binding
 
+from draftloop.drafters.trained.eagle3 import FirstLayer
 from draftloop.kernels.choose import choose_kernels
 from draftloop.kernels.cpu import CpuKernels
 from draftloop.kernels.cpu.linear import PackedMatrix
 from draftloop.kernels.cpu.stack import FusedStack
-from draftloop.kernels.reference import Kernels, LayerWeights, Sizes
+from draftloop.kernels.reference import Kernels, Sizes
 from draftloop.kernels.rows import Rows, Segment
+from draftloop.models.layers.decoder_layer import DecoderLayer
+from draftloop.models.layers.shape import Shape
+from tests import tiny
 
 CPU, SIZES = torch.device("cpu"), Sizes(32, 64, 4, 2, 16)
 TUNED, REFERENCE = CpuKernels(), Kernels(CPU, torch.float32)
+START = """
+import torch
+from draftloop.kernels.choose import choose_kernels
+from draftloop.models.layers.decoder_layer import DecoderLayer
+from draftloop.models.layers.shape import Shape
+
+def start(hidden, intermediate, heads, head_dim):
+    shape = Shape(8, hidden, intermediate, 1, heads, 2, head_dim, 32, (0,))
+    kernels = choose_kernels(torch.device("cpu"), torch.bfloat16, shape.sizes)
+    (layer := DecoderLayer(shape)).pack(kernels)
+    return kernels.name if layer.stack else "unfused"
+"""
 
 
 def noise(*shape, seed=0):
@@ -78,19 +94,30 @@ def test_a_tree_node_gets_the_bits_that_plain_text_would():
     assert torch.equal(tree[path], attend(TUNED, qkv[path], [Segment([0, 1], range(17))]))
 
 
-@pytest.mark.parametrize(
-    ("name", "wrong"),
-    [
-        ("swiglu", lambda self, x: REFERENCE.swiglu(x) * 1.1),
-        ("stack", lambda self, layers, eps: FusedStack(layers, 0.1, threads=1)),
-    ],
-)
-def test_a_wrong_kernel_is_switched_off_with_a_warning(monkeypatch, caplog, name, wrong):
+def test_a_wrong_kernel_is_switched_off_with_a_warning(monkeypatch, caplog):
     assert choose_kernels(CPU, torch.bfloat16, SIZES).name == "cpu"
-    monkeypatch.setattr(CpuKernels, name, wrong)
+    monkeypatch.setattr(CpuKernels, "swiglu", lambda self, x: REFERENCE.swiglu(x) * 1.1)
     with caplog.at_level(logging.WARNING):
         assert choose_kernels(CPU, torch.bfloat16, SIZES).name == "reference"
     assert "tuned CPU path is off" in caplog.text
+
+
+def test_a_wrong_fused_stack_is_switched_off_with_one_warning(target_folder, caplog):
+    right, wrong = tiny.load(target_folder), tiny.load(target_folder)
+    wrong.kernels.stack = lambda layers, eps: FusedStack(layers, 0.1, threads=1)
+    with caplog.at_level(logging.WARNING):
+        texts = [tiny.run(x, [[1, 2, 3]], tiny.greedy(8))[0].text for x in (right, wrong)]
+    assert right.decoder.stack
+    assert not any(part.stack for part in (wrong.decoder, *wrong.decoder.layers))
+    assert caplog.text.count("Fused layers are off") == 1
+    assert texts[0] == texts[1]
+
+
+def test_a_layer_with_broken_weights_leaves_fusing_on():
+    kernels, layer = CpuKernels(), DecoderLayer(Shape(8, 32, 64, 1, 4, 2, 16, 32, (0,)))
+    layer.input_layernorm.weight.data.fill_(torch.nan)
+    layer.pack(kernels)
+    assert kernels.stack
 
 
 @pytest.mark.parametrize(("dtype", "head_dim"), [(torch.float32, 16), (torch.bfloat16, 18)])
@@ -105,10 +132,7 @@ def test_the_kernels_are_right_with_narrower_vectors(tmp_path, processor, featur
     if features and "+avx2" not in binding.get_host_cpu_features().flatten():
         pytest.skip("this processor has no AVX2")
     program = (
-        "import torch; from draftloop.kernels.choose import choose_kernels;"
-        "from draftloop.kernels.cpu.simd import LANES;"
-        "from draftloop.kernels.reference import Sizes;"
-        f"print(LANES, choose_kernels(torch.device('cpu'), torch.bfloat16, {SIZES}).name)"
+        START + "from draftloop.kernels.cpu.simd import LANES; print(LANES, start(32, 64, 4, 16))"
     )
     target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
     variables = os.environ | target | {"NUMBA_CACHE_DIR": str(tmp_path)}
@@ -116,14 +140,12 @@ def test_the_kernels_are_right_with_narrower_vectors(tmp_path, processor, featur
     assert printed.split() == [lanes, "cpu"]
 
 
-def test_a_second_start_compiles_nothing():
-    choose_kernels(CPU, torch.bfloat16, SIZES)
-    program = (
-        "import torch; from draftloop.kernels.choose import choose_kernels;"
-        "from draftloop.kernels.reference import Sizes; from numba.core import event\n"
-        "with event.install_recorder('numba:compile') as seen:"
-        " found = choose_kernels(torch.device('cpu'), torch.bfloat16, Sizes(64, 96, 6, 2, 64))\n"
-        "print(found.name, len(seen.buffer))"
+def test_a_second_start_compiles_nothing(target_folder):
+    tiny.load(target_folder).load()
+    program = START + (
+        "from numba.core import event\n"
+        "with event.install_recorder('numba:compile') as seen: found = start(64, 96, 6, 64)\n"
+        "print(found, len(seen.buffer))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "cpu 0\n"
 
@@ -143,25 +165,19 @@ def test_a_start_goes_on_from_a_compilation_that_was_cut_short(tmp_path):
 
 
 def layers(kernels, parts, hidden, intermediate, dim, extras):
-    """Two of them, with 6 heads on 2 KV heads."""
-    seeds = count()
-
-    def layer(inputs, window):
-        shapes = (
-            (10 * dim, inputs),
-            (hidden, 6 * dim),
-            (2 * intermediate, hidden),
-            (hidden, intermediate),
-        )
-        weights = [noise(*shape, seed=next(seeds)) / shape[1] ** 0.5 for shape in shapes]
-        qkv, out, gate_up, down = (kernels.pack(weight.bfloat16()) for weight in weights)
-        sizes = inputs, hidden, *(shape[0] for shape in shapes), dim, dim
-        before, middle, *others = (noise(size, seed=next(seeds)) for size in sizes)
-        return LayerWeights(
-            before, qkv, out, middle, gate_up, down, *([*others, window] if extras else [])
-        )
-
-    return [layer(parts * hidden, 0), layer(hidden, 7)]
+    """Two packed layers, with 6 heads on 2 KV heads. With two `parts`, the first is EAGLE's."""
+    options = dict.fromkeys(["qkv_bias", "out_bias", "mlp_bias", "head_norms"], extras)
+    shape, seeds = Shape(8, hidden, intermediate, 2, 6, 2, dim, 128, (0, 0), **options), count()
+    first = FirstLayer(shape, norm_before_residual=False) if parts == 2 else DecoderLayer(shape)
+    both = [first, DecoderLayer(shape, window=7 if extras else 0)]
+    for layer in both:
+        for weight in layer.parameters():
+            values = noise(*weight.shape, seed=next(seeds))
+            if weight.dim() == 2:
+                values = (values / weight.shape[1] ** 0.5).bfloat16().float()
+            weight.data = values
+        layer.pack(kernels)
+    return both
 
 
 @given(
@@ -186,7 +202,12 @@ def test_fused_layers_match_the_reference_and_no_chunking_or_thread_changes_a_bi
         chunks = [stack(x[s], rotations, cache, Rows.of([Segment(pages, s)], CPU)) for s in spans]
         return torch.cat([torch.stack(list(chunk)) for chunk in chunks], 1)
 
-    whole = run(FusedStack(layers(TUNED, *sizes), 1e-5, threads), rows)
-    expected = run(REFERENCE.stack(layers(REFERENCE, *sizes), 1e-5), rows)
-    torch.testing.assert_close(whole, expected, atol=2e-3, rtol=1e-3)
-    assert torch.equal(whole, run(FusedStack(layers(TUNED, *sizes), 1e-5, 1), rows - 1, rows))
+    def reference(x, rotations, cache, rows):
+        for layer, kv in zip(layers(REFERENCE, *sizes), cache, strict=True):
+            yield (x := layer(x, rotations, kv, rows))
+
+    weights = [layer.weights() for layer in layers(TUNED, *sizes)]
+    assert TUNED.stack
+    whole = run(FusedStack(weights, 1e-5, threads), rows)
+    torch.testing.assert_close(whole, run(reference, rows), atol=2e-3, rtol=1e-3)
+    assert torch.equal(whole, run(FusedStack(weights, 1e-5, 1), rows - 1, rows))

@@ -150,7 +150,7 @@ def test_a_pass_of_an_8b_model_stays_on_its_device_and_reads_nothing_back(kernel
     target = Target(source, EngineConfig(device="cpu"))
     target.device, target.kernels = META, kernels(META, torch.bfloat16)
     runner = target.runner(new_cache(target.shape, target.shape.layers, 2, target.kernels))
-    logits, _ = runner.read([*range(7)], [Segment([0], range(5), [[5], [5, 6]])], [4, 5, 6])
+    logits, _ = runner.forward([*range(7)], [Segment([0], range(5), [[5], [5, 6]])], [4, 5, 6])
     assert (logits.device, logits.dtype, logits.shape) == (META, torch.bfloat16, (3, 128256))
     assert bool(runner.graphs) == kernels.graphable
     assert (parameters(LLAMA_8B), target.shape.layers) == (8_030_261_248, 2)

@@ -1,5 +1,8 @@
 """Each family, on a tiny random checkpoint, beside transformers."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -11,6 +14,7 @@ from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.errors import UserError
 from draftloop.kernels.rows import Segment
+from draftloop.models.architectures import ARCHITECTURES
 from draftloop.models.cache.pages import new_cache
 from draftloop.models.fallback import FallbackRunner
 from draftloop.registry.checkpoint import load_drafter, save_drafter
@@ -66,6 +70,7 @@ def test_it_says_what_transformers_says_with_trees_in_a_chunked_batch(tmp_path, 
     target = tiny.load(write(tmp_path, name), tuned=tuned)
     fast = tuned and name in NATIVE and "dtype" not in MODELS[name]
     assert (target.source.native, target.kernels.name == "cpu") == (name in NATIVE, fast)
+    assert not fast or target.decoder.stack
 
     prompts = [[*range(10, 90)], [*range(10, 50), 7], [3]]
     sampling = tiny.greedy(12, logprobs=0, prompt_logprobs=0, repetition_penalty=2)
@@ -81,12 +86,32 @@ def test_it_says_what_transformers_says_with_trees_in_a_chunked_batch(tmp_path, 
         assert request.accepted == [4, 4, 1]
 
 
+@pytest.mark.parametrize("tuned", [True, False])
+@torch.no_grad()
+def test_the_walk_through_adds_an_architecture_that_agrees_with_transformers(
+    tmp_path, monkeypatch, tuned
+):
+    page, names = (Path(__file__).parents[2] / "docs/architectures.md").read_text(), {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    monkeypatch.setitem(ARCHITECTURES, "smollm3", names["SmolLM3"])
+    tiny.write_target(tmp_path, kind="smollm3", pad_token_id=0, bos_token_id=0)
+    target, tokens = tiny.load(tmp_path, tuned=tuned), list(range(10, 40))
+    assert target.source.native
+    assert len({id(table) for table in target.decoder.rotations}) == 2
+    runner = target.runner(new_cache(target.shape, target.shape.layers, 3, target.kernels))
+    found = runner.forward(tokens, [Segment([1, 0], range(30))], list(range(30))).logits
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    torch.testing.assert_close(
+        found, theirs(torch.tensor([tokens])).logits[0], atol=3e-4, rtol=1e-4
+    )
+
+
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 @torch.no_grad()
 def test_boundaries_are_the_hidden_states_of_transformers(tmp_path, name):
     target, tokens = tiny.load(write(tmp_path, name)), list(range(10, 40))
     runner = target.runner(new_cache(target.shape, 2, 3, target.kernels))
-    *early, last = runner.read(tokens, [Segment([1, 0], range(30))], [0]).boundaries
+    *early, last = runner.forward(tokens, [Segment([1, 0], range(30))], [0]).boundaries
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     expected = theirs(torch.tensor([tokens]), output_hidden_states=True).hidden_states
     found = torch.stack([*early, target.head_input(last)])

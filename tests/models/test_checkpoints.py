@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from draftloop.errors import UserError
-from draftloop.models.llama import EMBEDDING, HEAD
+from draftloop.models.decoder import EMBEDDING, HEAD
 from draftloop.models.source import Source
 from tests import tiny
 

@@ -22,7 +22,7 @@ from draftloop.engine.budget.choice import THRESHOLDS, Forecast, allot, foresee,
 from draftloop.engine.budget.costs import Costs, Curve
 from draftloop.engine.budget.history import History, Record
 from draftloop.engine.request import Request
-from draftloop.models.blocks import Shape
+from draftloop.models.layers.shape import Shape
 
 _LARGEST_TREE = 64
 _ALLOCATION_STEPS = 12  # one takes a millisecond, so it is kept while the batch stays alike

@@ -1,6 +1,6 @@
 """The tuned CPU path: bfloat16 weights, float32 arithmetic, compiled for this processor."""
 
-from collections.abc import Sequence
+from functools import partial
 
 import numba
 import numpy as np
@@ -9,14 +9,13 @@ from torch import Tensor
 
 from draftloop.kernels.cpu import attention, linear, pointwise, tile
 from draftloop.kernels.cpu.stack import FusedStack
-from draftloop.kernels.reference import Kernels, LayerWeights, Matrix, Sizes, Stack
+from draftloop.kernels.reference import Kernels, Matrix, Sizes
 from draftloop.kernels.rows import Rows
 
 
 class CpuKernels(Kernels):
     name = "cpu"
     exact = True
-    fuses = True
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
@@ -25,6 +24,7 @@ class CpuKernels(Kernels):
         threads = torch.get_num_threads()
         self._threads = min(threads, numba.get_num_threads())
         torch.set_num_threads(threads)
+        self.stack = partial(FusedStack, threads=self._threads)
 
     @staticmethod
     def supports(sizes: Sizes) -> bool:
@@ -55,6 +55,3 @@ class CpuKernels(Kernels):
         heads = qkv.numpy().reshape(qkv.shape[0], -1, dim)
         mixed = attention.attend(heads, rotations.numpy(), kv, window, self._threads, *rows.arrays)
         return torch.from_numpy(mixed)
-
-    def stack(self, layers: Sequence[LayerWeights], eps: float) -> Stack:
-        return FusedStack(layers, eps, self._threads)

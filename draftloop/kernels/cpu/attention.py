@@ -17,7 +17,7 @@ _BLOCK = 2 * DOTS  # keys that all heads of a group read, while those are in the
 
 
 class Scratch(NamedTuple):
-    """One thread's, for one row and KV head at a time."""
+    """One thread's working arrays, for one row and KV head at a time."""
 
     starts: np.ndarray  # [keys] where each is in the cache, in floats
     weights: np.ndarray  # [group, keys]
@@ -59,7 +59,7 @@ def place(
 
 @inner()
 def _find_keys(rows: RowArrays, row: int, window: int, dim: int, starts: np.ndarray) -> int:
-    """Returns how many the row sees. The last one is repeated, through the next block."""
+    """Fill `starts` with the row's keys, and count them. The last fills the next block."""
     pages, prefix, branch = rows.pages[rows.owner[row]], rows.prefix[row], rows.branch[row]
     length = rows.positions[row] + 1
     count = min(length, window) if window else length
@@ -99,7 +99,7 @@ def _soften(scores: np.ndarray, count: int, scale: np.float32) -> np.float32:
 
 
 def _mixer(width: int) -> Callable[..., None]:
-    """For heads whose size is a multiple of `width`."""
+    """The kernel that sums weighted values, for heads whose size is a multiple of `width`."""
     lanes, run = min(width, simd.LANES), min(width, 4 * simd.LANES)  # 3 runs fit in registers
 
     @inner(width)

@@ -23,7 +23,7 @@ Decorator = Callable[[Callable[..., Any]], Any]
 
 
 class _Cache(FunctionCache):
-    """A damaged file or a full disk costs a compilation, and not the tuned path."""
+    """Numba's cache, in which a damaged file or a full disk only costs a compilation."""
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
@@ -48,8 +48,9 @@ def _warn_of_no_cache() -> None:
 
 
 def compiled(variant: object = "", **options: Any) -> Decorator:
-    """Numba finds and links cached code by name, and misses a change to a callee in another file.
+    """Compile a kernel with Numba, and cache it on disk.
 
+    Numba finds and links cached code by name, and misses a change to a callee in another file.
     So the name holds a digest of all kernels, and the `variant` that a closure was made for.
     """
 
@@ -68,7 +69,7 @@ def compiled(variant: object = "", **options: Any) -> Decorator:
 
 
 def inner(variant: object = "", allocates: bool = False, **options: Any) -> Decorator:
-    """For a function that only kernels may call.
+    """Compile a function that only kernels may call.
 
     Unless it allocates, it counts no references: each count is an atomic operation, and every
     slice would make two.

@@ -8,7 +8,7 @@ from draftloop.kernels.cpu.compiling import compiled, inner
 
 @inner(fastmath={"reassoc", "contract"})
 def _sum_of_squares(x: np.ndarray) -> np.float32:
-    """The order of the sum depends on the length alone."""
+    """Sum the squares, in an order that depends on the length alone."""
     total = np.float32(0)
     for i in range(len(x)):
         total += x[i] * x[i]

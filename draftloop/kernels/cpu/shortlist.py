@@ -1,4 +1,4 @@
-"""A copying drafter's likeliest tokens, in one call. `drafters/parts/vocabulary.py` is its reference."""
+"""A copying drafter's likeliest tokens, in one call. The drafters' head has the reference."""
 
 from collections.abc import Sequence
 
@@ -38,7 +38,7 @@ def _mark_levels(text: np.ndarray, longest: int, levels: np.ndarray) -> None:
 
 @inner()
 def _select(scores: np.ndarray, names: np.ndarray, tokens: np.ndarray, shares: np.ndarray) -> None:
-    """The best, in order, with their shares of the softmax."""
+    """Write the best tokens, in order, and their shares of the softmax."""
     last = len(shares) - 1
     for i in range(len(shares)):
         tokens[i], shares[i] = names[i], -np.inf

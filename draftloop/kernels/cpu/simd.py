@@ -64,7 +64,7 @@ def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def emit_prefetch(builder: Any, address: Any, near: bool = True) -> None:
-    """Into the first cache, or else the second. A prefetch never faults, so any address will do."""
+    """Prefetch into L1 if `near`, else L2. A prefetch never faults, so any address will do."""
     signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
     pointer = builder.inttoptr(address, cgutils.voidptr_t)

@@ -28,7 +28,7 @@ class Member(NamedTuple):
 
 @inner(allocates=True)
 def new_board(phases: int, threads: int) -> np.ndarray:
-    """Apart from the parallel function, where zeroing it would wake every thread."""
+    """The threads' task counters. Zeroing them in the parallel function would wake every thread."""
     return np.zeros((phases, threads + 1, _LINE), np.int64)
 
 
@@ -39,7 +39,7 @@ def join(board: np.ndarray, thread: int) -> Member:
 
 @inner()
 def tasks(member: Member, count: int) -> Iterator[int]:
-    """Those of the next phase's `count` that fall to this thread. It ends when all are done."""
+    """Yield this thread's share of the next phase's `count` tasks, and end when all are done."""
     board, thread, phase = member
     counters, threads, done = board[phase[0]], board.shape[1] - 1, 0
     phase[0] += 1
@@ -69,7 +69,7 @@ def _wait(counter: np.ndarray, count: int) -> None:
 
 @intrinsic
 def _add(typing: Any, counter: Any, amount: Any) -> Any:
-    """Returns what the counter held. Whoever reads the sum also sees this thread's results."""
+    """Add atomically and return the old count. Whoever sees the sum sees this thread's results."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         data = context.make_array(counter)(context, builder, args[0]).data

@@ -91,7 +91,7 @@ def multiply_tile(
     pace: Any,
     out: Any,
 ) -> Any:
-    """Into `out`, [rows, PANEL]. It prefetches `pace` bytes per input, from `ahead` on.
+    """Multiply into `out`, [rows, PANEL], prefetching `pace` bytes per input from `ahead` on.
 
     `x`, `panel`, `ahead` and `out` are addresses.
     """

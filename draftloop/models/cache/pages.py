@@ -1,13 +1,14 @@
-"""KV memory: the tensor, and the bookkeeping of which pages are free."""
+"""The KV cache's tensor, and the allocator of its pages."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from draftloop.kernels.reference import Kernels
 from draftloop.kernels.rows import PAGE_SIZE
-from draftloop.models.blocks import Shape
+from draftloop.models.layers.shape import Shape
 
 
 def pages_for(tokens: int) -> int:
@@ -31,31 +32,52 @@ def move_slots(cache: Tensor, moves: Sequence[tuple[int, int]]) -> None:
 
 
 class PagePool:
-    """Hands out page numbers, most recently freed first, so that little memory is ever touched."""
+    """The page allocator, for the target's KV and the drafters'. It counts each page's users."""
 
-    def __init__(self) -> None:
-        self.size = 0
-        self._free: list[int] = []
+    def __init__(self, size: int = 0) -> None:
+        self.size = size
+        self._blank = list(reversed(range(size)))  # a stack, so that little memory is ever touched
+        self._users: Counter[int] = Counter()
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return self.size - len(self._users)
 
     def enlarge(self, size: int) -> None:
-        self._free[:0] = reversed(range(self.size, size))
+        self._blank[:0] = reversed(range(self.size, size))
         self.size = size
+
+    def in_use(self, pages: Iterable[int]) -> int:
+        return sum(page in self._users for page in pages)
+
+    def freed_by(self, released: Counter[int], pages: Iterable[int]) -> int:
+        """How many of `pages` would have no user left, were each released that many times."""
+        return sum(released[page] == self._users[page] for page in pages)
 
     def extend(self, pages: list[int], tokens: int) -> bool:
         """Add to `pages` until it holds `tokens`. If too few are free, add none."""
         missing = pages_for(tokens) - len(pages)
         if missing > self.free:
             return False
-        pages.extend(self._free.pop() for _ in range(missing))
+        for _ in range(missing):
+            pages.append(self._take())
+            self._users[pages[-1]] = 1
         return True
 
-    def release(self, pages: list[int]) -> None:
-        self._free.extend(reversed(pages))
-        pages.clear()
+    def release(self, pages: list[int], tokens: int = 0) -> None:
+        """Shorten `pages` to what holds `tokens`, freeing the last page first."""
+        while len(pages) > pages_for(tokens):
+            page = pages.pop()
+            self._users[page] -= 1
+            if not self._users[page]:
+                del self._users[page]
+                self._put_back(page)
+
+    def _take(self) -> int:
+        return self._blank.pop()
+
+    def _put_back(self, page: int) -> None:
+        self._blank.append(page)
 
 
 class GrowingCache:

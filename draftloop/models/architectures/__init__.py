@@ -1,0 +1,75 @@
+"""The architectures that the native decoder runs, and what the transformers fallback refuses."""
+
+import inspect
+from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_MAPPING_NAMES,
+)
+
+from draftloop.models.architectures.base import FULL, SLIDING, Architecture, common_shape
+from draftloop.models.architectures.llama import Llama
+from draftloop.models.architectures.mistral import Mistral
+from draftloop.models.architectures.qwen2 import Qwen2
+from draftloop.models.architectures.qwen3 import Qwen3
+from draftloop.models.layers.shape import Shape
+
+ARCHITECTURES = {
+    "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+}  # by model_type
+_OTHER_STATE = ("kv_lora_rank", "state_size", "mamba_d_state", "lru_width", "rescale_every")
+
+
+def native_architecture(config: Any) -> Architecture | None:
+    """The architecture that runs this config, or None if the transformers fallback must."""
+    listed = ARCHITECTURES.get(config.model_type)
+    return listed(config) if listed and listed(config).is_native() else None
+
+
+def read_shape(config: Any) -> Shape:
+    """The model's shape. Raises a ValueError, with the reason, if it would be run wrongly."""
+    for key in ("quantization_config", "quantization"):
+        if scheme := getattr(config, key, None):
+            method = scheme.get("quant_method", key) if isinstance(scheme, dict) else scheme
+            raise ValueError(f"it is quantized ({method}), and only float weights are supported")
+    if not getattr(config.get_text_config(), "is_causal", True):
+        raise ValueError("its config sets is_causal to false, so each token sees later ones")
+    if architecture := native_architecture(config):
+        return architecture.shape()
+    if fault := _fallback_fault(config):
+        raise ValueError(f"its architecture, '{config.model_type}', is not supported: {fault}")
+    return common_shape(config.get_text_config())
+
+
+def cache_argument(model: type) -> str | None:
+    """What this version of transformers calls a model's KV cache."""
+    accepted = inspect.signature(model.forward).parameters  # type: ignore[attr-defined]
+    return next((name for name in ("cache", "past_key_values") if name in accepted), None)
+
+
+def _fallback_fault(config: Any) -> str | None:
+    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return "it is not a causal language model"
+    model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    text = config.get_text_config()
+    # Transformers may pick another causal class than the saved one, such as Ministral's.
+    classes = {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(), model.__name__}
+    if getattr(text, "tie_word_embeddings", False) and getattr(text, "is_decoder", True):
+        classes.add(MODEL_MAPPING_NAMES.get(config.model_type, ""))  # it lacks only the head
+    if config.architectures and classes.isdisjoint(config.architectures):
+        return f"it was saved as {config.architectures[0]}, not as {model.__name__}"
+    kinds = set(getattr(text, "layer_types", None) or ()) - {FULL, SLIDING}
+    kinds |= set(getattr(text, "attention_layers", None) or ()) - {"global"}
+    if kinds:
+        return f"it has {min(kinds)} layers"
+    if any(hasattr(text, key) for key in _OTHER_STATE) or not cache_argument(model):
+        return "it has no ordinary KV cache"
+    positioned = "position_ids" in inspect.signature(model.forward).parameters
+    if not positioned or getattr(text, "alibi", False):
+        return "it takes no explicit positions, which a tree of drafts needs"
+    return None

@@ -1,0 +1,77 @@
+"""How a transformers config becomes a shape and layers."""
+
+from dataclasses import replace
+from typing import Any
+
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from draftloop.models.layers.decoder_layer import DecoderLayer
+from draftloop.models.layers.shape import Shape
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+class Architecture:
+    """A model of standard layers, with no biases. A subclass states where its own differ."""
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    def is_native(self) -> bool:
+        """Whether these layers can run this config. The transformers fallback runs the rest."""
+        return (
+            not getattr(self.config, "is_heterogeneous", False)  # it has a per_layer_config
+            and self.config.hidden_act == "silu"
+            and self.config.rope_parameters.get("partial_rotary_factor", 1) == 1
+        )
+
+    def shape(self) -> Shape:
+        config = self.config
+        if other := set(getattr(config, "layer_types", None) or ()) - {FULL, SLIDING}:
+            raise ValueError(f"it has {min(other)} layers, which '{config.model_type}' does not")
+        return _with_rotary(
+            replace(common_shape(config), norm_eps=float(config.rms_norm_eps)), config
+        )
+
+    def layers(self, shape: Shape) -> list[DecoderLayer]:
+        return [DecoderLayer(shape, window) for window in shape.windows]
+
+
+def common_shape(config: Any) -> Shape:
+    """The sizes and windows, which the transformers fallback needs too."""
+    heads, layers = config.num_attention_heads, config.num_hidden_layers
+    kv_heads = 1 if getattr(config, "multi_query", False) else heads
+    context, rope = config.max_position_embeddings, getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # past this length it changes keys that are cached
+        context = min(context, rope["original_max_position_embeddings"])
+    # An architecture with no such setting has no window, whatever a converted config says.
+    slides = any(hasattr(type(config), key) for key in ("sliding_window", "layer_types"))
+    window = (slides and getattr(config, "sliding_window", None)) or 0
+    kinds = getattr(config, "layer_types", None) or [SLIDING] * layers
+    return Shape(
+        vocab=config.vocab_size,
+        hidden=config.hidden_size,
+        intermediate=getattr(config, "intermediate_size", None) or 4 * config.hidden_size,
+        layers=layers,
+        heads=heads,
+        kv_heads=getattr(config, "num_key_value_heads", None) or kv_heads,
+        head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
+        context=context,
+        windows=tuple(window if kind == SLIDING else 0 for kind in kinds),
+    )
+
+
+def _with_rotary(shape: Shape, config: Any) -> Shape:
+    rope = config.rope_parameters
+    shape = replace(shape, rope_theta=float(rope["rope_theta"]))
+    if (scaling := rope["rope_type"]) == "default":
+        return shape
+    if scaling not in ROPE_INIT_FUNCTIONS:
+        raise ValueError(f"its rotary scaling, '{scaling}', is not supported")
+    frequencies, gain = ROPE_INIT_FUNCTIONS[scaling](config)
+    context = shape.context
+    if scaling in ("linear", "yarn"):  # many such configs state the length before scaling
+        unscaled = rope.get("original_max_position_embeddings") or context
+        context = max(context, int(unscaled * (rope.get("factor") or 1)))
+    scaled = tuple(frequencies.tolist())
+    return replace(shape, context=context, rope_frequencies=scaled, rope_gain=float(gain))

@@ -1,0 +1,1 @@
+"""Layers for the target and the drafters. Parameters are named as in Hugging Face checkpoints."""

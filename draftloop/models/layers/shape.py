@@ -1,0 +1,55 @@
+"""A decoder's sizes and options. Drafters' checkpoints store these fields by name."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from draftloop.kernels.reference import Sizes
+from draftloop.models.layers.rotary import Rotary
+
+
+@dataclass(frozen=True)
+class Shape:
+    vocab: int
+    hidden: int
+    intermediate: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    context: int
+    windows: tuple[int, ...]  # per layer: how many positions a row sees, or 0 for all
+    norm_eps: float = 1e-5
+    rope_theta: float = 1e4
+    rope_frequencies: tuple[float, ...] = ()  # if they are scaled
+    rope_gain: float = 1.0
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    head_norms: bool = False  # on each query and key, before it is rotated
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.hidden, self.intermediate, self.heads, self.kv_heads, self.head_dim)
+
+    @property
+    def weights_read(self) -> int:
+        """How many weights one forward pass loads from memory: the layers' and the head's."""
+        return self.layers * self.layer_weights + self.hidden * self.vocab
+
+    @property
+    def layer_weights(self) -> int:
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        return self.hidden * (attention + 3 * self.intermediate)
+
+    def plain(self, layers: int, intermediate: int) -> "Shape":
+        """This shape with a drafter's layers, which have no biases, head norms or windows."""
+        bare = replace(self, qkv_bias=False, out_bias=False, mlp_bias=False, head_norms=False)
+        return replace(bare, layers=layers, intermediate=intermediate, windows=(0,) * layers)
+
+    @property
+    def rotary(self) -> Rotary:
+        return Rotary(self.head_dim, self.rope_theta, tuple(self.rope_frequencies), self.rope_gain)
+
+    def rotations(self) -> Tensor:
+        return self.rotary.table(self.context)
