@@ -6,23 +6,25 @@ and how a run with a higher `--limit` reuses the answers of an earlier one.
 
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from draftloop import storage
-from draftloop.config import Config
+from draftloop.config import DistillConfig, ReadingConfig
 from draftloop.data.prompts import read_as
 from draftloop.data.samples import holds_samples
 from draftloop.data.tasks import Task
 from draftloop.data.traces import read_traces, split_key
 from draftloop.engine.capacity import context_length
+from draftloop.engine.config import EngineConfig
 from draftloop.engine.options import Sampling
 from draftloop.errors import UserError
 from draftloop.models.target import Target
-from draftloop.storage.home import replacing
+from draftloop.registry.versions import Route
+from draftloop.storage.atomic import replacing
 
 SHARD_PROMPTS = 64
 
@@ -41,6 +43,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class Corpus:
+    route: str
     shards: list[Shard]
     sampling: Sampling
     taps: tuple[int, ...]
@@ -60,28 +63,49 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 
+def read_tasks(
+    settings: DistillConfig,
+    reading: ReadingConfig,
+    target: Target,
+    engine: EngineConfig,
+    endpoint: str | None,
+) -> Iterator[Task]:
+    """The prompts to distill on, tokenised and checked."""
+    context = context_length(target, engine)
+    task_of = partial(Task.of, source=target.source, settings=settings, context=context)
+    return read_as(task_of, settings.prompts, settings.limit, reading, endpoint=endpoint)
+
+
+def token_bytes(target: Target, taps: tuple[int, ...], streamed: bool) -> int:
+    """The disk space that one token of a training sample takes."""
+    return 4 if streamed else 2 * (len(taps) + 1) * target.shape.hidden
+
+
 def prepare(
-    config: Config, target: Target, model: str, taps: tuple[int, ...], scratch: Path
+    all_tasks: Iterator[Task],
+    settings: DistillConfig,
+    target: Target,
+    route: Route,
+    taps: tuple[int, ...],
+    cache: Path | None,
+    scratch: Path,
 ) -> Corpus:
-    """Read every prompt once, so that a bad record stops the run before the long work."""
-    settings, source = config.distill, target.source
+    """Go through every prompt once, so that a bad record stops the run before the long work.
+
+    Training samples go to the folder `cache`. Without one they are streamed.
+    """
+    source = target.source
     sampling = Sampling(max_tokens=settings.max_tokens, temperature=settings.temperature)
-    context = context_length(target, config.engine)
-    task_of = partial(Task.of, source=source, settings=settings, context=context)
-    all_tasks = read_as(
-        task_of, settings.prompts, settings.limit, config.reading, endpoint=config.storage.endpoint
-    )
     shards, lowest, highest, missing_tokens = [], 1.0, 0.0, 0
     while tasks := list(islice(all_tasks, SHARD_PROMPTS)):
         keys, prompts = [split_key(task.prompt) for task in tasks], [task.stored for task in tasks]
         lowest, highest = min(lowest, *keys), max(highest, *keys)
         name = digest(source.fingerprint, settings.max_tokens, settings.temperature, prompts)
-        samples = config.home / "lessons" / model / f"{digest(name, taps)}.safetensors"
         shard = Shard(
             size=len(prompts),
             prompts=scratch / f"{name}.json",
-            traces=storage.root(config.locations) / "traces" / model / f"{name}.parquet",
-            samples=None if config.streams_taps else samples,
+            traces=route.store.root / "traces" / route.name / f"{name}.parquet",
+            samples=cache / f"{digest(name, taps)}.safetensors" if cache else None,
         )
         if shard.traces.exists():
             read_traces(shard.traces)  # a damaged file is named now, not from inside Ray
@@ -100,5 +124,5 @@ def prepare(
             f"{settings.prompts}: too few different prompts to train on some and score on others. "
             "Give more, or change distill.held_out."
         )
-    token_bytes = 4 if config.streams_taps else 2 * (len(taps) + 1) * target.shape.hidden
-    return Corpus(shards, sampling, taps, held_out_key, missing_tokens * token_bytes)
+    missing_bytes = missing_tokens * token_bytes(target, taps, streamed=cache is None)
+    return Corpus(route.route, shards, sampling, taps, held_out_key, missing_bytes)

@@ -1,43 +1,52 @@
-"""From prompts to a registered drafter: generate, train, gate, register."""
+"""From prompts to a registered drafter: generate, train, score, gate, register."""
 
 import json
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from filelock import Timeout
+from ray.train import TrainingFailedError
 
 from draftloop import storage
 from draftloop.cluster import connection
 from draftloop.cluster.placement import await_room, check_nodes, check_room
 from draftloop.cluster.remote import delegate
 from draftloop.cluster.resources import Need, needs_of
-from draftloop.config import Config
+from draftloop.config import Config, TrainingConfig
+from draftloop.data.recorder import reread
 from draftloop.data.samples import Samples, Texts, split, trim_cache
-from draftloop.drafters.base import Drafter, Metrics, Narrowed
+from draftloop.drafters.base import Drafter, Metrics, Narrowed, Sample
+from draftloop.engine.engine import Engine
 from draftloop.engine.replay import Acceptance, acceptance_by_position, tokens_per_step
 from draftloop.errors import UserError
 from draftloop.models.target import Target
-from draftloop.pipelines.corpus import Corpus, digest, prepare
-from draftloop.pipelines.evaluation import Scorer
-from draftloop.pipelines.gate import Decision, gate
+from draftloop.pipelines.corpus import Corpus, digest, prepare, read_tasks
+from draftloop.pipelines.evaluation import Contender, Scorer
+from draftloop.pipelines.gate import ANY_GAIN, Decision, gate
 from draftloop.pipelines.generate import generate
-from draftloop.pipelines.kind_selection import Trial, audition, candidates
+from draftloop.pipelines.kind_selection import KindScore, candidates, rank_kinds
 from draftloop.pipelines.progress import progress
 from draftloop.registry.checkpoint import load_drafter
 from draftloop.registry.outage import patiently
 from draftloop.registry.resolve import open_target, usable_version
 from draftloop.registry.runs import Run, open_run
 from draftloop.registry.versions import Route
-from draftloop.storage.home import make_folder, make_home, remove_partial_files, replacing
+from draftloop.storage.atomic import remove_partial_files, replacing
+from draftloop.storage.home import make_folder, make_home
 from draftloop.train.hidden_states import Streamed, hidden_state_workers
-from draftloop.train.ray_train import train
-from draftloop.train.trainer import AUTO, drafter_kind, settled, total_steps
+from draftloop.train.job import Job, train
+from draftloop.train.ray_train import RayWorkers
+from draftloop.train.trainer import AUTO, drafter_kind, first_taps, settled, total_steps
+from draftloop.train.worker import target_loader
 from draftloop.train.zero import read_deepspeed_config
+
+_MOST_SCORED = 256  # held-out answers: more would add time, not knowledge
 
 
 @dataclass(frozen=True)
@@ -56,7 +65,7 @@ class Distilled:
 
 @dataclass(frozen=True)
 class Verdict:
-    answers: list[Acceptance]  # the candidate's
+    answers: Sequence[Acceptance]  # the candidate's
     budget: int
     rival: int | None  # the champion at the time
     decision: Decision
@@ -76,31 +85,27 @@ class Generated:
 
 def distill(config: Config, promote: bool = True) -> Distilled:
     with _prepared(config) as (config, target, route, corpus):
-        parts = config.training.deepspeed and config.stages.train.workers  # of a ZeRO checkpoint
-        recipe = _without(config.training, "checkpoint_seconds"), parts
-        attempt = _work(route) / digest(corpus.digest, corpus.held_out_key, recipe)
-        parameters = _parameters(config, target, corpus)
+        attempt, parameters = _attempt(config, route, corpus), _parameters(config, target, corpus)
         name = f"distill-{config.training.kind}"
         with open_run(route, name, parameters, attempt / "run_id") as run:
-            with connection.connect(
-                config.cluster, config.home, "distill", config.streams_taps
-            ) as private:
-                training_stages = ["train", "taps"] if config.streams_taps else ["train"]
-                answering, learning = _needs(config, private, ["generate"], training_stages)
+            with _connected(config, "distill") as private:
+                stages = ["train", "taps"] if config.streams_taps else ["train"]
+                answering, learning = _needs(config, private, ["generate"], stages)
+                workers = RayWorkers(target_loader(config, "train"), config.cluster, learning)
+
                 _generate(config, corpus, answering)
-                await_room(config.cluster, learning)
                 with _samples(config, corpus, learning) as (training, held_out, scored):
-                    kinds, views = candidates(config.training, target), (training, held_out)
-                    hold = partial(audition, config, target, kinds, views, corpus.taps, learning[0])
-                    speeds = _audition(hold, attempt, run) if config.training.kind == AUTO else {}
-                    kind = next(iter(speeds or kinds))
-                    config = replace(config, training=settled(config.training, kind, target))
-                    samples = Narrowed(training, kinds[kind], corpus.taps)
-                    candidate = _train(config, samples, attempt / "train", learning, run)
+                    recipe, views = config.training, (training, held_out)
+                    rank = partial(rank_kinds, recipe, target, views, corpus.taps, workers)
+                    recipe, speeds = _select_kind(recipe, target, rank, attempt, run)
+                    samples = Narrowed(training, first_taps(recipe, target), corpus.taps)
+                    candidate = _train(
+                        target, Job(samples, recipe, attempt / "train"), workers, run
+                    )
             patiently("Scoring", route.champion)  # here, since a worker's warnings are not shown
-            verdict = delegate(config, "evaluate", _judge, candidate, scored, corpus.taps)
-            parameters["training.kind"] = kind
+            verdict = delegate(config, "evaluate", _score_and_gate, candidate, scored, corpus.taps)
             _log_scores(run, verdict)
+            parameters["training.kind"] = recipe.kind
             with storage.fetched(candidate) as folder:
                 register = partial(_register, folder, verdict, route, run.id, parameters, promote)
                 result = patiently("Registration", register)
@@ -111,19 +116,18 @@ def distill(config: Config, promote: bool = True) -> Distilled:
 
 def generate_only(config: Config) -> Generated:
     """The first stage. A later `distill` with the same prompts and settings finds the answers."""
-    with _prepared(config) as (config, _, route, corpus):
-        with connection.connect(
-            config.cluster, config.home, "generate", config.streams_taps
-        ) as private:
-            _generate(config, corpus, *_needs(config, private, ["generate"]))
-        return Generated(
-            route.target, route.route, corpus.size, str(corpus.shards[0].traces.parent)
-        )
+    with _prepared(config) as (config, _, route, corpus), _connected(config, "generate") as private:
+        _generate(config, corpus, *_needs(config, private, ["generate"]))
+    return Generated(route.target, route.route, corpus.size, str(corpus.shards[0].traces.parent))
+
+
+def _connected(config: Config, purpose: str) -> AbstractContextManager[bool]:
+    return connection.connect(config.cluster, config.home, purpose, config.streams_taps)
 
 
 @contextmanager
 def _prepared(config: Config) -> Iterator[tuple[Config, Target, Route, Corpus]]:
-    """Every setting and prompt checked, and the route's lock held."""
+    """Check every setting and prompt, and hold the route's lock for the block."""
     _check_recipe(config)
     storage.check(config.storage)
     target, route = open_target(config)
@@ -134,9 +138,26 @@ def _prepared(config: Config) -> Iterator[tuple[Config, Target, Route, Corpus]]:
         config = replace(config, training=replace(config.training, candidates=tuple(kinds)))
     taps = tuple(sorted({tap for own in kinds.values() for tap in own}))
     with _workspace(route) as scratch:
-        corpus = prepare(config, target, route.name, taps, scratch)
-        _check_disk(config, corpus)
+        corpus = _corpus(config, target, route, taps, scratch)
+        if not config.storage.uri:
+            _check_disk(config.home, corpus)
         yield config, target, route, corpus
+
+
+def _corpus(
+    config: Config, target: Target, route: Route, taps: tuple[int, ...], scratch: Path
+) -> Corpus:
+    settings = config.distill
+    tasks = read_tasks(settings, config.reading, target, config.engine, config.storage.endpoint)
+    cache = None if config.streams_taps else config.home / "lessons" / route.name
+    return prepare(tasks, settings, target, route, taps, cache, scratch)
+
+
+def _attempt(config: Config, route: Route, corpus: Corpus) -> Path:
+    """The run's folder, named by all that decides its result, so that the same command resumes."""
+    parts = config.training.deepspeed and config.stages.train.workers  # of a ZeRO checkpoint
+    recipe = _without(config.training, "checkpoint_seconds"), parts
+    return _work(route) / digest(corpus.digest, corpus.held_out_key, recipe)
 
 
 def _check_recipe(config: Config) -> None:
@@ -147,7 +168,7 @@ def _check_recipe(config: Config) -> None:
 
 
 def _needs(config: Config, private: bool, *phases: list[str]) -> list[list[Need]]:
-    """For each phase, so that a later one cannot be refused after hours of an earlier one."""
+    """Each phase's resources, checked now, so that none is refused after hours of another."""
     check_nodes(config.cluster, config.locations, config.model_folders)
     needs = [needs_of(config.stages, config.engine, stages, private) for stages in phases]
     for together in needs + (
@@ -162,36 +183,47 @@ def _needs(config: Config, private: bool, *phases: list[str]) -> list[list[Need]
 def _generate(config: Config, corpus: Corpus, needs: list[Need]) -> None:
     if not all(shard.ready for shard in corpus.shards):
         await_room(config.cluster, needs)
-    generate(config, corpus, *needs)
+    generate(target_loader(config, "generate"), config.cluster, corpus, *needs)
 
 
 @contextmanager
 def _samples(
     config: Config, corpus: Corpus, needs: list[Need]
 ) -> Iterator[tuple[Any, Any, Samples | Texts]]:
-    """Those for training, those held out, and the latter in a form that outlasts the block."""
+    """Yields the samples to train on, those held out, and those again in a form that lasts."""
+    await_room(config.cluster, needs)
     training, held_out = split((shard.traces for shard in corpus.shards), corpus.held_out_key)
     if not (training and held_out):
         raise UserError("Too few answers are longer than one token: there is nothing to draft.")
     if config.streams_taps:
-        with hidden_state_workers(config, corpus.taps, *needs) as tutors:
-            yield Streamed(training, tutors), Streamed(held_out, tutors), held_out
+        load = target_loader(config, "taps")
+        with hidden_state_workers(load, config.cluster, corpus.taps, *needs) as workers:
+            yield Streamed(training, workers), Streamed(held_out, workers), held_out
     else:
         files = {shard.traces: shard.samples for shard in corpus.shards if shard.samples}
         yield training.stored(files), held_out.stored(files), held_out.stored(files)
 
 
-def _audition(hold: Callable[[], list[Trial]], attempt: Path, run: Run) -> dict[str, float]:
-    """Each kind's expected speed, the best first. A resumed run stays with its choice."""
+def _select_kind(
+    recipe: TrainingConfig,
+    target: Target,
+    rank: Callable[[], list[KindScore]],
+    attempt: Path,
+    run: Run,
+) -> tuple[TrainingConfig, dict[str, float]]:
+    """The recipe for one kind, and under `auto` each kind's speed. A resumed run keeps its kind."""
+    if recipe.kind != AUTO:
+        return settled(recipe, recipe.kind, target), {}
     if not (record := attempt / "audition.json").exists():
-        trials = hold()
-        for trial in trials:
-            figures = {"tokens_per_second": trial.tokens_per_second} | _without(trial, "kind")
-            name = trial.kind.replace("+", "_")
+        scores = rank()
+        for score in scores:
+            figures = {"tokens_per_second": score.tokens_per_second} | _without(score, "kind")
+            name = score.kind.replace("+", "_")
             run.log({f"audition.{name}.{key}": value for key, value in figures.items()})
         with replacing(record) as scratch:
-            scratch.write_text(json.dumps({x.kind: x.tokens_per_second for x in trials}))
-    return json.loads(record.read_text())
+            scratch.write_text(json.dumps({x.kind: x.tokens_per_second for x in scores}))
+    speeds = json.loads(record.read_text())
+    return settled(recipe, next(iter(speeds)), target), speeds
 
 
 def _work(route: Route) -> Path:
@@ -201,7 +233,7 @@ def _work(route: Route) -> Path:
 
 @contextmanager
 def _workspace(route: Route) -> Iterator[Path]:
-    """Yields a folder that does not."""
+    """Hold the route's lock, and yield a scratch folder that ends with the block."""
     lock, scratch = _work(route) / "lock", _work(route) / "tasks"
     with ExitStack() as held:
         try:
@@ -214,11 +246,11 @@ def _workspace(route: Route) -> Iterator[Path]:
         yield scratch
 
 
-def _check_disk(config: Config, corpus: Corpus) -> None:
-    free = shutil.disk_usage(make_home(config.home)).free
-    if not config.storage.uri and corpus.missing_bytes > free:
+def _check_disk(home: Path, corpus: Corpus) -> None:
+    free = shutil.disk_usage(make_home(home)).free
+    if corpus.missing_bytes > free:
         raise UserError(
-            f"{config.home}: samples need up to {corpus.missing_bytes / 2**30:.1f} GiB, and "
+            f"{home}: training samples need up to {corpus.missing_bytes / 2**30:.1f} GiB, and "
             f"{free / 2**30:.1f} are free. Lower --limit, or set training.stream_taps."
         )
 
@@ -243,28 +275,46 @@ def _without(settings: Any, key: str) -> dict[str, Any]:
     return {name: value for name, value in asdict(settings).items() if name != key}
 
 
-def _train(config: Config, samples: Narrowed, folder: Path, needs: list[Need], run: Run) -> Path:
-    with progress("Training", total_steps(samples, config.training)) as update:
+def _train(target: Target, job: Job, workers: RayWorkers, run: Run) -> Path:
+    with progress("Training", total_steps(job.samples, job.recipe)) as update:
 
         def on_step(step: int, metrics: Metrics) -> None:
             run.log(metrics, step)
             update(step)
 
-        return train(config, samples, folder, needs, on_step)
+        try:
+            return train(target, job, on_step, workers)
+        except TrainingFailedError as error:
+            error.add_note(f"Run again to resume. To train afresh instead, delete {job.folder}.")
+            raise
 
 
-def _judge(
+def _score_and_gate(
     config: Config, candidate: Path, held_out: Samples | Texts, taps: tuple[int, ...]
 ) -> Verdict:
     target, route = open_target(config)
-    scorer = Scorer(target, config.engine, held_out, taps)
+
+    def samples(wanted: tuple[int, ...], title: str) -> Iterator[Sample]:
+        if isinstance(held_out, Samples) and set(wanted) <= set(taps):
+            source = iter(Narrowed(held_out, wanted, taps))
+        else:
+            engine = Engine(target, config.engine)
+            source = (reread(engine, x.text, x.prompt_length, wanted) for x in held_out)
+        with progress(title, min(len(held_out), _MOST_SCORED)) as update:
+            for done, sample in enumerate(islice(source, _MOST_SCORED), 1):
+                yield sample
+                update(done)
+
     with storage.fetched(candidate) as folder:
         drafter = load_drafter(folder, target)
-    rival, champion = patiently("Scoring", _champion, scorer.target, route)
-    costs = drafter.step_cost(), 0.0 if champion is None else champion.step_cost()
-    answers = scorer.score(drafter, "Scoring")
-    theirs = None if champion is None else scorer.score(champion, "Scoring the champion")
-    return Verdict(answers, scorer.budget.nodes, rival, gate(answers, theirs, costs))
+    rival, champion = patiently("Scoring", _champion, target, route)
+    contenders = [Contender(drafter, samples(drafter.taps, "Scoring"))]
+    if champion is not None:
+        contenders.append(Contender(champion, samples(champion.taps, "Scoring the champion")))
+    scorer = Scorer(target, config.engine)
+    ours, *theirs = scorer.compare(*contenders)
+    decision = gate(ours, theirs[0] if theirs else None, ANY_GAIN)
+    return Verdict(ours.recent, scorer.budget.nodes, rival, decision)
 
 
 def _champion(target: Target, route: Route) -> tuple[int | None, Drafter | None]:
@@ -286,7 +336,7 @@ def _register(
     parameters: dict[str, Any],
     promote: bool,
 ) -> Distilled:
-    """Safe to repeat after a failure at any point: a run has one version."""
+    """Register the candidate, and promote it if it passed. Safe to repeat after any failure."""
     facts = {
         "kind": parameters["training.kind"],
         "target_fingerprint": parameters["target.fingerprint"],
@@ -302,13 +352,13 @@ def _register(
         if promote and verdict.decision.passed and route.champion() in (verdict.rival, version):
             route.promote(version)
             route.record(version, "promoted", f"it was distilled, and {verdict.decision}")
-        crowned, stored = route.champion() == version, route.facts(version)
+        serves, stored = route.champion() == version, route.facts(version)
     return Distilled(
         target=route.target,
         route=route.route,
         version=version,
         kind=facts["kind"],
-        champion=crowned,
+        champion=serves,
         decision=stored["decision"],
         tokens_per_step=tokens_per_step(verdict.answers),
         acceptance_by_position=acceptance_by_position(verdict.answers),

@@ -1,51 +1,129 @@
-"""Put drafters through the same held-out answers."""
+"""The scorer: a drafter's acceptance length on held-out answers, and what its drafting costs."""
 
-from collections.abc import Iterable
-from itertools import islice
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from math import isclose
+from statistics import fmean
+from typing import Any, NamedTuple
 
-from draftloop.data.recorder import reread
-from draftloop.data.samples import Samples, Texts
-from draftloop.data.traces import Trace
-from draftloop.drafters.base import Drafter, Narrowed, Sample
+from draftloop.drafters.base import Drafter, Sample
 from draftloop.drafters.tree import Budget
 from draftloop.engine.config import EngineConfig
-from draftloop.engine.engine import Engine
 from draftloop.engine.replay import Acceptance, replay
+from draftloop.engine.timing import pass_seconds
 from draftloop.models.target import Target
-from draftloop.pipelines.progress import progress
 
-_MOST_ANSWERS = 256  # more would add time, not knowledge
+FIXED_COST = "DRAFTLOOP_DRAFTING_COST"  # if set, every trained drafter's cost, with no timing
 _MOST_CPU_NODES = 7
+_TIMED_ANSWERS, _TIMED_TOKENS, _ROUNDS = 4, 48, 3
+_SAME_SIZE = 0.1  # the relative difference in weights that a grown draft vocabulary may make
 
 
-def scoring_budget(target: Target, config: EngineConfig) -> Budget:
-    """Fixed, so that versions compare, and about what one stream gets."""
-    nodes = target.kernels.cheap_rows - 1
-    if target.device.type == "cpu":  # stored scores stay comparable when a kernel's tile grows
-        nodes = min(nodes, _MOST_CPU_NODES)
-    return Budget(config.budget or nodes, branches=config.branches)
+@dataclass(frozen=True)
+class Scores:
+    recent: Sequence[Acceptance]
+    older: Sequence[Acceptance] = ()  # shows what a retrain has forgotten
+    drafting_cost: float = 0.0  # of one step, in forward passes of the target
 
 
+class Contender(NamedTuple):
+    """An unpacked drafter, and the held-out samples with the hidden states that it takes."""
+
+    drafter: Drafter
+    recent: Iterable[Sample]
+    older: Iterable[Sample] = ()
+
+
+@dataclass
 class Scorer:
-    def __init__(
-        self, target: Target, config: EngineConfig, held_out: Samples | Texts, taps: tuple[int, ...]
-    ) -> None:
-        self.target = target
-        self.budget = scoring_budget(target, config)
-        self._config, self._held_out, self._taps = config, held_out, taps
+    target: Target
+    engine: EngineConfig
+    pause: Callable[[], None] = lambda: None  # called between pieces of work, and never timed
 
-    def score(self, drafter: Drafter, title: str) -> list[Acceptance]:
-        drafter.pack(self.target.kernels)
+    @property
+    def budget(self) -> Budget:
+        """The draft budget: about what one stream gets, and fixed so that versions compare."""
+        nodes = self.target.kernels.cheap_rows - 1
+        if self.target.device.type == "cpu":  # stored scores stay comparable when a tile grows
+            nodes = min(nodes, _MOST_CPU_NODES)
+        return Budget(self.engine.budget or nodes, branches=self.engine.branches)
+
+    def compare(self, *contenders: Contender) -> list[Scores]:
+        """Pack and score each. Their costs matter only to a choice, so equal ones are left at 0."""
+        drafters = [contender.drafter for contender in contenders]
+        alike = all(_same_shape(drafters[0], other) for other in drafters[1:])
+        scores, timed = [], []
+        for drafter, recent, older in contenders:
+            drafter.pack(self.target.kernels)
+            answers, first = [], list[Sample]()
+            for sample in recent:
+                answers += self.replay(drafter, [sample])
+                first = [*first, sample][:_TIMED_ANSWERS]
+            scores.append(Scores(answers, self.replay(drafter, older)))
+            timed.append(first)
+        if alike:  # timing them would only let jitter tell them apart
+            return scores
+        if fixed := os.environ.get(FIXED_COST):
+            costs = [float(fixed) * drafter.trainable for drafter in drafters]
+        else:
+            drafting, forward = self.seconds(drafters, timed)
+            costs = [seconds / forward for seconds in drafting]
+        return [replace(own, drafting_cost=cost) for own, cost in zip(scores, costs, strict=True)]
+
+    def replay(self, drafter: Drafter, samples: Iterable[Sample]) -> list[Acceptance]:
+        """How a packed drafter would have done on those samples, with a stream to itself."""
         answers = []
-        with progress(title, min(len(self._held_out), _MOST_ANSWERS)) as update:
-            for sample in self._samples(drafter.taps):
-                answers.append(replay(drafter, sample, self.budget))
-                update(len(answers))
+        for sample in samples:
+            answers.append(replay(drafter, sample, self.budget))
+            self.pause()
         return answers
 
-    def _samples(self, taps: tuple[int, ...]) -> Iterable[Sample]:
-        samples: Iterable[Sample | Trace] = islice(self._held_out, _MOST_ANSWERS)
-        if isinstance(self._held_out, Samples) and set(taps) <= set(self._taps):
-            return islice(Narrowed(self._held_out, taps, self._taps), _MOST_ANSWERS)
-        engine = Engine(self.target, self._config)
-        return (reread(engine, sample.text, sample.prompt_length, taps) for sample in samples)
+    def seconds(
+        self, drafters: Sequence[Drafter], samples: Sequence[Sequence[Sample]]
+    ) -> tuple[list[float], float]:
+        """Each packed drafter's time per step on its samples, and the target's per forward pass.
+
+        They take turns, so that a slow spell of the machine hits all of them. Each step counts at
+        its fastest of several rounds, which also leaves out warming up.
+        """
+        rows, forward = self.budget.nodes + 1, float("inf")
+        context = min(samples[0][0].prompt_length, self.target.shape.context - rows)
+        rounds: list[list[list[float]]] = [[] for _ in drafters]  # [drafter, round, step]
+        for _ in range(_ROUNDS):
+            for drafter, own, times in zip(drafters, samples, rounds, strict=True):
+                times.append([s for x in own[:_TIMED_ANSWERS] for s in self._steps(drafter, x)])
+            forward = min(forward, pass_seconds(self.target, [rows], context)[rows])
+        return [fmean(map(min, zip(*times, strict=False))) for times in rounds], forward
+
+    def _steps(self, drafter: Drafter, sample: Sample) -> list[float]:
+        """The seconds of each step on the start of an answer, without the drafter's prefill."""
+        start = replace(sample, text=sample.text[: sample.prompt_length + _TIMED_TOKENS])
+        stopwatch: Any = _Stopwatch(drafter)
+        replay(stopwatch, start, self.budget)
+        steps = [end - begin for begin, end in pairwise([*stopwatch.begun, time.perf_counter()])]
+        self.pause()
+        return steps[1:] or steps
+
+
+class _Stopwatch:
+    """Stands in for a drafter, and notes when each of its steps begins."""
+
+    def __init__(self, drafter: Drafter) -> None:
+        self._drafter, self.begun = drafter, list[float]()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._drafter, name)
+
+    def observe(self, *arguments: Any) -> None:
+        self._drafter.target.kernels.wait()
+        self.begun.append(time.perf_counter())
+        self._drafter.observe(*arguments)
+
+
+def _same_shape(one: Drafter, other: Drafter) -> bool:
+    """Whether two unpacked drafters are of one kind and about one size, and so cost the same."""
+    sizes = (sum(weight.numel() for weight in x.parameters()) for x in (one, other))
+    return one.kind == other.kind and isclose(*sizes, rel_tol=_SAME_SIZE)

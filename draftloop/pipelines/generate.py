@@ -11,20 +11,18 @@ from typing import Any
 import ray.data
 from ray.exceptions import NodeDiedError, ObjectLostError, RayActorError
 
-from draftloop.cluster.gpus import worker_config
 from draftloop.cluster.logs import log
 from draftloop.cluster.placement import Watch, worker_refusals
 from draftloop.cluster.resources import Need
-from draftloop.config import Config
+from draftloop.config import ClusterConfig
 from draftloop.data.recorder import reread
 from draftloop.data.samples import write_samples
 from draftloop.data.tasks import Task, perform
 from draftloop.data.traces import Trace, read_traces, write_traces
 from draftloop.engine.engine import Engine
-from draftloop.models.source import Source
-from draftloop.models.target import Target
 from draftloop.pipelines.corpus import Corpus
 from draftloop.pipelines.progress import progress
+from draftloop.train.worker import LoadTarget
 
 _MOST_FAILURES = 3  # in a row, with no shard done
 
@@ -35,21 +33,14 @@ class Answerer:
     A shard's files appear whole, under fixed names, so doing one again repeats no record.
     """
 
-    def __init__(self, config: Config, corpus: Corpus) -> None:
-        config = worker_config(config, "generate")
-        self.route, self.corpus = config.route, corpus
+    def __init__(self, load: LoadTarget, corpus: Corpus) -> None:
+        (target, settings), self.corpus = load(), corpus
         # No prompt is asked twice, so little more than a shared opening is worth keeping.
-        settings = replace(config.engine, prefix_gib=config.engine.prefix_gib or 0.02)
-        self.engine = Engine(
-            Target(Source(config.need_target(), config.revision), settings), settings
-        )
+        self.engine = Engine(target, replace(settings, prefix_gib=settings.prefix_gib or 0.02))
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
-        shard, sampling, taps = (
-            self.corpus.shards[row["shard"]],
-            self.corpus.sampling,
-            self.corpus.taps,
-        )
+        corpus = self.corpus
+        shard, sampling, taps = corpus.shards[row["shard"]], corpus.sampling, corpus.taps
         if shard.ready:  # by an actor that was lost before it could say so
             return {"prompts": shard.size}
         if shard.traces.exists():
@@ -59,7 +50,7 @@ class Answerer:
             tasks = list(map(Task.load, json.loads(shard.prompts.read_text())))
             samples = perform(tasks, self.engine, sampling, taps)
             settings = json.dumps(asdict(sampling))
-            traces = [Trace(new.text, new.prompt_length, settings, self.route) for new in samples]
+            traces = [Trace(new.text, new.prompt_length, settings, corpus.route) for new in samples]
             if shard.samples:
                 shard.samples.unlink(missing_ok=True)  # of earlier, deleted traces
             write_traces(shard.traces, traces)
@@ -68,14 +59,15 @@ class Answerer:
         return {"prompts": shard.size}
 
 
-def generate(config: Config, corpus: Corpus, need: Need) -> None:
-    """After a lost actor or node it starts again, with the shards that are still missing."""
+def generate(load: LoadTarget, cluster: ClusterConfig, corpus: Corpus, need: Need) -> None:
+    """Answer the shards that are missing, and start again after a lost actor or node."""
     failures, pending = 0, _pending(corpus)
     with progress("Answering prompts", corpus.size) as update:
         while True:
             update(done := corpus.size - sum(corpus.shards[index].size for index in pending))
+            counts = _answered(load, cluster, corpus, pending, need)
             try:
-                with worker_refusals(), closing(_answered(config, corpus, pending, need)) as counts:
+                with worker_refusals(), closing(counts):
                     for count in counts:
                         update(done := done + count)
                 return
@@ -87,28 +79,28 @@ def generate(config: Config, corpus: Corpus, need: Need) -> None:
 
 
 def _pending(corpus: Corpus) -> list[int]:
-    """Equal shards share their files, so only one of them is done."""
+    """The shards still to answer. Equal ones share their files, so only one of them is listed."""
     return sorted({s.traces: i for i, s in enumerate(corpus.shards) if not s.ready}.values())
 
 
 def _answered(
-    config: Config, corpus: Corpus, shards: list[int], need: Need
+    load: LoadTarget, cluster: ClusterConfig, corpus: Corpus, shards: list[int], need: Need
 ) -> Generator[int, None, None]:
-    """Yields counts of prompts."""
+    """Answer those shards, yielding how many prompts each held."""
     if not shards:
         return
     _quieten()
     rows = [{"shard": index} for index in shards]
     answered = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
         Answerer,
-        fn_constructor_args=(config, corpus),
+        fn_constructor_args=(load, corpus),
         max_restarts=0,  # Ray warns that it may lose a restarted actor's arguments
         compute=ray.data.ActorPoolStrategy(size=min(need.workers, len(rows))),
         **need.each.options,
     )
     batches = answered.iter_batches(batch_size=None, prefetch_batches=0)
     try:
-        for batch in Watch(config.cluster, [need]).through(batches):
+        for batch in Watch(cluster, [need]).through(batches):
             yield int(batch["prompts"].sum())
     finally:
         if executor := answered._current_executor:  # it would go on, on its own thread

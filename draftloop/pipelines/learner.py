@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from draftloop import storage
-from draftloop.cluster.logs import Notices
+from draftloop.cluster.logs import FaultLog
 from draftloop.cluster.remote import delegate
 from draftloop.config import Config
 from draftloop.data.traffic import Entry, Traffic
@@ -25,8 +25,8 @@ from draftloop.train.trainer import Diverged, drafter_kind
 
 log = logging.getLogger(__name__)
 
-_SAMPLE = 16  # requests on which the champion's acceptance is taken
-_SAMPLE_SECONDS = 30
+_CHECKED = 16  # requests on which the champion's acceptance length is checked
+_CHECK_SECONDS = 30
 _FIRST_REST, _LONGEST_REST = 3, 360  # polls
 
 
@@ -37,22 +37,18 @@ def retrain(config: Config, trigger: str = "command") -> Retrained:
     expire(config, authority=True)
     route_learner = RouteLearner(config, *open_target(config))
     route_learner.roll_out()
-    result, deadline = (
-        route_learner.retrain(trigger, config.delegates),
-        time.monotonic() + config.learn.wait_seconds,
-    )
+    result = route_learner.retrain(trigger, config.delegates)
+    deadline = time.monotonic() + config.learn.wait_seconds
     while route_learner.route.standing().challenger and (left := deadline - time.monotonic()) > 0:
         time.sleep(min(left, config.learn.poll_seconds))
         route_learner.roll_out()
     if not (result.version and config.learn.wait_seconds):
         return result
-    standing, story = (
-        route_learner.route.standing(),
-        route_learner.route.facts(result.version).get("rollout"),
-    )
+    standing = route_learner.route.standing()
+    rollout = route_learner.route.facts(result.version).get("rollout")
     return replace(
         result,
-        decision=f"{result.decision}; {story}" if story else result.decision,
+        decision=f"{result.decision}; {rollout}" if rollout else result.decision,
         challenger=standing.challenger == result.version,
         champion=standing.champion == result.version,
     )
@@ -63,22 +59,22 @@ def _cycle(config: Config, trigger: str) -> Retrained:
 
 
 @dataclass
-class Sampled:
-    """When the champion's acceptance was last taken, and up to which request."""
+class LastCheck:
+    """When the champion's acceptance length was last checked, and up to which request."""
 
     at: float = -float("inf")
     until: float = 0.0
 
 
 class RouteLearner:
-    """One route."""
+    """Retrains one route when that is due, and moves its rollout along."""
 
     def __init__(self, config: Config, target: Target, route: Route) -> None:
         self.route, self._config, self._target = route, config, target
         self.fingerprint = target.source.fingerprint
         self._retrainer = Retrainer(config, target, route)
         self._traffic = Traffic(route.store.root, route.name)  # for the rollout's own thread
-        self._started, self._sampled, self._rest_until = time.time(), Sampled(), 0.0
+        self._started, self._checked, self._rest_until = time.time(), LastCheck(), 0.0
         self._failures, self._divergences, self._stalled = 0, 0, False
 
     def roll_out(self) -> None:
@@ -123,7 +119,7 @@ class RouteLearner:
         return time.monotonic() < self._rest_until
 
     def retrain_if_due(self) -> None:
-        """After a failure it rests, each time for twice as long."""
+        """Retrain if a trigger fires. After a failure, back off for twice as long each time."""
         polls = min(_LONGEST_REST, _FIRST_REST * 2**self._failures)
         try:
             trigger = self._trigger()
@@ -161,36 +157,38 @@ class RouteLearner:
         return 0.0
 
     def _fallen(self, champion: int | None, fresh: Sequence[Entry]) -> bool:
-        """By replay, since served tokens per step also fall when the load rises."""
-        settings, last = self._config.learn, self._sampled
+        """Whether the champion's acceptance has fallen. It replays: load lowers live figures."""
+        settings, last = self._config.learn, self._checked
         unseen = [entry for entry in fresh if entry.created > last.until]
-        enough = len(fresh) * settings.held_out >= settings.least_answers and len(unseen) >= _SAMPLE
-        if not (champion and enough) or time.monotonic() - last.at < _SAMPLE_SECONDS:
+        enough = (
+            len(fresh) * settings.held_out >= settings.least_answers and len(unseen) >= _CHECKED
+        )
+        if not (champion and enough) or time.monotonic() - last.at < _CHECK_SECONDS:
             return False
-        self._sampled = Sampled(time.monotonic(), unseen[-1].created)
+        self._checked = LastCheck(time.monotonic(), unseen[-1].created)
         promised = float(self.route.facts(champion).get("tokens_per_step", 0))
         if (drafter := usable_version(champion, self._target, self.route)) is None:
             return False
         drafter.pack(self._target.kernels)
-        found = self._retrainer.sample(drafter, unseen[-_SAMPLE:])
+        found = self._retrainer.acceptance_length(drafter, unseen[-_CHECKED:])
         return found < (1 - settings.fall) * promised
 
 
 class Learner:
-    """Every route of a target that has traffic. No fault ends it."""
+    """Runs a route learner for each of a target's routes that has traffic. No fault ends it."""
 
     def __init__(self, config: Config) -> None:
         drafter_kind(config.training)
-        self.notices = Notices()
+        self.fault_log = FaultLog()
         self._config, (self._target, self._route) = config, open_target(config)
         self._fingerprints = {self._target.source.fingerprint}  # that have been looked into
         self._route_learners: dict[str, RouteLearner] = {}
-        self._closed, self._enrolling = threading.Event(), threading.Lock()
+        self._closed, self._listing = threading.Event(), threading.Lock()
 
     def start(self) -> None:
-        """On threads of their own, so that no rollout and no retention waits for a retrain."""
+        """Start rollout, retraining and retention on a thread each, so none waits for another."""
         threading.Thread(target=self._repeat, args=(self.roll_out,), daemon=True).start()
-        threading.Thread(target=self._train_humbly, daemon=True).start()
+        threading.Thread(target=self._retrain_at_low_priority, daemon=True).start()
         threading.Thread(
             target=_sweep_until, args=(self._config, self._closed), daemon=True
         ).start()
@@ -199,18 +197,18 @@ class Learner:
         self._closed.set()
 
     def roll_out(self) -> None:
-        for route_learner in self._enrolled():
-            with self.notices.survived(f"The rollout of {route_learner.route}"):
+        for route_learner in self._current():
+            with self.fault_log.survived(f"The rollout of {route_learner.route}"):
                 route_learner.roll_out()
 
     def retrain_where_due(self) -> None:
-        for route_learner in self._enrolled():
+        for route_learner in self._current():
             if not route_learner.resting:
-                with self.notices.survived(f"Retraining {route_learner.route}"):
+                with self.fault_log.survived(f"Retraining {route_learner.route}"):
                     route_learner.retrain_if_due()
 
-    def _enrolled(self) -> list[RouteLearner]:
-        with self._enrolling, self.notices.survived("Listing the routes"):
+    def _current(self) -> list[RouteLearner]:
+        with self._listing, self.fault_log.survived("Listing the routes"):
             folders = Traffic.all(self._route.store.root)
             stored = {traffic.folder.name for traffic in folders}
             self._route_learners = {
@@ -227,7 +225,7 @@ class Learner:
         return list(self._route_learners.values())
 
     def _notice_new_weights(self, served: str | None) -> None:
-        """A replica that started after this process may have found other weights."""
+        """Reload the target if a replica, started after this process, has found other weights."""
         if served and served not in self._fingerprints:
             target = open_target(self._config)[0]
             self._fingerprints.add(served)
@@ -238,7 +236,7 @@ class Learner:
                 self._target, self._route_learners = target, {}
                 self._fingerprints = {served, target.source.fingerprint}
 
-    def _train_humbly(self) -> None:
+    def _retrain_at_low_priority(self) -> None:
         lower_priority()
         self._repeat(self.retrain_where_due)
 
@@ -248,14 +246,14 @@ class Learner:
 
 
 def retrain_every(config: Config, seconds: float, report: Callable[[Retrained], None]) -> None:
-    """For ever, with the rollout going on in between. The target is read afresh each period."""
+    """Retrain every period, for ever, and roll out in between. Each period reloads the target."""
     drafter_kind(config.training)
     storage.check(config.storage)
-    notices, route_learner = Notices(), RouteLearner(config, *open_target(config))
+    fault_log, route_learner = FaultLog(), RouteLearner(config, *open_target(config))
     threading.Thread(target=_sweep_until, args=(config, threading.Event()), daemon=True).start()
     while True:
         next_one = time.monotonic() + seconds
-        with notices.survived("Retraining"):
+        with fault_log.survived("Retraining"):
             target, route = open_target(config)
             if target.source.fingerprint != route_learner.fingerprint:
                 route_learner = RouteLearner(config, target, route)
@@ -263,20 +261,20 @@ def retrain_every(config: Config, seconds: float, report: Callable[[Retrained], 
             report(route_learner.retrain("period", config.delegates))
         while (left := next_one - time.monotonic()) > 0:
             time.sleep(min(left, config.learn.poll_seconds))
-            with notices.survived("The rollout"):
+            with fault_log.survived("The rollout"):
                 route_learner.roll_out()
 
 
 def _sweep_until(config: Config, closed: threading.Event) -> None:
-    """There may be no replica to do it, at least on this node."""
-    notices = Notices()
+    """Run retention until `closed` is set, since this node may have no replica to do it."""
+    fault_log = FaultLog()
     while not closed.is_set():
-        with notices.survived("Retention"):
+        with fault_log.survived("Retention"):
             sweep(config)
         closed.wait(sweep_seconds(config))
 
 
 def lower_priority() -> None:
-    """On Linux, that of this thread and of the threads that it starts. Elsewhere, the process's."""
+    """Take the lowest CPU priority: on Linux for this thread and its own, elsewhere for all."""
     with suppress(OSError):
         os.nice(19)

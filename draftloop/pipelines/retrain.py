@@ -1,8 +1,9 @@
-"""One cycle on captured traffic: train from the champion, gate, register.
+"""One cycle on captured traffic: train from the champion, score, gate, register.
 
 Nothing in the registry changes before the last step, so a cycle can be killed at any point.
 """
 
+import logging
 import os
 import shutil
 import uuid
@@ -11,6 +12,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import Timeout
 
@@ -23,15 +25,15 @@ from draftloop.data.samples import Samples, holds_samples, write_samples
 from draftloop.data.traces import read_traces
 from draftloop.data.traffic import Entry, Traffic
 from draftloop.data.traffic_files import RETRAIN_LOCK, retrain_folder, samples_file
-from draftloop.drafters.base import Drafter
+from draftloop.drafters.base import Drafter, Metrics
 from draftloop.drafters.kinds import KINDS
 from draftloop.engine.engine import Engine
-from draftloop.engine.replay import Acceptance, replay, tokens_per_step
+from draftloop.engine.replay import tokens_per_step
 from draftloop.errors import UserError
 from draftloop.models.target import Target
-from draftloop.pipelines.evaluation import scoring_budget
-from draftloop.pipelines.gate import Decision, Scores, prove
-from draftloop.pipelines.training_set import TrainingSet, plan
+from draftloop.pipelines.evaluation import Contender, Scorer, Scores
+from draftloop.pipelines.gate import Decision, Margins, gate
+from draftloop.pipelines.training_set import TrainingSet, choose_traces
 from draftloop.registry.checkpoint import load_drafter, save_drafter
 from draftloop.registry.lineage import Lineage, Lineages
 from draftloop.registry.resolve import FALLBACK, usable_version
@@ -40,8 +42,15 @@ from draftloop.registry.versions import Route
 from draftloop.rollout.controller import GATED
 from draftloop.rollout.succession import SUCCESSOR, Place, champions, clean_versions
 from draftloop.rollout.taint import ensure_record, sources
-from draftloop.storage.home import make_folder, private_folder
-from draftloop.train.trainer import Trainer, first_taps
+from draftloop.storage.home import make_folder
+from draftloop.train.job import Job, train
+from draftloop.train.trainer import first_taps, settled, total_steps
+from draftloop.train.worker import target_loader
+
+if TYPE_CHECKING:
+    from draftloop.train.ray_train import RayWorkers
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,7 @@ class Retrained:
 
 
 @dataclass(frozen=True)
-class Footing:
+class Baseline:
     """What a retrain starts from, and what the result must beat. None is no trained drafter."""
 
     start: tuple[Place, Drafter] | None
@@ -66,12 +75,15 @@ class Footing:
 
 
 class Retrainer:
+    """Retrains one route's drafter. `cycle` is the entry point."""
+
     def __init__(self, config: Config, target: Target, route: Route) -> None:
         self.config, self.target, self.route = config, target, route
         self.traffic = Traffic(route.store.root, route.name)
         self._folder = retrain_folder(config.home, route.name)
         self._marker = route.store.root / "work" / route.name / "retrain_run"
         self._courtesy = Courtesy(config.home)
+        self._scorer = Scorer(target, config.engine, self._courtesy.give_way)
 
     def entries(self) -> list[Entry]:
         return self.traffic.entries(self.target.source.fingerprint)
@@ -90,7 +102,7 @@ class Retrainer:
             since, token_bytes = float(facts.get("data_until", 0)), 8 * self.target.shape.hidden
             most_tokens = max(RETRAIN_GIB, self.config.capture.lessons_gib) * 2**30 / token_bytes
             entries = self.traffic.lasting(self.entries(), self.config.capture)
-            training_set = plan(entries, since, settings, most_tokens)
+            training_set = choose_traces(entries, since, settings, most_tokens)
             if not training_set.new or len(training_set.recent) < settings.least_answers:
                 return self._waiting(
                     f"of the new requests, {len(training_set.new)} are for training and "
@@ -99,35 +111,23 @@ class Retrainer:
             return self._attempt(training_set, standing.champion, trigger)
 
     def _attempt(self, training_set: TrainingSet, champion: int | None, trigger: str) -> Retrained:
-        footing = self._footing()
-        parent, start = footing.start or (None, None)
+        baseline, learn = self._baseline(), self.config.learn
+        parent, start = baseline.start or (None, None)
+        rival = baseline.rival[1] if baseline.rival else KINDS[FALLBACK](self.target)
         ancestor = ensure_record(*parent, parent.route.facts(parent.version)) if parent else None
-        rival_place, rival = footing.rival or (None, None)
-        own_rival = rival_place.version if rival_place and rival_place.route is self.route else None
-        facts: dict[str, object] = {
-            "parent": parent and parent.version,
-            "parent_route": parent and parent.route.route,
-            "compared_with": own_rival if footing.replaces else champion,
-            "target_fingerprint": self.target.source.fingerprint,
-            "trigger": trigger,
-            "data": f"{len(training_set.new)} new and {len(training_set.replay)} older requests",
-            "data_until": training_set.until,
-        }
-        if footing.replaces:
-            facts |= {"replaces": footing.replaces, "fallback": own_rival}
-        settings = {f"learn.{key}": value for key, value in asdict(self.config.learn).items()}
+        facts = self._facts(baseline, training_set, champion, trigger)
+        settings = {f"learn.{key}": value for key, value in asdict(learn).items()}
+        margins = Margins(learn.least_answers, learn.least_gain, learn.most_forgetting)
         with open_run(self.route, "retrain", facts | settings, self._marker) as run:
             checkpoint = self._train(start, training_set, run)
             candidate = load_drafter(checkpoint, self.target)
-            ours = self._scores(candidate, training_set)
-            theirs = self._scores(rival or KINDS[FALLBACK](self.target), training_set)
-            decision = prove(ours, theirs, self.config.learn)
-            speed = tokens_per_step(ours.recent)
-            run.log(
-                {"tokens_per_step": speed, "rival_tokens_per_step": tokens_per_step(theirs.recent)}
-            )
+            ours, theirs = self._score(candidate, rival, training_set)
+            decision = gate(ours, theirs, margins)
+
+            speed, rival_speed = tokens_per_step(ours.recent), tokens_per_step(theirs.recent)
+            run.log({"tokens_per_step": speed, "rival_tokens_per_step": rival_speed})
             facts |= {"kind": candidate.kind, "tokens_per_step": speed, "decision": decision}
-            passed = SUCCESSOR if footing.replaces else GATED
+            passed = SUCCESSOR if baseline.replaces else GATED
             facts["stage"] = passed if decision.passed else decision.outcome
             facts["lineage"] = self._record_lineage(training_set, ancestor)
             version = self.route.register(checkpoint, run.id, facts)
@@ -138,18 +138,37 @@ class Retrainer:
             version,
             parent.version if parent else None,
             speed,
-            decision.passed and not footing.replaces,
+            decision.passed and not baseline.replaces,
         )
 
-    def _footing(self) -> Footing:
-        """The trained drafter that serves the route, unless it learned from forgotten text."""
+    def _facts(
+        self, baseline: Baseline, training_set: TrainingSet, champion: int | None, trigger: str
+    ) -> dict[str, object]:
+        """The new version's tags that are known before training."""
+        parent, rival = (pair[0] if pair else None for pair in (baseline.start, baseline.rival))
+        own_rival = rival.version if rival and rival.route is self.route else None
+        facts: dict[str, object] = {
+            "parent": parent and parent.version,
+            "parent_route": parent and parent.route.route,
+            "compared_with": own_rival if baseline.replaces else champion,
+            "target_fingerprint": self.target.source.fingerprint,
+            "trigger": trigger,
+            "data": f"{len(training_set.new)} new and {len(training_set.replay)} older requests",
+            "data_until": training_set.until,
+        }
+        if baseline.replaces:
+            facts |= {"replaces": baseline.replaces, "fallback": own_rival}
+        return facts
+
+    def _baseline(self) -> Baseline:
+        """Start from the drafter that serves the route, unless it learned from forgotten text."""
         served = self._first_usable(champions(self.route))
         replaces = next(champions(self.route), None)
         if not any(place and place.tainted for place in (replaces, served and served[0])):
-            return Footing(served, served)
+            return Baseline(served, served)
         start = self._first_usable(clean_versions(self.route))
         rival = self._first_usable(clean_versions(self.route, once_champions=True))
-        return Footing(start, rival, replaces)
+        return Baseline(start, rival, replaces)
 
     def _first_usable(self, places: Iterable[Place]) -> tuple[Place, Drafter] | None:
         for place in places:
@@ -158,35 +177,56 @@ class Retrainer:
         return None
 
     def _train(self, start: Drafter | None, training_set: TrainingSet, run: Run) -> Path:
-        taps = self._taps(start)
-        recipe, settings = self.config.training, self.config.learn
-        recipe = recipe if start is None else replace(recipe, epochs=settings.epochs, steps=None)
-        samples = self.samples(training_set.training, taps)
-        trainer = Trainer(self.target, samples, recipe, start, settings.focus)
-        for metrics in trainer.run():
-            if trainer.step % 10 == 1 or trainer.step == trainer.steps:
-                run.log(metrics, trainer.step)
-            self._courtesy.give_way()
-        save_drafter(trainer.drafter, private_folder(self._folder / "drafter"))
-        return self._folder / "drafter"
+        recipe, learn, checkpoint = self.config.training, self.config.learn, None
+        if start is None:
+            recipe = settled(recipe, recipe.kind, self.target)
+        else:
+            recipe = replace(recipe, epochs=learn.epochs, steps=None)
+            save_drafter(start, checkpoint := self._folder / "start", exact=True)
+        samples = self.samples(training_set.training, self._taps(start))
+        job = Job(samples, recipe, self._folder / "train", checkpoint, learn.focus, self._courtesy)
 
-    def _scores(self, drafter: Drafter, training_set: TrainingSet) -> Scores:
-        cost = drafter.step_cost()
-        drafter.pack(self.target.kernels)
-        return Scores(
-            self.replay(drafter, training_set.recent),
-            self.replay(drafter, training_set.older),
-            cost,
+        def on_step(step: int, metrics: Metrics) -> None:
+            if step % 10 == 1 or step == total_steps(samples, recipe):
+                run.log(metrics, step)
+
+        with self._workers() as workers:
+            return train(self.target, job, on_step, workers)
+
+    @contextmanager
+    def _workers(self) -> Iterator["RayWorkers | None"]:
+        """Ray Train's workers, if the settings ask for several or for DeepSpeed, and they fit.
+
+        Captured text stays in this node's home. So with a bucket, where every node has a home of
+        its own, the workers run on this node.
+        """
+        config = replace(
+            self.config, target=self.route.target, revision=self.target.source.revision
         )
+        if config.stages.train.workers == 1 and not config.training.deepspeed:
+            yield None
+            return
+        from draftloop.cluster import connection, placement, resources
+        from draftloop.train.ray_train import RayWorkers
 
-    def replay(self, drafter: Drafter, entries: Sequence[Entry]) -> list[Acceptance]:
-        """How a packed drafter would have done on those requests, with a stream to itself."""
-        taps = self._taps(drafter)
-        budget, answers = scoring_budget(self.target, self.config.engine), []
-        for sample in self.samples(entries, taps):
-            answers.append(replay(drafter, sample, budget))
-            self._courtesy.give_way()
-        return answers
+        with connection.connect(config.cluster, config.home, "retrain", False) as private:
+            placement.check_nodes(config.cluster, config.locations, config.model_folders)
+            [need] = resources.needs_of(config.stages, config.engine, ["train"], private)
+            load = target_loader(config, "train")
+            workers = RayWorkers(load, config.cluster, [need], self.route.store.shared)
+            share_a_gpu = need.workers > 1 and need.each.gpus % 1
+            # Replicas may hold the room for good, so waiting for it could stop all learning.
+            if not (fit := not share_a_gpu and workers.have_room()):
+                log.warning("There is no room for %s, so the retrain runs in one process.", need)
+            yield workers if fit else None
+
+    def _score(self, candidate: Drafter, rival: Drafter, training_set: TrainingSet) -> list[Scores]:
+        held_out = training_set.recent, training_set.older
+        contenders = (
+            Contender(drafter, *(self.samples(part, self._taps(drafter)) for part in held_out))
+            for drafter in (candidate, rival)
+        )
+        return self._scorer.compare(*contenders)
 
     def _taps(self, drafter: Drafter | None) -> tuple[int, ...]:
         if drafter is not None and drafter.trainable:
@@ -194,6 +234,7 @@ class Retrainer:
         return first_taps(self.config.training, self.target)
 
     def samples(self, entries: Sequence[Entry], taps: tuple[int, ...]) -> Samples:
+        """The training samples of those traces, rebuilding any that are not cached."""
         for file in dict.fromkeys(entry.file for entry in entries):
             if holds_samples(cached := self._samples_file(file, taps)):
                 os.utime(cached)  # so that the cache drops others first
@@ -208,22 +249,23 @@ class Retrainer:
         return Samples([(self._samples_file(entry.file, taps), entry.row) for entry in entries])
 
     def _samples_file(self, traces: Path, taps: tuple[int, ...]) -> Path:
-        """Those of traces in a bucket last only as long as the workspace."""
+        """Where a trace file's samples are cached. With a bucket, that is in the workspace."""
         beside = samples_file(traces, taps)
         return self._folder / beside.name if self.route.store.shared else beside
 
-    def sample(self, drafter: Drafter, entries: Sequence[Entry]) -> float:
+    def acceptance_length(self, drafter: Drafter, entries: Sequence[Entry]) -> float:
         """A packed drafter's tokens per step on those requests, between cycles."""
         with self._workspace() if self.route.store.shared else nullcontext():
-            return tokens_per_step(self.replay(drafter, entries))
+            samples = self.samples(entries, self._taps(drafter))
+            return tokens_per_step(self._scorer.replay(drafter, samples))
 
     @cached_property
     def _engine(self) -> Engine:
-        """Only for samples that the replicas did not hand over, or that the cache has dropped."""
+        """Rebuilds samples that the replicas did not hand over, or that the cache has dropped."""
         return Engine(self.target, replace(self.config.engine, max_requests=1, prefix_gib=0))
 
     def _record_lineage(self, training_set: TrainingSet, ancestor: str | None) -> str:
-        """Returns the record's key. A `forget` either comes first, or finds the record."""
+        """Store the lineage and return its key. A `forget` either comes first, or finds it."""
         records, key = Lineages(self.route.store.root), uuid.uuid4().hex
         traces = sources(key, training_set.training)
         with records.lock():

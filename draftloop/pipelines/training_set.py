@@ -1,4 +1,4 @@
-"""Which traces a retrain learns from and is judged on, and whether one is due. Pure functions."""
+"""Which traces a retrain learns from and is judged on, as a pure function."""
 
 import math
 import random
@@ -19,7 +19,7 @@ class TrainingSet:
     replay: list[Entry]
     recent: list[Entry]  # held out
     older: list[Entry]  # held out
-    until: float
+    until: float  # when the newest trace arrived
 
     @property
     def training(self) -> list[Entry]:
@@ -30,7 +30,7 @@ class TrainingSet:
         return self.training + self.recent + self.older
 
 
-def plan(
+def choose_traces(
     entries: Sequence[Entry], since: float, config: LearnConfig, most_tokens: float = math.inf
 ) -> TrainingSet:
     """`entries` are oldest first, and the champion has learned from those up to `since`."""
@@ -56,19 +56,10 @@ def plan(
 
 
 def _by_files(entries: Sequence[Entry], count: int, chooser: random.Random) -> list[Entry]:
-    """A random sample from few files, since samples that are gone are rebuilt a file at a time."""
+    """A random choice from few files, since missing samples are rebuilt a file at a time."""
     files: dict[Path, list[Entry]] = {}
     for entry in entries:
         files.setdefault(entry.file, []).append(entry)
     shuffled = chooser.sample(list(files.values()), len(files))
     pool = [entry for file in shuffled for entry in file][: 3 * count]
     return chooser.sample(pool, min(count, len(pool)))
-
-
-def due(fresh: Sequence[Entry], waited: float, fallen: bool, config: LearnConfig) -> str | None:
-    """Why to retrain now. `fresh` has come since the last try, which was `waited` seconds ago."""
-    if sum(entry.tokens for entry in fresh) >= config.new_tokens:
-        return "volume"
-    if fresh and fallen:
-        return "acceptance"
-    return "period" if fresh and waited >= config.period_seconds else None

@@ -1,6 +1,5 @@
-"""Carry out a route's rollout in the registry, and keep its story and its shelves in order."""
+"""The rollout controller: makes the policy's moves in the registry, prunes it, charts traffic."""
 
-import logging
 import time
 from collections.abc import Sequence
 
@@ -10,9 +9,8 @@ from draftloop.registry.runs import open_run
 from draftloop.registry.standing import CANARY, CHALLENGER, CHAMPION, PINNED, WATCH, Standing, Trial
 from draftloop.registry.versions import Route
 from draftloop.rollout.policy import Move, next_move
-from draftloop.storage.home import replacing
-
-log = logging.getLogger(__name__)
+from draftloop.rollout.promotion import promote_challenger, set_stage
+from draftloop.storage.atomic import replacing
 
 GATED = "gated"  # a version's `stage` from its registration until it is made challenger
 _HELD = "awaiting approval"
@@ -31,7 +29,7 @@ def advance(
     with route.store.writing():
         if fingerprint:
             _set_aside(route, fingerprint)
-        _enter_the_gated(route)
+        _challenge_with_newest(route)
         while move := next_move(standing := route.standing(), entries, config):
             if move.action == "hold" and route.facts(move.version).get("stage") == _HELD:
                 break
@@ -41,47 +39,39 @@ def advance(
 
 
 def _make(move: Move, route: Route, standing: Standing) -> None:
-    """Each move's last write is the one that stops it being the next move."""
+    """Make a move. Its last write is the one that stops it being the next move."""
     version = move.version
     match move.action:
         case "start":
-            _tell(route, version, "canary", "it serves a share of the traffic")
+            set_stage(route, version, "canary", "it serves a share of the traffic")
             route.set_trial(CANARY, Trial(version, standing.champion, time.time()))
         case "hold":
-            _tell(route, version, _HELD, move.reason)
+            set_stage(route, version, _HELD, move.reason)
         case "drop":
             if standing.challenger == version:
-                _tell(route, version, "dropped", move.reason)
+                set_stage(route, version, "dropped", move.reason)
                 route.set_alias(CHALLENGER, None)
             elif route.facts(version).get("stage") != "dropped":
-                _tell(route, version, "dropped", move.reason)
+                set_stage(route, version, "dropped", move.reason)
             route.set_trial(CANARY, None)
         case "promote":
-            _tell(route, version, "promoted", move.reason)
-            route.set_trial(WATCH, Trial(version, standing.champion, time.time()))
-            route.promote(version)
-        case "crowned":
+            promote_challenger(route, version, standing.champion, move.reason)
+        case "promoted by hand":
             if route.facts(version).get("stage") != "promoted":
-                _tell(route, version, "promoted", "an operator made it champion")
+                set_stage(route, version, "promoted", "an operator made it champion")
             if standing.challenger == version:
                 route.set_alias(CHALLENGER, None)
             route.set_trial(CANARY, None)
         case "keep":
             if move.reason:
-                _tell(route, version, "kept", move.reason)
+                set_stage(route, version, "kept", move.reason)
             route.set_trial(WATCH, None)
         case "roll back":
-            _tell(route, version, "rolled back", move.reason)
+            set_stage(route, version, "rolled back", move.reason)
             route.depose(standing.watch.rival if standing.watch else None)
 
 
-def _tell(route: Route, version: int, stage: str, reason: str) -> None:
-    route.note(version, {"stage": stage, "rollout": f"{stage}: {reason}"})
-    route.record(version, stage, reason)
-    log.info("Version %d of %s: %s: %s.", version, route, stage, reason)
-
-
-def _enter_the_gated(route: Route) -> None:
+def _challenge_with_newest(route: Route) -> None:
     standing, facts = route.standing(), route.all_facts()
     if not facts or standing.challenger or standing.canary or standing.pinned:
         return
@@ -90,14 +80,16 @@ def _enter_the_gated(route: Route) -> None:
         if facts[newest].get("compared_with") == (standing.champion and str(standing.champion)):
             route.set_alias(CHALLENGER, newest)
         else:
-            _tell(route, newest, "dropped", "the champion that it was compared with has changed")
+            set_stage(
+                route, newest, "dropped", "the champion that it was compared with has changed"
+            )
 
 
 def _set_aside(route: Route, fingerprint: str) -> None:
     standing = route.standing()
     for alias, version in (CHALLENGER, standing.challenger), (CHAMPION, standing.champion):
         if version and route.facts(version).get("target_fingerprint", fingerprint) != fingerprint:
-            _tell(route, version, "set aside", "the target's weights have changed")
+            set_stage(route, version, "set aside", "the target's weights have changed")
             for name in (PINNED, alias) if alias == CHAMPION else (alias,):
                 route.set_alias(name, None)
 

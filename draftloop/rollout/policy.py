@@ -28,7 +28,7 @@ _PATIENCE = 10  # times the requests that a trial should take
 
 @dataclass(frozen=True)
 class Move:
-    action: Literal["start", "drop", "hold", "promote", "crowned", "keep", "roll back"]
+    action: Literal["start", "drop", "hold", "promote", "promoted by hand", "keep", "roll back"]
     version: int
     reason: str = ""
 
@@ -42,7 +42,7 @@ def next_move(standing: Standing, entries: Sequence[Entry], config: LearnConfig)
 def _canary(standing: Standing, entries: Sequence[Entry], config: LearnConfig) -> Move | None:
     trial, challenger = standing.canary, standing.challenger
     if standing.champion is not None and standing.champion in (challenger, trial and trial.version):
-        return Move("crowned", standing.champion)
+        return Move("promoted by hand", standing.champion)
     if trial and trial.version != challenger:
         return Move("drop", trial.version, "it is no longer the challenger")
     if trial is None:
@@ -71,7 +71,7 @@ def _canary(standing: Standing, entries: Sequence[Entry], config: LearnConfig) -
 
 
 def _has_won(ratio: Ratio, progress: float) -> bool | None:
-    """None while a canary is undecided. `progress` is 1 once it has had the requests it wants."""
+    """Whether a canary has won, or None while undecided. `progress` is 1 at its full requests."""
     good = ratio.value >= _TOLERANCE
     if progress >= _OVERTIME:
         return good
@@ -107,7 +107,7 @@ def _arms(
 
 
 def _ratio(new: Sequence[Entry], old: Sequence[Entry], least: int) -> Ratio | None:
-    """None if either arm has too few requests."""
+    """The new arm's speed over the old one's, or None if either has too few requests."""
     if min(len(new), len(old)) < max(_FEWEST, least):
         return None
     ours, theirs = ([(entry.tokens, entry.passes) for entry in arm] for arm in (new, old))

@@ -1,4 +1,4 @@
-"""How much faster one drafter is than another, and how sure that is. Requests are the samples."""
+"""How much faster one drafter is than another, and how sure that is. The unit is a request."""
 
 import math
 from collections.abc import Sequence
@@ -37,14 +37,14 @@ def _speed(speeds: Speeds) -> tuple[float, np.ndarray]:
 
 
 def paired(new: Speeds, old: Speeds) -> Ratio:
-    """Both on the same requests, of which there are at least two."""
+    """The ratio of two speeds on the same requests, of which there are at least two."""
     (ours, our_pulls), (theirs, their_pulls) = _speed(new), _speed(old)
     error = (our_pulls - their_pulls).std(ddof=1) / math.sqrt(len(new))
     return Ratio(ours / theirs, float(error), len(new))
 
 
 def unpaired(new: Speeds, old: Speeds) -> Ratio:
-    """On different requests, assigned at random, with at least two on each side."""
+    """The ratio of two speeds on randomly assigned requests, with at least two on each side."""
     (ours, our_pulls), (theirs, their_pulls) = _speed(new), _speed(old)
     variance = sum(pulls.var(ddof=1) / len(pulls) for pulls in (our_pulls, their_pulls))
     return Ratio(ours / theirs, math.sqrt(variance), min(len(new), len(old)))
@@ -81,7 +81,10 @@ def _stretches(*arms: Sequence[Entry]) -> list[list[list[Entry]]]:
 
 
 def _drafted_much(arm: Sequence[Entry]) -> bool:
-    """Accepted tokens count too: a lookup drafts seldom but far, and older traces have no more."""
+    """Whether an arm drafted in many steps, or had many draft tokens accepted.
+
+    A lookup drafts seldom but far, and older traces record only the accepted tokens.
+    """
     steps = sum(entry.steps for entry in arm)
     drafted = sum(entry.drafted_steps or 0 for entry in arm)
     return max(drafted, sum(entry.tokens for entry in arm) - steps) > _DRAFTING * steps

@@ -4,7 +4,6 @@ A tainted champion keeps serving until a retrain has run. That retrain neither s
 has to beat it, and its successor has no canary: a version that knows less may well be slower.
 """
 
-import logging
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -12,9 +11,8 @@ from draftloop.data.traffic import forgotten
 from draftloop.registry.standing import CHALLENGER
 from draftloop.registry.versions import Route
 from draftloop.rollout.controller import GATED
+from draftloop.rollout.promotion import set_stage
 from draftloop.rollout.taint import is_tainted
-
-log = logging.getLogger(__name__)
 
 SUCCESSOR = "successor"  # a version's `stage` from its registration until it replaces the tainted
 _FOUND_WORSE = ("rejected", "dropped", "rolled back", "set aside")
@@ -36,7 +34,7 @@ class Place(NamedTuple):
 
 def champions(route: Route) -> Iterator[Place]:
     """What could serve the route, in order: its own champion, then that of `default`."""
-    for owner in _owners(route):
+    for owner in route.with_fallback():
         if version := owner.champion():
             yield Place(owner, version)
 
@@ -46,11 +44,11 @@ def clean_versions(route: Route, once_champions: bool = False) -> Iterator[Place
 
     One that never was champion counts only if neither the gate nor a trial found it worse.
     """
-    for owner in _owners(route):
-        crowned = set(owner.champions())
+    for owner in route.with_fallback():
+        promoted = set(owner.champions())
         for version, facts in sorted(owner.all_facts().items(), reverse=True):
             verdict = facts.get("stage") or facts.get("decision", "")
-            worthy = version in crowned or not (once_champions or verdict.startswith(_FOUND_WORSE))
+            worthy = version in promoted or not (once_champions or verdict.startswith(_FOUND_WORSE))
             if worthy and not is_tainted(owner, version, facts):
                 yield Place(owner, version)
 
@@ -76,7 +74,7 @@ def advance(route: Route, approval: bool) -> None:
         on_its_way = facts[newest].get("stage") in (GATED, SUCCESSOR)
         for version in facts.keys() & {standing.challenger, newest if on_its_way else None}:
             if version != standing.champion and is_tainted(route, version, facts[version]):
-                _tell(route, version, "dropped", "it learned from text that was forgotten")
+                set_stage(route, version, "dropped", "it learned from text that was forgotten")
                 if version == standing.challenger:
                     route.set_alias(CHALLENGER, None)
                 return
@@ -85,18 +83,18 @@ def advance(route: Route, approval: bool) -> None:
 
 
 def _succeed(route: Route, version: int, facts: Mapping[str, str], approval: bool) -> None:
-    """Each move's last write is the one that stops it being made again."""
+    """Promote, hold or drop a successor. A move's last write stops it being made again."""
     served, stage = next(champions(route), None), facts.get("stage")
     unchanged = served is not None and str(served) == facts["replaces"]
     reason = f"version {facts['replaces']} learned from text that was forgotten"
     if stage == SUCCESSOR and approval and unchanged:
-        _tell(route, version, "awaiting approval", reason)
+        set_stage(route, version, "awaiting approval", reason)
     elif stage == SUCCESSOR and (unchanged or route.champion() == version):
         if unchanged:
             route.depose(version)
-        _tell(route, version, "promoted", reason)
+        set_stage(route, version, "promoted", reason)
     elif stage == SUCCESSOR:
-        _tell(route, version, "dropped", "the champion that it was to replace has changed")
+        set_stage(route, version, "dropped", "the champion that it was to replace has changed")
     elif unchanged and not approval and "fallback" in facts and "fell_back" not in facts:
         # It was no better than the last clean champion, so that one returns.
         fallback = Place(route, int(facts["fallback"]))
@@ -105,13 +103,3 @@ def _succeed(route: Route, version: int, facts: Mapping[str, str], approval: boo
                 route.depose(fallback.version)
                 route.record(fallback.version, "promoted", reason)
             route.note(version, {"fell_back": True})
-
-
-def _owners(route: Route) -> list[Route]:
-    return [route] if route.route == "default" else [route, route.sibling("default")]
-
-
-def _tell(route: Route, version: int, stage: str, reason: str) -> None:
-    route.record(version, stage, reason)
-    route.note(version, {"rollout": f"{stage}: {reason}", "stage": stage})
-    log.info("Version %d of %s: %s: %s.", version, route, stage, reason)

@@ -19,7 +19,7 @@ from draftloop.registry.lineage import (
     sender_mark,
 )
 from draftloop.registry.versions import Route
-from draftloop.storage.home import replacing
+from draftloop.storage.atomic import replacing
 
 TAINTED = "tainted"  # a version's tag, once `forget` has listed it
 
@@ -108,7 +108,7 @@ def _selected(key: str, lineage: Lineage, selection: Selection) -> set[str]:
 
 
 def _may_mean(selection: Selection, lineage: Lineage) -> bool:
-    """Whether it could mean text that is unknown. Any route may have inherited from `default`."""
+    """Whether a selection could cover a lost record's text. Any route may inherit `default`'s."""
     model, route = model_and_route(lineage.route)
     ours = selection.model in (None, model) and selection.route in (None, route, "default")
     return ours and selection.after <= lineage.until

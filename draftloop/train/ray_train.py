@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,81 +12,97 @@ import ray.train
 import torch
 from pyarrow.fs import FSSpecHandler, PyFileSystem
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.queue import Empty, Queue
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from draftloop import storage
-from draftloop.cluster.gpus import worker_config
-from draftloop.cluster.placement import Watch, in_background
+from draftloop.cluster.background import in_background
+from draftloop.cluster.placement import Watch
 from draftloop.cluster.resources import Need
-from draftloop.config import Config
-from draftloop.drafters.base import Metrics, Narrowed
+from draftloop.config import ClusterConfig
+from draftloop.drafters.base import Metrics
 from draftloop.drafters.parts.losses import pooled
 from draftloop.errors import UserError
-from draftloop.models.source import Source
-from draftloop.models.target import Target
 from draftloop.registry.checkpoint import save_drafter
-from draftloop.storage.home import in_bucket, keep_private, private_folder
+from draftloop.storage.bucket import in_bucket
+from draftloop.storage.permissions import keep_private, private_folder
 from draftloop.storage.scratch import scratch_folder
 from draftloop.train.group import join
 from draftloop.train.hidden_states import Streamed
-from draftloop.train.stepping import Stepper, crew
+from draftloop.train.job import DRAFTER, Job, OnStep
+from draftloop.train.stepping import Stepper, rank_and_size
 from draftloop.train.trainer import Trainer
+from draftloop.train.worker import LoadTarget
 from draftloop.train.zero import Zero, read_deepspeed_config
 
-STATE, _DRAFTER = "trainer.safetensors", "drafter"
+STATE = "trainer.safetensors"
 _MOST_FAILURES = 5
+_ROOM_SECONDS = 10
 
 
-def train(
-    config: Config,
-    samples: Narrowed,
-    folder: Path,
-    needs: list[Need],
-    on_step: Callable[[int, Metrics], None],
-) -> Path:
-    """Returns the trained drafter's folder. A run that stopped in `folder` goes on from there.
+@dataclass(frozen=True)
+class RayWorkers:
+    """Where Ray Train runs a job. The first of `needs` is the trainers', and the rest serve it."""
 
-    The first of `needs` is that of the workers.
-    """
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    reports = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
-    work = {"config": config, "lessons": samples, "plan": read_deepspeed_config(config.training)}
-    trainer = DataParallelTrainer(
-        _work,
-        train_loop_config=work | {"reports": reports},
-        scaling_config=ray.train.ScalingConfig(
-            num_workers=needs[0].workers,
-            use_gpu=needs[0].each.gpus > 0,
-            resources_per_worker=needs[0].each.bundle,
-        ),
-        run_config=ray.train.RunConfig(
-            name=folder.name,
-            checkpoint_config=ray.train.CheckpointConfig(num_to_keep=1),
-            failure_config=ray.train.FailureConfig(max_failures=_MOST_FAILURES),
-            **_storage(folder),
-        ),
-    )
-    # On the main thread, `fit` would take over Ctrl-C.
-    result, watch, furthest = in_background(trainer.fit), Watch(config.cluster, needs), 0
-    try:
-        while not (result.done() and reports.empty()):
-            watch.check()
-            with suppress(Empty):
-                if isinstance(report := reports.get(timeout=0.5), UserError):
-                    raise report
-                watch.progressed()
-                if report[0] > furthest:  # restarted workers repeat those since the checkpoint
-                    on_step(furthest := report[0], report[1])
-    finally:
-        reports.shutdown(force=True)  # a worker that outlives an interruption stops at its next put
-        keep_private(folder)  # Ray writes with the umask
-    try:
+    load: LoadTarget
+    cluster: ClusterConfig
+    needs: list[Need]
+    on_this_node: bool = False  # for a job whose folder no other node sees
+
+    def have_room(self) -> bool:
+        """Whether the trainers could start now."""
+        need, selector = self.needs[0], self._selector()
+        group = placement_group(
+            [need.each.bundle] * need.workers,
+            bundle_label_selector=[selector] * need.workers if selector else [],
+        )
+        try:
+            return group.wait(_ROOM_SECONDS)
+        finally:
+            remove_placement_group(group)
+
+    def _selector(self) -> dict[str, str] | None:
+        here = ray.get_runtime_context().get_node_id()
+        return {"ray.io/node-id": here} if self.on_this_node else None
+
+    def fit(self, job: Job, on_step: OnStep) -> Path:
+        """Returns the drafter's checkpoint. A job that stopped in its folder goes on from there."""
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        reports = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
+        work = partial(_train, self.load, job, read_deepspeed_config(job.recipe))
+        trainer = DataParallelTrainer(
+            _work,
+            train_loop_config={"work": work, "reports": reports},
+            scaling_config=ray.train.ScalingConfig(
+                num_workers=self.needs[0].workers,
+                use_gpu=self.needs[0].each.gpus > 0,
+                resources_per_worker=self.needs[0].each.bundle,
+                label_selector=self._selector(),
+            ),
+            run_config=ray.train.RunConfig(
+                name=job.folder.name,
+                checkpoint_config=ray.train.CheckpointConfig(num_to_keep=1),
+                failure_config=ray.train.FailureConfig(max_failures=_MOST_FAILURES),
+                **_storage(job.folder),
+            ),
+        )
+        # On the main thread, `fit` would take over Ctrl-C.
+        result, watch, furthest = in_background(trainer.fit), Watch(self.cluster, self.needs), 0
+        try:
+            while not (result.done() and reports.empty()):
+                watch.check()
+                with suppress(Empty):
+                    if isinstance(report := reports.get(timeout=0.5), UserError):
+                        raise report
+                    watch.progressed()
+                    if report[0] > furthest:  # restarted workers repeat those since the checkpoint
+                        on_step(furthest := report[0], report[1])
+        finally:
+            reports.shutdown(force=True)  # a worker that outlives us stops at its next put
+            keep_private(job.folder)  # Ray writes with the umask
         last: Any = result.result().checkpoint
-        return folder / Path(last.path).name / _DRAFTER
-    except Exception as error:
-        error.add_note(f"Run again to resume. To train afresh instead, delete {folder}.")
-        raise
+        return job.folder / Path(last.path).name / DRAFTER
 
 
 def _storage(folder: Path) -> dict[str, Any]:
@@ -97,9 +114,9 @@ def _storage(folder: Path) -> dict[str, Any]:
 
 
 def _work(arguments: dict[str, Any]) -> None:
-    reports = arguments.pop("reports")
+    reports = arguments["reports"]
     try:
-        _train(**arguments, report=reports.put)
+        arguments["work"](reports.put)
     except UserError as error:  # trying again would not help
         reports.put(error)
     finally:
@@ -108,36 +125,37 @@ def _work(arguments: dict[str, Any]) -> None:
 
 
 def _train(
-    config: Config, samples: Narrowed, plan: dict[str, Any] | None, report: Callable[[Any], None]
+    load: LoadTarget, job: Job, deepspeed: dict[str, Any] | None, report: Callable[[Any], None]
 ) -> None:
-    engine = worker_config(config, "train").engine
-    target = Target(Source(config.need_target(), config.revision), engine)
-    if plan or ray.train.get_context().get_world_size() > 1:
+    target, _ = load()
+    if deepspeed or ray.train.get_context().get_world_size() > 1:
         join(target.device)
-    stepper = partial(Zero, plan) if plan else Stepper
-    trainer = Trainer(target, samples, config.training, stepper=stepper)
+    trainer = job.trainer(target, partial(Zero, deepspeed) if deepspeed else Stepper)
     if checkpoint := ray.train.get_checkpoint():
         with checkpoint.as_directory() as folder:
             trainer.restore(Path(folder) / STATE)
-    if isinstance(samples.samples, Streamed):
-        samples.samples.expect(index for batch in trainer.batches() for index in batch)
+    if isinstance(source := getattr(job.samples, "samples", None), Streamed):
+        source.expect(index for batch in trainer.batches() for index in batch)
 
     saved = time.monotonic()
     for metrics in trainer.run():
-        due = time.monotonic() - saved >= config.training.checkpoint_seconds
+        due = time.monotonic() - saved >= job.recipe.checkpoint_seconds
         if pooled(torch.tensor(float(due), device=target.device)) or trainer.step == trainer.steps:
-            _keep(trainer, metrics)
+            _checkpoint(trainer, metrics, job.folder)
             saved = time.monotonic()
-        if crew()[0] == 0:
+        if rank_and_size()[0] == 0:
             report((trainer.step, metrics))
+        if job.courtesy:
+            job.courtesy.give_way()
 
 
-def _keep(trainer: Trainer, metrics: Metrics) -> None:
-    with scratch_folder() as folder:
+def _checkpoint(trainer: Trainer, metrics: Metrics, parent: Path) -> None:
+    """Staged inside the job's own folder, so that deleting that leaves nothing of the job."""
+    with scratch_folder(None if in_bucket(parent) else parent) as folder:
         trainer.save(folder / STATE)
         if trainer.step == trainer.steps:
             with trainer.stepper.whole():
-                if crew()[0] == 0:
-                    save_drafter(trainer.drafter, folder / _DRAFTER)
+                if rank_and_size()[0] == 0:
+                    save_drafter(trainer.drafter, folder / DRAFTER)
         own = ray.train.Checkpoint.from_directory(folder) if any(folder.iterdir()) else None
         ray.train.report(metrics, own)

@@ -17,11 +17,11 @@ _SMALLEST_MATRIX = 16  # AdamW takes parameters that are thinner
 
 
 def adamw(weights: list[Tensor]) -> torch.optim.AdamW:
-    """Each step sets the rate."""
+    """AdamW with no learning rate of its own, since each step sets one."""
     return torch.optim.AdamW(weights, betas=(0.9, 0.95), weight_decay=0)
 
 
-def crew() -> tuple[int, int]:
+def rank_and_size() -> tuple[int, int]:
     """This worker's rank, and how many there are."""
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
@@ -31,7 +31,7 @@ def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class Stepper:
-    """Every worker holds all the weights, and all the optimiser's state."""
+    """Updates the weights, with all of them and all the optimiser's state on every worker."""
 
     sharded = False
 
@@ -48,7 +48,7 @@ class Stepper:
             self._optimizers.insert(0, Shampoo(matrices, config.rate_for(hidden), hidden))
         self._drafter = drafter
         self.model: Callable[..., tuple[Tensor, Metrics]] = drafter
-        if crew()[1] > 1:
+        if rank_and_size()[1] > 1:
             self.model = nn.parallel.DistributedDataParallel(drafter)
 
     def update(self, loss: Tensor, rate: float) -> None:
@@ -60,7 +60,7 @@ class Stepper:
             optimizer.zero_grad()
 
     def whole(self) -> AbstractContextManager[object]:
-        """Within it the drafter has all its weights. Every worker must enter it."""
+        """A context in which the drafter has all its weights. Every worker must enter it."""
         return nullcontext()
 
     def state(self) -> dict[str, Tensor]:

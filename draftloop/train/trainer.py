@@ -18,17 +18,17 @@ from draftloop.drafters.kinds import KINDS, kind_named
 from draftloop.drafters.parts.losses import pooled
 from draftloop.errors import UserError
 from draftloop.models.target import Target
-from draftloop.train.stepping import Stepper, crew, under
+from draftloop.train.stepping import Stepper, rank_and_size, under
 
 _WARMUP_STEPS = 5
 _DECAY_SHARE = 0.7  # of the run, at its end
-
-
 AUTO = "auto"
+
+MakeStepper = Callable[[Drafter, TrainingConfig], Stepper]
 
 
 def drafter_kind(config: TrainingConfig) -> tuple[type[Drafter], Drafter.Config]:
-    """Only `distill` holds an audition. Elsewhere `auto` stands for its first candidate."""
+    """The recipe's kind and options. Only `distill` compares kinds: here `auto` is the first."""
     name = config.candidates[0] if config.kind == AUTO else config.kind
     if (kind := kind_named(name)) is None or not kind.trainable:
         trainable = ", ".join(name for name, kind in KINDS.items() if kind.trainable)
@@ -37,19 +37,19 @@ def drafter_kind(config: TrainingConfig) -> tuple[type[Drafter], Drafter.Config]
 
 
 def first_taps(config: TrainingConfig, target: Target) -> tuple[int, ...]:
-    """Those that a new drafter would read. Refuses a recipe that does not suit the target."""
+    """The taps that a new drafter would take. Refuses a recipe that does not suit the target."""
     kind, options = drafter_kind(config)
     return kind.taps_for(target.shape, kind.settled(target, options))
 
 
 def settled(config: TrainingConfig, name: str, target: Target) -> TrainingConfig:
-    """For one kind, with nothing that a worker in another folder would read differently."""
+    """The recipe for one kind, with no option that a worker elsewhere would resolve otherwise."""
     kind, options = drafter_kind(config := replace(config, kind=name))
     return replace(config, options=asdict(kind.settled(target, options)))
 
 
-def _for_going_on(start: Drafter, config: TrainingConfig) -> Drafter.Config:
-    """What the recipe states for a drafter that may be of another kind, and else its own loss."""
+def _continued_options(start: Drafter, config: TrainingConfig) -> Drafter.Config:
+    """The recipe's options that `start`'s kind has too. The loss defaults to that of `start`."""
     own = asdict(start.config)
     stated = {key: value for key, value in config.options.items() if key in own}
     return start.Config.checked({key: own[key] for key in own.keys() & {"loss"}} | stated)
@@ -71,9 +71,9 @@ class Trainer:
         config: TrainingConfig,
         start: Drafter | None = None,
         focus: float = 0.0,
-        stepper: Callable[[Drafter, TrainingConfig], Stepper] = Stepper,
+        stepper: MakeStepper = Stepper,
     ) -> None:
-        """It trains a copy of `start`, or else a new drafter."""
+        """Prepare to train a copy of `start`, or else a new drafter."""
         self.samples, self.config, self._focus = samples, config, focus
         self.step, self.steps = 0, total_steps(samples, config)
         kind, options = drafter_kind(config)
@@ -81,18 +81,18 @@ class Trainer:
         if start is None:
             drafter = kind.untrained(target, options, samples)
         else:
-            drafter = start.continued(_for_going_on(start, config), samples)
+            drafter = start.continued(_continued_options(start, config), samples)
         self.drafter = drafter.to(target.device)
         self._stepper = stepper
 
     @cached_property
     def stepper(self) -> Stepper:
-        """Made late, since ZeRO takes the weights apart, and `restore` needs them whole."""
+        """The stepper, made late: ZeRO takes the weights apart, and `restore` needs them whole."""
         return self._stepper(self.drafter, self.config)
 
     def batches(self) -> Iterator[list[int]]:
         """This worker's part of each batch that is left. One too small to divide goes to all."""
-        step, size, (rank, workers) = self.step, self.config.batch_size, crew()
+        step, size, (rank, workers) = self.step, self.config.batch_size, rank_and_size()
         per_epoch = math.ceil(len(self.samples) / size)
         while step < self.steps:
             epoch, done = divmod(step, per_epoch)
@@ -120,12 +120,12 @@ class Trainer:
         return {"loss": mean.item(), "learning_rate": rate, **metrics}
 
     def save(self, path: Path) -> None:
-        """Every worker calls it, and writes only what is its to write."""
+        """Save the state. Every worker calls this, and writes only its own part."""
         sharded, state = self.stepper.sharded, self.stepper.state()
         if sharded:
             _write(state, _shard(path))
         with self.stepper.whole():
-            if crew()[0] == 0:
+            if rank_and_size()[0] == 0:
                 weights = {f"drafter/{name}": x for name, x in self.drafter.state_dict().items()}
                 _write(
                     weights | {"step": torch.tensor(self.step)} | ({} if sharded else state), path
@@ -139,7 +139,7 @@ class Trainer:
 
 
 def _shard(path: Path) -> Path:
-    return path.with_stem(f"{path.stem}-{crew()[0]}")
+    return path.with_stem(f"{path.stem}-{rank_and_size()[0]}")
 
 
 def _write(tensors: dict[str, Tensor], path: Path) -> None:

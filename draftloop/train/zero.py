@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from draftloop.config import TrainingConfig, own_or_shipped
 from draftloop.drafters.base import Drafter, Metrics
 from draftloop.errors import UserError, check_installed, import_extra
-from draftloop.train.stepping import CLIP, Stepper, adamw, crew, under
+from draftloop.train.stepping import CLIP, Stepper, adamw, rank_and_size, under
 
 _SETTING = "training.deepspeed"
 _OURS = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": CLIP}
@@ -23,7 +23,7 @@ _RESERVED = {*_OURS, "train_batch_size", "gradient_accumulation_steps", "optimiz
 _HALVES = {"fp16", "bf16", "bfloat16"}
 
 
-def read_plan(config: TrainingConfig) -> dict[str, Any] | None:
+def read_deepspeed_config(config: TrainingConfig) -> dict[str, Any] | None:
     """DeepSpeed's own config. Only the process that starts the run need see the file."""
     if config.deepspeed is None:
         return None
@@ -31,18 +31,18 @@ def read_plan(config: TrainingConfig) -> dict[str, Any] | None:
     if config.optimizer == "shampoo":
         raise UserError(f"training.optimizer: with {_SETTING}, it can only be adamw.")
     try:
-        plan = json.loads(own_or_shipped(config.deepspeed).read_bytes())
-        stage = plan["zero_optimization"]["stage"]
+        deepspeed_config = json.loads(own_or_shipped(config.deepspeed).read_bytes())
+        stage = deepspeed_config["zero_optimization"]["stage"]
     except OSError as error:
         raise UserError(f"{where}: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError):
         stage = None
     if stage not in (1, 2, 3):
         raise UserError(f"{where}: give JSON with a zero_optimization.stage of 1, 2 or 3.")
-    if taken := sorted(plan.keys() & (_RESERVED | _HALVES)):
+    if taken := sorted(deepspeed_config.keys() & (_RESERVED | _HALVES)):
         raise UserError(f"{where}: leave out {', '.join(taken)}, which draftloop decides.")
     check_installed("deepspeed", "deepspeed", _SETTING)
-    return dict(plan)
+    return dict(deepspeed_config)
 
 
 class _Whole(nn.Module):
@@ -63,8 +63,10 @@ class _Whole(nn.Module):
 class Zero(Stepper):
     sharded = True
 
-    def __init__(self, plan: dict[str, Any], drafter: Drafter, config: TrainingConfig) -> None:
-        rank, workers = crew()
+    def __init__(
+        self, deepspeed_config: dict[str, Any], drafter: Drafter, config: TrainingConfig
+    ) -> None:
+        rank, workers = rank_and_size()
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(workers), LOCAL_RANK="0")  # its one GPU
         os.environ["DS_ACCELERATOR"] = drafter.target.device.type
         deepspeed = import_extra("deepspeed", "deepspeed", _SETTING)
@@ -72,7 +74,7 @@ class Zero(Stepper):
         deepspeed.utils.set_z3_leaf_modules(whole := _Whole(drafter), [_Whole])
         self._adamw = adamw([x for x in drafter.parameters() if x.requires_grad])
         self._engine, self._zero, *_ = deepspeed.initialize(
-            model=whole, optimizer=self._adamw, config=plan | _OURS
+            model=whole, optimizer=self._adamw, config=deepspeed_config | _OURS
         )
         self._gathered = deepspeed.zero.GatheredParameters
         anchor = torch.zeros((), device=drafter.target.device, requires_grad=True)

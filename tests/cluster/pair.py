@@ -13,7 +13,7 @@ from draftloop.data.samples import Samples
 from draftloop.drafters.base import Narrowed
 from draftloop.train.stepping import Stepper
 from draftloop.train.trainer import Trainer, first_taps
-from draftloop.train.zero import Zero, read_plan
+from draftloop.train.zero import Zero, read_deepspeed_config
 from tests import tiny
 
 SAMPLES = 9  # so that an epoch's last batch has one, too few to divide
@@ -28,7 +28,7 @@ def trainer(target, folder, way, alone=False):
     config = TrainingConfig(kind=kind, optimizer=optimizer, deepspeed=plan, steps=6)
     samples = Samples([(folder / "lessons", row) for row in range(SAMPLES)])
     own = Narrowed(samples, first_taps(config, target), tuple(range(target.shape.layers + 1)))
-    stepper = Stepper if alone or not plan else partial(Zero, read_plan(config))
+    stepper = Stepper if alone or not plan else partial(Zero, read_deepspeed_config(config))
     return Trainer(target, own, config, stepper=stepper)
 
 

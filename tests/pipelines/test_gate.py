@@ -2,7 +2,8 @@ import pytest
 
 from draftloop.engine.replay import Acceptance, acceptance_by_position, tokens_per_step
 from draftloop.pipelines.distill import Verdict, _register
-from draftloop.pipelines.gate import gate
+from draftloop.pipelines.evaluation import Scores
+from draftloop.pipelines.gate import ANY_GAIN, gate
 from draftloop.registry.runs import open_run
 from tests.stores import register
 
@@ -19,19 +20,20 @@ def test_acceptance_is_counted_per_step():
     [(SLOW, None, True), (FAST, SLOW, True), (SLOW, FAST, False), (FAST, FAST, False)],
 )
 def test_only_a_first_or_a_better_version_passes(candidate, champion, passed):
-    assert gate(candidate, champion).passed == passed
+    assert gate(Scores(candidate), champion and Scores(champion), ANY_GAIN).passed == passed
 
 
-def test_a_champion_crowned_during_scoring_is_not_displaced(route, checkpoint, tmp_path):
-    verdict = Verdict(FAST, 5, None, gate(FAST, None))
+def test_a_champion_promoted_during_scoring_is_not_displaced(route, checkpoint, tmp_path):
+    verdict = Verdict(FAST, 5, None, gate(Scores(FAST), None, ANY_GAIN))
     route.promote(register(route, checkpoint))
-    names = "training.kind", "target.fingerprint", "distill.prompts", "data.digest"
+    names = "training.kind", "target.fingerprint", "target.revision"
+    names += "distill.prompts", "data.digest"
     with open_run(route, "test", {}, tmp_path / "marker") as run:
-        result = _register(checkpoint, verdict, route, run, dict.fromkeys(names, "x"), True)
+        result = _register(checkpoint, verdict, route, run.id, dict.fromkeys(names, "x"), True)
     assert (result.version, result.champion, route.champion()) == (2, False, 1)
 
 
 def test_more_accepted_drafts_do_not_make_up_for_a_much_dearer_drafter():
     better, worse = [Acceptance(30, [2] * 10)], [Acceptance(30, [1] * 15)]
-    assert gate(better, worse, (0.2, 0.1)).passed
-    assert not gate(better, worse, (0.9, 0.1)).passed
+    assert gate(Scores(better, (), 0.2), Scores(worse, (), 0.1), ANY_GAIN).passed
+    assert not gate(Scores(better, (), 0.9), Scores(worse, (), 0.1), ANY_GAIN).passed

@@ -22,13 +22,13 @@ from draftloop.pipelines import retrain
 from draftloop.pipelines.forget import forget
 from draftloop.pipelines.learner import Learner, RouteLearner
 from draftloop.registry.checkpoint import save_drafter
-from draftloop.registry.lineage import Lineages, read_sources
+from draftloop.registry.lineage import Lineages
 from draftloop.registry.resolve import load_version, open_target
 from draftloop.registry.standing import CHALLENGER, PINNED, WATCH, Standing, Trial
 from draftloop.registry.store import Store
 from draftloop.rollout import controller
 from tests import live, tiny
-from tests.pipelines.lineages import learned
+from tests.pipelines.lineages import learned, read_sources
 from tests.processes import DRAFTLOOP
 from tests.serve.running import running
 from tests.stores import register
@@ -69,8 +69,8 @@ def serve_until(config, route_learner, done):
     versions = set()
     with running(config) as server:
         # Only the target's passes take time, so that no verdict hangs on this machine's pace.
-        read, passes = server.engine.runner.forward, []
-        server.engine.runner.forward = lambda *arguments: passes.append(1) or read(*arguments)
+        forward, passes = server.engine.runner.forward, []
+        server.engine.runner.forward = lambda *arguments: passes.append(1) or forward(*arguments)
         server.engine._clock = passes.__len__
         for seed in range(10, 30):
             route_learner.roll_out()
@@ -229,7 +229,7 @@ def full_disk(patch, learner, config):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    patch.setattr(retrain, "save_drafter", full)
+    patch.setattr("draftloop.train.job.save_drafter", full)
     return "No space left"
 
 
@@ -259,7 +259,7 @@ def test_a_fault_is_logged_once_loses_nothing_and_is_recovered_from(config, rout
     assert caplog.text.count(cause) == 1
     assert (route.versions(), sorted(config.home.glob("traffic/*/*.parquet"))) == ([], files)
     learner.retrain_where_due()
-    assert (route.facts(1)["trigger"], learner.notices.faults) == ("volume", {})
+    assert (route.facts(1)["trigger"], learner.fault_log.faults) == ("volume", {})
 
 
 def test_a_half_written_file_is_set_aside_and_lost_samples_are_rebuilt(
@@ -331,13 +331,13 @@ def test_forget_deletes_traces_and_samples_and_names_the_versions(
 def test_a_version_whose_traces_were_forgotten_in_training_is_not_registered(
     config, route, route_learner, monkeypatch
 ):
-    prove = retrain.prove
+    gate = retrain.gate
 
     def forgetting(*arguments):
         forget(config, Selection(0, time.time(), user_key("ann")))
-        return prove(*arguments)
+        return gate(*arguments)
 
-    monkeypatch.setattr(retrain, "prove", forgetting)
+    monkeypatch.setattr(retrain, "gate", forgetting)
     with pytest.raises(draftloop.UserError, match="discarded"):
         route_learner.retrain("test")
     assert route.versions() == []

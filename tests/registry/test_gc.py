@@ -12,7 +12,7 @@ from draftloop.errors import UserError
 from draftloop.registry.resolve import open_target, resolve_drafter, usable_version
 from draftloop.registry.runs import open_run
 from draftloop.registry.versions import Route
-from draftloop.rollout import controller, manual
+from draftloop.rollout import controller, promotion
 from tests.stores import register
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -78,7 +78,7 @@ def test_versions_of_both_formats_outlive_gc_and_pruning_frees_their_files(
     registry.collect(what)
 
     assert resolve_drafter("champion", target, route).version == 2
-    assert manual.rollback(registry.config).version == 1
+    assert promotion.rollback(registry.config).version == 1
     assert [route.run_file(v, "sources.json") for v in (1, 2)] == ["its traces", None]
     route.promote(register(route, checkpoint))
     route.delete(1)

@@ -12,7 +12,7 @@ from draftloop.errors import UserError
 from draftloop.pipelines import distill as pipeline
 from draftloop.registry import outage, runs, store
 from draftloop.registry.resolve import open_target
-from draftloop.rollout import manual
+from draftloop.rollout import promotion
 from tests import tiny
 from tests.processes import wait_until
 from tests.stores import register
@@ -31,14 +31,14 @@ class Distillation:
         self.route, self.trained = open_target(config)[1], []
         self.before_step = lambda step: None
 
-        def train(config, samples, folder, needs, on_step):
-            self.trained.append((config, folder))
+        def train(target, job, on_step, workers):
+            self.trained.append((workers.load.args[0], job.folder))
             for step in range(1, STEPS + 1):
                 self.before_step(step)
                 on_step(step, {"loss": 1 / step})
             return checkpoint
 
-        patch.setattr(pipeline.cluster, "connect", lambda *_: nullcontext(True))
+        patch.setattr(pipeline.connection, "connect", lambda *_: nullcontext(True))
         patch.setattr(pipeline, "_needs", lambda *_: [[None], [None]])
         patch.setattr(pipeline, "_generate", lambda *_: None)
         patch.setattr(pipeline, "await_room", lambda *_: None)
@@ -199,7 +199,7 @@ def test_ctrl_c_ends_a_promotion_while_mlflow_hangs(distill, mlflow_server, chec
     register(distill.route, checkpoint)
     mlflow_server.fault = lambda path: "hang" if call in path else None
     with ctrl_c_while_hanging(mlflow_server):
-        manual.promote(distill.config, 1, pin=False)
+        promotion.promote(distill.config, 1, pin=False)
 
 
 @pytest.mark.parametrize("fault", ["cut", "hang"])

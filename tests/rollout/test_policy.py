@@ -9,10 +9,12 @@ import pytest
 from draftloop.config import LearnConfig
 from draftloop.data.traffic import Entry
 from draftloop.engine.replay import Acceptance
-from draftloop.pipelines.gate import Scores, prove
-from draftloop.pipelines.training_set import due, plan
+from draftloop.pipelines.evaluation import Scores
+from draftloop.pipelines.gate import Margins, gate
+from draftloop.pipelines.training_set import choose_traces
 from draftloop.registry.standing import Standing, Trial
 from draftloop.rollout.policy import next_move
+from draftloop.rollout.triggers import due
 
 CONFIG = LearnConfig()
 
@@ -34,9 +36,9 @@ def gated(noise, count, gain, older_gain=None, cost=0.1, config=CONFIG):
     candidate = Scores(
         answers(noise, recent, 2.5 * gain), answers(noise, older, 2.5 * (older_gain or gain)), cost
     )
-    return prove(
-        candidate, Scores(answers(noise, recent, 2.5), answers(noise, older, 2.5), 0.1), config
-    )
+    rival = Scores(answers(noise, recent, 2.5), answers(noise, older, 2.5), 0.1)
+    margins = Margins(config.least_answers, config.least_gain, config.most_forgetting)
+    return gate(candidate, rival, margins)
 
 
 def served(noise, start, speeds, shares, count):
@@ -209,7 +211,7 @@ def test_approval_holds_a_winner():
     [
         (replace(CANARY, pinned=True, champion=3), None),
         (replace(CANARY, champion=3), "drop"),
-        (replace(CANARY, champion=2), "crowned"),
+        (replace(CANARY, champion=2), "promoted by hand"),
         (replace(CANARY, challenger=None), "drop"),
         (replace(CANARY, canary=None), "start"),
         (replace(WATCH, champion=1), "keep"),
@@ -231,7 +233,7 @@ def traffic(count, prompts=None):
 
 
 def test_a_retrain_replays_old_traces_and_never_trains_on_what_judges_it():
-    chosen = plan(traffic(1000), 799, CONFIG)
+    chosen = choose_traces(traffic(1000), 799, CONFIG)
     assert all(entry.created >= 800 for entry in chosen.new + chosen.recent)
     assert all(entry.created < 800 for entry in chosen.replay + chosen.older)
     assert len(chosen.new) == len(chosen.replay) == 200 - len(chosen.recent)
@@ -240,7 +242,7 @@ def test_a_retrain_replays_old_traces_and_never_trains_on_what_judges_it():
 
 
 def test_a_prompt_that_is_asked_again_is_no_new_evidence():
-    assert 0 < len(plan(traffic(1000, prompts=30), -1, CONFIG).recent) < 10
+    assert 0 < len(choose_traces(traffic(1000, prompts=30), -1, CONFIG).recent) < 10
 
 
 @pytest.mark.parametrize(

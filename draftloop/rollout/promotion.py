@@ -1,16 +1,35 @@
-"""An operator's own moves: promote and rollback."""
+"""Promote a version to champion: after its canary, or at an operator's word. And roll back."""
 
+import logging
+import time
 from dataclasses import replace
 
 from draftloop import storage
 from draftloop.config import Config
 from draftloop.errors import UserError
-from draftloop.registry.standing import PINNED
+from draftloop.registry.standing import PINNED, WATCH, Trial
 from draftloop.registry.store import Store
 from draftloop.registry.versions import Route, Version, find_routes
 
+log = logging.getLogger(__name__)
+
+
+def set_stage(route: Route, version: int, stage: str, reason: str) -> None:
+    """Record a version's new stage in the route's history, and last in the version's tags."""
+    route.record(version, stage, reason)
+    route.note(version, {"rollout": f"{stage}: {reason}", "stage": stage})
+    log.info("Version %d of %s: %s: %s.", version, route, stage, reason)
+
+
+def promote_challenger(route: Route, version: int, champion: int | None, reason: str) -> None:
+    """Promote a version that won its canary, and watch it against the champion it replaces."""
+    set_stage(route, version, "promoted", reason)
+    route.set_trial(WATCH, Trial(version, champion, time.time()))
+    route.promote(version)
+
 
 def promote(config: Config, version: int, pin: bool) -> Version:
+    """The `promote` command."""
     storage.check(config.storage)
     route = only_route(config)
     _check(version, route, config)
@@ -23,6 +42,7 @@ def promote(config: Config, version: int, pin: bool) -> Version:
 
 
 def rollback(config: Config) -> Version:
+    """The `rollback` command."""
     storage.check(config.storage)
     route = only_route(config)
     previous = route.previous_champion()
@@ -53,7 +73,7 @@ def only_route(config: Config) -> Route:
 
 
 def _check(version: int, route: Route, config: Config) -> None:
-    """The alias must not point at a version that replicas would refuse."""
+    """Raise if replicas would refuse the version, since no alias may point at such a one."""
     from draftloop.registry.resolve import load_version, open_target
 
     load_version(version, *open_target(replace(config, target=route.target)))
