@@ -170,9 +170,14 @@ class _Reader:
                 raise _Fault(_NEEDS)
 
     def _add_assistant_fields(self, draft: _Draft, fields: dict[str, Any]) -> None:
-        thoughts = (fields.get(key) for key in ("reasoning_content", "reasoning", "thinking"))
-        draft.thoughts += dict.fromkeys(text for x in thoughts for text in _texts(x))
-        draft.texts += filter(None, _texts(_first(fields, "refusal", "tool_plan")))
+        def texts(*keys: str) -> list[str]:
+            return [
+                *dict.fromkeys(text for key in keys for text in _texts(fields.get(key)) if text)
+            ]
+
+        plain = texts("reasoning_content", "reasoning", "thinking")
+        draft.thoughts += plain or texts("reasoning_details", "thinking_blocks")
+        draft.texts += texts("refusal", "tool_plan")
         calls = _parsed(fields.get("tool_calls") or fields.get("function_call")) or []
         draft.calls += map(_call, calls if isinstance(calls, list | tuple) else [calls])
         if "audio" in fields:

@@ -1,5 +1,6 @@
 """From a conversation to its prompt's tokens. Serving, the library and training all come here."""
 
+import json
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -12,6 +13,8 @@ from draftloop.errors import RequestError
 
 if TYPE_CHECKING:
     from draftloop.models.source import Source
+
+_MOST_VALUES = 4  # in tools and calls, per token of context: a template may leave some unshown
 
 
 class _Probed(NamedTuple):
@@ -63,7 +66,9 @@ def encode_answer(source: "Source", answer: Turn) -> list[int]:
 
 def _refuse_if_far_too_long(source: "Source", chat: Chat, context: int) -> None:
     """Refuse before probing. Assistants' text is not counted, as a template may cut it."""
-    if len(chat.turns) > context:
+    calls = [call for turn in chat.turns for call in turn.get("tool_calls", ())]
+    values = json.dumps([chat.tools, calls], ensure_ascii=False, separators=(",", ":"))
+    if len(chat.turns) + len(calls) > context or values.count(",") > _MOST_VALUES * context:
         raise RequestError(f"The prompt exceeds the context of {context} tokens.", "messages")
     text = " ".join(x["content"].strip() for x in chat.turns if x["role"] != "assistant")
     if len(text) > 8 * context:

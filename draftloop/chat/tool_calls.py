@@ -45,11 +45,15 @@ class CallReader:
         most: int | None,
         hidden: Collection[str] = (),
         thinking_until: str | None = None,
+        bare: bool = True,
     ) -> None:
-        """`valid` judges a call by its name and arguments. `hidden` markers never become text."""
+        """`valid` judges a call by its name and arguments. `hidden` markers never become text.
+
+        With `bare`, an answer that is only JSON may be a call.
+        """
         self._valid, self._most, self._hidden = valid, most, hidden
         self._thinking_until = thinking_until
-        self._held, self._at_start, self._may_think = "", True, not thinking_until
+        self._held, self._at_start, self._may_think = "", bare, not thinking_until
 
     def push(self, piece: str, finished: bool) -> tuple[str, list[dict[str, Any]]]:
         """The text that is now final and, at the end, the calls in OpenAI's shape."""

@@ -236,7 +236,7 @@ def delete_selected(
 ) -> None:
     """Delete the selected traces, and tell replicas to drop what they hold of them."""
 
-    def delete() -> None:
+    def delete(failures: Failures) -> None:
         with failures.noted(root / "traffic"):
             for traffic in Traffic.all(root):
                 if selection.covers(traffic.folder):
@@ -246,11 +246,10 @@ def delete_selected(
     try:
         _bar(root, selection)
     except OSError:  # a full disk, on which deleting makes room
-        delete()
-        failures.found.clear()  # each is met again below
+        delete(Failures())  # each of these is met again below
         with failures.noted(root / "traffic" / _FORGOTTEN):
             _bar(root, selection)
-    delete()
+    delete(failures)
 
 
 def _bar(root: Path, selection: Selection) -> None:

@@ -29,6 +29,7 @@ class Origin:
     created: float = 0.0
     safety_identifier: str | None = None  # a hash, as `user` is
     cache_scope: str = ""  # a hash of the API key and `cache_salt`: who may share a prefix cache
+    salted: bool = False  # it has a `cache_salt`, so drafters must not remember it for others
     known_route: bool = False  # the operator named it, or it has a champion: none can crowd it out
 
 

@@ -60,7 +60,8 @@ def keep_top_tokens(walks: Sequence[Walk], logits: Tensor) -> None:
 
 
 def remember(request: Request) -> None:
-    if request.drafter is not None and request.origin.store and request.answer:
+    shareable = request.origin.store and not request.origin.salted
+    if request.drafter is not None and shareable and request.answer:
         with _guard(request.drafter, []):
             request.drafter.remember(request.origin, request.answer, request.draft_state)
 

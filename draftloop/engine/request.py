@@ -45,7 +45,7 @@ class Request:
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # from its second token on
     recorded: Tensor | None = None  # [len(text) - 1, record, hidden]
 
-    arrival: int = 0  # how many requests the scheduler took before it
+    arrival: int = 0  # its place in the scheduler's order of arrival
     cached: int = 0  # tokens of `text` whose KV and taps are in `pages`
     reused: int = 0  # tokens of the prompt that it found cached
     pages: list[int] = field(default_factory=list)
@@ -172,7 +172,11 @@ class AnswerText:
 
     def _push(self, token: int) -> str:
         if (spelling := self._special.get(token)) is not None:
-            shown = spelling in self._markers or not self._sampling.skip_special_tokens
-            if shown or any(spelling in stop for stop in self._sampling.stop):
-                return self._stream.push_special(spelling, shown)
+            spelled = not self._sampling.skip_special_tokens
+            shown = spelled or spelling in self._markers
+            searched = spelled or any(spelling in stop for stop in self._sampling.stop)
+            if shown or searched:
+                return self._stream.push_special(
+                    spelling if searched else "", spelling if shown else ""
+                )
         return self._stream.push([token])

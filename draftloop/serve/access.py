@@ -4,13 +4,13 @@ import hashlib
 import hmac
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from starlette.exceptions import HTTPException
 
-from draftloop.config import ROUTE_PATTERN, ApiKey, Config
+from draftloop.config import ROUTE_PATTERN, ApiKey, ServeConfig
 from draftloop.errors import RequestError, UserError
 
 HEADER = "X-Draftloop-Route"
@@ -23,9 +23,9 @@ class Client:
     key: str | None = field(default=None, repr=False)
 
 
-def with_all_keys(config: Config) -> Config:
+def with_all_keys(config: ServeConfig) -> ServeConfig:
     """Add the keys of the variable and the key file. An empty one is an error, not an open door."""
-    keys, path = list(config.serve.keys), config.serve.keys_file
+    keys, path = list(config.keys), config.keys_file
     if (text := os.environ.get(VARIABLE)) is not None:
         keys += _parse(text, VARIABLE)
     if path is not None:
@@ -34,7 +34,7 @@ def with_all_keys(config: Config) -> Config:
         except (OSError, UnicodeError) as error:
             reason = getattr(error, "strerror", "it is not UTF-8")
             raise UserError(f"{path}: cannot read the keys: {reason}.") from None
-    return replace(config, serve=replace(config.serve, keys=keys, keys_file=None))
+    return replace(config, keys=keys, keys_file=None)
 
 
 def _parse(text: str, where: str) -> list[ApiKey]:
@@ -50,13 +50,13 @@ def _parse(text: str, where: str) -> list[ApiKey]:
     return keys
 
 
-def key_of(headers: Mapping[str, str], config: Config) -> ApiKey | None:
+def key_of(headers: Mapping[str, str], keys: Sequence[ApiKey]) -> ApiKey | None:
     """The API key that a request presents, or None if the server has no keys. Raises 401."""
-    if not config.serve.keys:
+    if not keys:
         return None
     scheme, _, shown = headers.get("authorization", "").partition(" ")
     digest = _digest(shown)  # of one length, so that the time does not tell a key's
-    matches = [key for key in config.serve.keys if hmac.compare_digest(_digest(key.key), digest)]
+    matches = [key for key in keys if hmac.compare_digest(_digest(key.key), digest)]
     if scheme.lower() != "bearer" or not matches:
         raise HTTPException(401, "The API key is missing or wrong.", {"WWW-Authenticate": "Bearer"})
     return matches[0]
@@ -66,11 +66,11 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
 
 
-def client_of(headers: Mapping[str, str], config: Config) -> Client:
+def client_of(headers: Mapping[str, str], keys: Sequence[ApiKey], default_route: str) -> Client:
     """A request's route and key. With keys set, the key alone picks the route."""
-    if key := key_of(headers, config):
-        return Client(key.route or config.route, key.key)
-    route = headers.get(HEADER, config.route)
+    if key := key_of(headers, keys):
+        return Client(key.route or default_route, key.key)
+    route = headers.get(HEADER, default_route)
     if not re.fullmatch(ROUTE_PATTERN, route):
         raise RequestError(f"{HEADER}: give up to 64 lower-case letters, digits, - and _.", HEADER)
     return Client(route)

@@ -36,7 +36,7 @@ class Fleet(Protocol):
 
 
 def build_api(endpoint: Endpoint, fleet: Fleet) -> fastapi.FastAPI:
-    config = endpoint.config
+    keys, default_route = endpoint.config.serve.keys, endpoint.config.route
     source, context = endpoint.source, endpoint.engine.context
     most_tokens = max(context, limits.TOKENIZED)
     one_thread, places = ThreadPoolExecutor(1, "tokenize"), asyncio.Semaphore(_MOST_LARGE)
@@ -51,14 +51,14 @@ def build_api(endpoint: Endpoint, fleet: Fleet) -> fastapi.FastAPI:
             return await asyncio.wrap_future(one_thread.submit(lambda: JSONResponse(work(raw))))
 
     async def authorise(http: fastapi.Request) -> None:
-        key_of(http.headers, config)
+        key_of(http.headers, keys)
 
     api = fastapi.FastAPI(title="draftloop", openapi_url=None, redirect_slashes=False)
     guarded = fastapi.APIRouter(dependencies=[fastapi.Depends(authorise)])
 
     def completing(kind: type[ChatCompletion | Completion]) -> Callable[..., Awaitable[Response]]:
         async def complete(http: fastapi.Request) -> Response:
-            client = client_of(http.headers, config)
+            client = client_of(http.headers, keys, default_route)
             endpoint.check_room()
             return await endpoint.complete(
                 await _parse(kind, http), client, request_id(http.headers)
@@ -98,12 +98,12 @@ def build_api(endpoint: Endpoint, fleet: Fleet) -> fastapi.FastAPI:
 
     @guarded.get("/drafters")
     async def drafters(http: fastapi.Request) -> dict[str, Any]:
-        key = key_of(http.headers, config)
+        key = key_of(http.headers, keys)
         return {"replicas": await fleet.drafters(key.route if key else None)}
 
     @guarded.get("/metrics")
     async def metrics(http: fastapi.Request) -> Response:
-        key = key_of(http.headers, config)
+        key = key_of(http.headers, keys)
         text = exposition(await fleet.metrics(), key.route if key else None)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 

@@ -22,7 +22,7 @@ from draftloop.cluster.gpus import worker_config
 from draftloop.cluster.logs import log_to_file
 from draftloop.cluster.placement import await_room, check_nodes, check_room, refusal_in
 from draftloop.cluster.resources import Need, share
-from draftloop.config import Config
+from draftloop.config import Config, ServeConfig
 from draftloop.engine.capacity import context_length, memory_share
 from draftloop.errors import UserError
 from draftloop.models.hub import resolve_revision
@@ -130,7 +130,7 @@ def _logging_failures(app: ASGIApp) -> ASGIApp:
 def application(config: Config) -> serve.Application:
     # A branch may move, and replicas that start later must load the same weights.
     config = replace(config, revision=resolve_revision(config.need_target(), config.revision))
-    config = with_all_keys(config)
+    config = replace(config, serve=with_all_keys(config.serve))
     if config.serve.learn and config.drafter != CHAMPION:
         raise UserError("--learn serves what it learns, so the drafter must be champion.")
     fewest, most = config.serve.replica_range
@@ -142,7 +142,7 @@ def application(config: Config) -> serve.Application:
         check_room(config.cluster, needs)
     scale: dict[str, Any] = {"num_replicas": fewest}
     if most > fewest:
-        scale = {"autoscaling_config": _autoscaling(config)}
+        scale = {"autoscaling_config": _autoscaling(config.serve, config.engine.max_requests)}
     deployment = serve.deployment(
         Replica,
         name="replica",
@@ -176,13 +176,13 @@ def _needs(config: Config) -> list[Need]:
     return [Need("serve", fewest, part.unless(stages.serve)), Need("retrain", 1, learner)]
 
 
-def _autoscaling(config: Config) -> dict[str, Any]:
+def _autoscaling(settings: ServeConfig, batch_size: int) -> dict[str, Any]:
     """Serve's autoscaling settings. It counts a replica's running and queued requests."""
-    settings, (fewest, most) = config.serve, config.serve.replica_range
+    fewest, most = settings.replica_range
     return {
         "min_replicas": fewest,
         "max_replicas": most,
-        "target_ongoing_requests": settings.target_requests or config.engine.max_requests / 2,
+        "target_ongoing_requests": settings.target_requests or batch_size / 2,
         "upscale_delay_s": settings.upscale_seconds,
         "downscale_delay_s": settings.downscale_seconds,
         "look_back_period_s": settings.upscale_seconds,
@@ -257,7 +257,7 @@ def _checked(config: Config) -> Config:
 
     Returns the config, pinned to the revision that was checked.
     """
-    with_all_keys(config)
+    with_all_keys(config.serve)
     storage.check(config.storage)
     target, route = open_target(config)
     context_length(target, config.engine)

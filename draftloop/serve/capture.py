@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from draftloop import storage
 from draftloop.cluster.logs import FaultLog, log
-from draftloop.config import Config
+from draftloop.config import CaptureConfig, Locations, TrainingConfig
 from draftloop.data.activity import Heartbeat
 from draftloop.data.policy import Policy, read_policy, write_policy
 from draftloop.data.recorder import recorded_boundaries, sample_of
@@ -23,7 +23,7 @@ from draftloop.data.retention import evict_routes
 from draftloop.data.traces import Trace
 from draftloop.data.traffic import Traffic
 from draftloop.data.traffic_files import DAY, model_and_route, route_folders
-from draftloop.drafters.base import Drafter, Sample
+from draftloop.drafters.base import MOST_ROUTES, Drafter, Sample
 from draftloop.engine.engine import Engine
 from draftloop.engine.request import Request
 from draftloop.pipelines.retention import folder_model
@@ -34,7 +34,6 @@ _BATCH = 32
 # Routes that are not known get half of each of these two, between them.
 _MOST_TRACES = 4096  # unwritten, as on a full disk. Beyond these, new ones are dropped
 _MOST_SAMPLE_BYTES = 256 << 20  # unwritten. Beyond these, samples are left to be rebuilt
-_MOST_ROUTES = 64  # with stored traffic, apart from the known ones
 
 Key = tuple[str, tuple[int, ...]]  # of a batch: its route, and its samples' taps
 
@@ -60,7 +59,9 @@ class Captured(NamedTuple):
 class Capture:
     def __init__(
         self,
-        config: Config,
+        locations: Locations,
+        settings: CaptureConfig,
+        recipe: TrainingConfig,
         engine: Engine,
         on_drop: Callable[[int], None],
         known: Collection[str],
@@ -70,10 +71,10 @@ class Capture:
         self._warned: set[str] = set()
         self._on_drop = on_drop
         self.fault_log = FaultLog()
-        self._home, self._settings, self._engine = config.home, config.capture, engine
-        self._root, self._recorded = storage.root(config.locations), False
-        self._keeps_samples = config.capture.lessons_gib > 0 and not config.storage.uri
-        self._first_taps = first_taps(config.training, engine.target)
+        self._home, self._settings, self._engine = locations.home, settings, engine
+        self._root, self._recorded = storage.root(locations), False
+        self._keeps_samples = settings.lessons_gib > 0 and not locations.storage.uri
+        self._first_taps = first_taps(recipe, engine.target)
         source = engine.target.source
         self._fingerprint, self._model = source.fingerprint, folder_model(source.name)
         self._inbox: queue.Queue[tuple[Request, Ticket]] = queue.Queue(_MOST_TRACES)
@@ -187,9 +188,9 @@ class Capture:
         new = [route for route, _ in waiting.most_common() if route not in stored]
         rivals = [path for route, path in stored.items() if route not in protected]
         # So few at a time, that a burst of made-up routes cannot push out all the routes in use.
-        new = new[: max(_MOST_ROUTES - len(rivals), _MOST_ROUTES // 8)]
-        if new and (excess := len(rivals) + len(new) - _MOST_ROUTES) > 0:
-            self._drop(0, f"over {_MOST_ROUTES} routes have traffic, so the least used give way")
+        new = new[: max(MOST_ROUTES - len(rivals), MOST_ROUTES // 8)]
+        if new and (excess := len(rivals) + len(new) - MOST_ROUTES) > 0:
+            self._drop(0, f"over {MOST_ROUTES} routes have traffic, so the least used give way")
             with self.fault_log.survived("Deleting the least used routes"):
                 evicted = evict_routes(self._root, rivals, excess)
                 return {route for route, path in stored.items() if path not in evicted} | {*new}

@@ -86,11 +86,12 @@ class Endpoint:
         self.engine_thread = EngineThread(self.engine, config.serve.stall_seconds)
         self._compiler = Compiler(Grammars(self.source))
         self.eraser = Eraser(config, self.source.name, self._forget)
-        self.known_routes = KnownRoutes(config, route)
+        self.known_routes = KnownRoutes(config.serve, config.drafter, route)
         self.capture = None
         if config.serve.capture or config.serve.learn:
+            settings = config.locations, config.capture, config.training
             on_drop = self.metrics.dropped_captures.inc
-            self.capture = Capture(config, self.engine, on_drop, self.known_routes)
+            self.capture = Capture(*settings, self.engine, on_drop, self.known_routes)
         self._jobs = WeakSet[Job]()  # weak, since a stream that never starts never ends either
         self._created = int(time.time())
 
@@ -162,6 +163,7 @@ class Endpoint:
             created=time.time(),
             safety_identifier=hashed(body.safety_identifier),
             cache_scope=hashlib.sha256(scope).hexdigest(),
+            salted=body.cache_salt is not None,
             known_route=client.route in self.known_routes,
         )
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 
-from draftloop.config import Config
+from draftloop.config import ServeConfig
 from draftloop.registry.versions import Route, standings
 
 _POLLS = 5  # of `serve.poll_seconds`, between two looks at the registry
@@ -13,12 +13,11 @@ _POLLS = 5  # of `serve.poll_seconds`, between two looks at the registry
 class KnownRoutes:
     """A set of route names, which follows the registry. No other route can crowd these out."""
 
-    def __init__(self, config: Config, route: Route) -> None:
-        of_keys = (key.route for key in config.serve.keys if key.route)
-        self._names = self._configured = {"default", config.route, *of_keys}
+    def __init__(self, serve: ServeConfig, drafter: str, route: Route) -> None:
+        of_keys = (key.route for key in serve.keys if key.route)
+        self._names = self._configured = {"default", route.route, *of_keys}
         self._route, self._closed = route, threading.Event()
-        serve = config.serve
-        keeps_text = serve.capture or serve.learn or config.drafter != "none"
+        keeps_text = serve.capture or serve.learn or drafter != "none"
         if keeps_text and not serve.keys:  # with keys, no header picks a route
             pause = _POLLS * serve.poll_seconds
             threading.Thread(target=self._follow, args=(pause,), name="routes", daemon=True).start()

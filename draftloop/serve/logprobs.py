@@ -1,6 +1,6 @@
 """Logprobs in OpenAI's two shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate
 from typing import Any
@@ -48,13 +48,16 @@ def for_text(
     }
 
 
-def prompt_offsets(prompt: str | list[int], source: Source, add_special_tokens: bool) -> list[int]:
-    """Where each token begins in the echoed prompt, which is where the one before it ends."""
-    if isinstance(prompt, str):
-        options = {"add_special_tokens": add_special_tokens, "return_offsets_mapping": True}
-        spans = source.tokenizer(prompt, verbose=False, **options)["offset_mapping"]
-        return list(accumulate((end for _, end in spans[:-1]), max, initial=0))
-    stream, offsets = TextStream(source.decode), []
+def text_offsets(prompt: str, source: Source, add_special_tokens: bool) -> list[int]:
+    """Where each token begins in an echoed text, which is where the one before it ends."""
+    options = {"add_special_tokens": add_special_tokens, "return_offsets_mapping": True}
+    spans = source.tokenizer(prompt, verbose=False, **options)["offset_mapping"]
+    return list(accumulate((end for _, end in spans[:-1]), max, initial=0))
+
+
+def token_offsets(prompt: list[int], decode: Callable[[Sequence[int]], str]) -> list[int]:
+    """Where each of the tokens begins in the text that `decode` makes of them."""
+    stream, offsets = TextStream(decode), []
     for token in prompt:
         offsets.append(stream.length)
         stream.push([token])

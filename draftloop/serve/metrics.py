@@ -8,6 +8,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.metrics_core import Metric
 
+from draftloop.drafters.base import MOST_ROUTES
 from draftloop.engine.engine import Engine
 from draftloop.engine.request import Request
 
@@ -16,7 +17,6 @@ Snapshot = list[list[Any]]  # per family: name, help, type, and samples of name,
 _SECONDS = (*(m * 10**e for e in (-3, -2, -1, 0, 1, 2) for m in (1, 2.5, 5, 7.5)), 1000)
 _TOKENS = tuple(m * 10**e for e in range(6) for m in (1, 2, 5))
 _POSITIONS = 16
-_MOST_ROUTES = 64  # a client can make up names
 _AVERAGED = "vllm:kv_cache_usage_perc"
 
 
@@ -110,7 +110,7 @@ class Metrics:
         self._accepted.inc(accepted)
         for position in range(min(_POSITIONS, max(request.accepted, default=0))):
             self._at(str(position)).inc(sum(run > position for run in request.accepted))
-        if len(self._routes) < _MOST_ROUTES:
+        if len(self._routes) < MOST_ROUTES:
             self._routes.add(request.route)
         route = request.route if request.route in self._routes else "(other)"
         amounts = request.steps, max(0, len(request.answer) - 1), request.drafted, accepted

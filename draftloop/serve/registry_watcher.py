@@ -9,7 +9,7 @@ from typing import Any
 
 from draftloop.config import LearnConfig
 from draftloop.drafters.base import Drafter
-from draftloop.drafters.training_free.routes import share_memory
+from draftloop.drafters.training_free.routes import share_remembered
 from draftloop.errors import UserError
 from draftloop.models.memory import return_free_memory
 from draftloop.models.target import Target
@@ -129,7 +129,7 @@ class RegistryWatcher:
     def _resolve(self, champion: str, route: Route) -> Drafter | None:
         name = "+".join(champion if part == CHAMPION else part for part in self._parts)
         if (drafter := resolve_drafter(name, self._target, route)) is not None:
-            share_memory(drafter, self._memories)
+            share_remembered(drafter, self._memories)
         return drafter
 
     def memories(self) -> list[Drafter]:

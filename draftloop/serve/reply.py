@@ -78,7 +78,8 @@ class Reply:
         skips, ending = request.sampling.skip_special_tokens, request.text[-_PROMPT_END:]
         hidden = MARKERS.intersection(self._source.special_tokens.values()) if skips else ()
         thinking = None if request.grammar else open_thinking(self._source.tokenizer.decode(ending))
-        return CallReader(valid, None if self._body.parallel_tool_calls else 1, hidden, thinking)
+        most = None if self._body.parallel_tool_calls else 1
+        return CallReader(valid, most, hidden, thinking, self._body.bare_calls)
 
     def whole(self) -> dict[str, Any]:
         choices = [

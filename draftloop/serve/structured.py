@@ -78,6 +78,10 @@ class StructuredOutputs(Body, extra="forbid"):
             if getattr(self, name) is not type(self).model_fields[name].default:
                 message = f"structured_outputs.{name}: this server does not support it. {advice}"
                 raise RequestError(message, "structured_outputs")
+        for name, texts in ("regex", [self.regex or ""]), ("choice", self.choice or []):
+            if len(texts) + sum(map(len, texts)) > GRAMMAR_CHARACTERS:  # escaping them is slow
+                field = prefix + name if prefix else "structured_outputs"
+                raise _refused(field, f"it has over {GRAMMAR_CHARACTERS} characters")
         rules: dict[str, str] = {}
         if self.json_ is not None:
             rules["json"] = json_rule(self.json_)

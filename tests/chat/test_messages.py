@@ -168,3 +168,16 @@ def test_a_role_of_the_templates_own_is_kept_but_no_client_can_make_one_up():
     assert normalise(messages).turns == messages
     with pytest.raises(RequestError, match="'stop' is no known role"):
         encode_chat(messages, [], Words(template=template()))
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [
+        {"reasoning_details": [{"type": "reasoning.text", "text": "The tide is low."}]},
+        {"thinking_blocks": [{"type": "thinking", "thinking": "The tide is low."}]},
+    ],
+)
+def test_reasoning_that_a_gateway_lists_in_blocks_is_kept(thought):
+    turn = {"role": "assistant", "content": "Wait."}
+    plain = normalise([turn | {"reasoning": "The tide is low."}])
+    assert normalise([turn | thought]) == plain != normalise([turn])

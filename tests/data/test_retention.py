@@ -13,9 +13,9 @@ import pytest
 from draftloop.config import load_config
 from draftloop.data import traffic
 from draftloop.data.policy import Policy, write_policy
-from draftloop.data.retention import NotDeleted, surplus
+from draftloop.data.retention import Failures, NotDeleted, surplus
 from draftloop.data.traces import Trace
-from draftloop.data.traffic import Selection, Traffic
+from draftloop.data.traffic import Selection, Traffic, delete_selected
 from draftloop.data.traffic_files import DAY, samples_file, traces_name
 from draftloop.errors import UserError
 from draftloop.pipelines.forget import forget
@@ -235,3 +235,16 @@ def test_forget_reaches_the_samples_of_a_running_retrain_and_of_a_killed_one(tmp
     assert [file.exists() for file in samples] == [False, True]
     forget(settings(tmp_path), Selection(0, time.time(), "nobody"))
     assert not work.exists()
+
+
+def test_a_full_disk_does_not_hide_an_earlier_failure_to_delete(tmp_path, monkeypatch):
+    failures, attempts = Failures(), iter([OSError(28, "No space left on device"), None])
+    failures.found.append("a file in the bucket")
+
+    def bar(*_):
+        if error := next(attempts):
+            raise error
+
+    monkeypatch.setattr("draftloop.data.traffic._bar", bar)
+    delete_selected(tmp_path, Selection(0, 1), set(), failures)
+    assert failures.found == ["a file in the bucket"]

@@ -8,8 +8,8 @@ import pytest
 
 from draftloop.drafters.tree import Tree
 from draftloop.engine.budget.base import Group, Timing
-from draftloop.engine.budget.measured import MeasuredBudget
 from draftloop.engine.budget.history import History
+from draftloop.engine.budget.measured import MeasuredBudget
 
 
 @dataclass(eq=False)

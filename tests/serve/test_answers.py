@@ -71,6 +71,33 @@ def test_a_call_that_is_marked_with_special_tokens_is_read(scripted):
     assert text(scripted, CHAT, tools=TOOLS, temperature=0, max_tokens=4) == "Calm seas. Sail"
 
 
+def test_a_stop_string_does_not_match_inside_a_marker_of_a_call(scripted):
+    [choice] = answer(scripted, CHAT, tools=TOOLS, temperature=0, stop=["_", "Sail!"])["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == (
+        "Calm seas. Sail",
+        "tool_calls",
+    )
+
+
+def test_json_that_was_asked_for_is_content_even_if_it_names_a_tool(scripted):
+    schema = {"json_schema": {"schema": {"const": {"name": "ferry"}}}, "type": "json_schema"}
+    brace = {scripted.endpoint.source.encode("{", False)[0]: 100}
+    content = text(scripted, CHAT, tools=TOOLS, response_format=schema, logit_bias=brace)
+    assert json.loads(content) == {"name": "ferry"}
+
+
+def test_a_tools_schema_is_only_shown_unless_it_must_be_enforced(scripted):
+    tools = [{"type": "function", "function": {"name": "ferry", "parameters": {"type": "dict"}}}]
+    assert answer(scripted, CHAT, tools=tools, temperature=0)["choices"][0]["message"]["tool_calls"]
+
+
+def test_echoed_token_ids_spell_special_tokens_on_request(scripted):
+    prompt = scripted.endpoint.source.encode("a<|pause|>b", False)
+    options = {"echo": True, "logprobs": 0, "max_tokens": 0, "skip_special_tokens": False}
+    [choice] = answer(scripted, TEXT, prompt=prompt, **options)["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("a<|pause|>b", [0, 1, 10])
+
+
 def shipping(folder, **settings):
     path = tiny.write_target(folder, num_hidden_layers=2) / "generation_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))

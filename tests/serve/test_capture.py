@@ -146,7 +146,14 @@ class Feeder:
         self.engine, self.dropped = Engine(target, config.engine), []
         [self.request] = self.engine.run([self.engine.request([1, 2, 3], tiny.greedy(3), None)])
         config = replace(config, capture=CaptureConfig(flush_seconds=1000))
-        self.capture = Capture(config, self.engine, self.dropped.append, known)
+        self.capture = Capture(
+            config.locations,
+            config.capture,
+            config.training,
+            self.engine,
+            self.dropped.append,
+            known,
+        )
 
     def offer(self, *routes):
         for route in routes:
@@ -165,7 +172,7 @@ def junk(start, stop):
 
 
 def test_made_up_routes_displace_neither_known_routes_nor_busy_ones(config, target, monkeypatch):
-    monkeypatch.setattr(capture, "_MOST_ROUTES", 8)
+    monkeypatch.setattr(capture, "MOST_ROUTES", 8)
     Feeder(config, target, ["team"]).offer("team", *["busy"] * 20, *junk(0, 30)).capture.close()
     for start in (100, 200):  # other servers, which do not know `team`
         Feeder(config, target).offer(*junk(start, start + 30), "default").capture.close()
@@ -189,12 +196,12 @@ def test_made_up_routes_cannot_fill_the_queues(config, target, monkeypatch):
 def test_a_route_with_a_champion_or_a_key_is_known(config, route, checkpoint):
     sql = route.sibling("sql")
     sql.promote(register(sql, checkpoint))
-    known = KnownRoutes(replace(config, route="own"), route)
+    known = KnownRoutes(config.serve, config.drafter, route.sibling("own"))
     wait_until(lambda: "sql" in known)
     known.close()
     keyed = replace(config, serve=replace(config.serve, keys=[ApiKey(key="-", route="team")]))
     assert set(known) == {"default", "own", "sql"}
-    assert "team" in KnownRoutes(keyed, route)
+    assert "team" in KnownRoutes(keyed.serve, keyed.drafter, route)
 
 
 @pytest.mark.parametrize("kind", ["suffix", "recycle"])

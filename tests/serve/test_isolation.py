@@ -41,6 +41,42 @@ def test_a_forgotten_prompt_can_no_longer_be_confirmed(client, field):
     assert (cached(client, hers), cached(client, his)) == (0, 64)
 
 
+def test_a_drafter_does_not_remember_a_salted_request(client, monkeypatch):
+    remembered, drafter = [], client.endpoint.watcher.champion()
+    monkeypatch.setattr(drafter, "remember", lambda origin, *_: remembered.append(origin.user))
+    cached(client, "one ", user="ann", cache_salt="hers")
+    cached(client, "two ", user="bob")
+    assert remembered == [user_key("bob")]
+
+
+@pytest.mark.parametrize(
+    ("options", "slow"),
+    [
+        ({"guided_choice": ["."] * 300_000}, "draftloop.serve.structured.escaped"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"name": "f"}] * 300}]},
+            "draftloop.chat.prompt._probed",
+        ),
+        (
+            {
+                "tools": [
+                    {
+                        "type": "function",
+                        "function": {"name": "f", "parameters": {"enum": [1] * 2000}},
+                    }
+                ]
+            },
+            "draftloop.chat.prompt._probed",
+        ),
+    ],
+    ids=["choices", "calls", "tools"],
+)
+def test_a_hopeless_request_is_refused_before_the_slow_work(client, monkeypatch, options, slow):
+    monkeypatch.setattr(slow, None)
+    body = {"messages": [{"role": "user", "content": "hi"}]} | options
+    assert client.post("/v1/chat/completions", json=body).status_code == 400
+
+
 def test_a_large_request_fills_the_queue_only_for_other_large_ones():
     assert not queue_is_full([512], answers=1, capacity=288)
     assert not queue_is_full([512], answers=8, capacity=288)

@@ -1,18 +1,30 @@
-"""What goes over the wire, against OpenAI's own specification."""
+"""What goes over the wire, against the types of OpenAI's client, and against OpenAI's
+specification where a copy of it lies beside the checkout."""
 
 import gzip
 import json
+from typing import Literal
 
 import jsonschema
 import openai
 import pytest
 import yaml
+from openai import types
+from pydantic import ValidationError, create_model
 
 from tests.processes import ROOT
 from tests.serve.test_structured import HELLO, TOOLS
 
 SPECIFICATION = ROOT.parent / "shared/data/openai-openapi.yaml.gz"
-pytestmark = pytest.mark.skipif(not SPECIFICATION.exists(), reason="the specification is absent")
+# By the specification's names. The client generates these types from it.
+TYPES = {
+    "CreateChatCompletionResponse": types.chat.ChatCompletion,
+    "CreateChatCompletionStreamResponse": types.chat.ChatCompletionChunk,
+    "CreateCompletionResponse": types.Completion,
+    "Model": types.Model,
+    "ListModelsResponse": create_model("Models", object=Literal["list"], data=list[types.Model]),
+    "ErrorResponse": create_model("Error", error=types.ErrorObject),
+}
 STREAMED = {
     "stream": True,
     "stream_options": {"include_usage": True, "continuous_usage_stats": True},
@@ -29,8 +41,12 @@ def with_nulls(node):
     return {"anyOf": [node, {"type": "null"}]} if node.get("nullable") is True else node
 
 
-@pytest.fixture(scope="module")
-def check():
+@pytest.fixture(scope="module", params=["client", "specification"])
+def check(request):
+    if request.param == "client":
+        return lambda value, name: TYPES[name].model_validate(value, strict=True)
+    if not SPECIFICATION.exists():
+        pytest.skip("the specification is absent")
     document = yaml.load(gzip.decompress(SPECIFICATION.read_bytes()), yaml.CSafeLoader)
     components = with_nulls(document["components"])
 
@@ -87,5 +103,5 @@ def test_models_and_errors(roomy, check):
         ("x", {}),
     ):
         check(*post(roomy, path, body), "ErrorResponse")
-    with pytest.raises(jsonschema.ValidationError):
+    with pytest.raises((jsonschema.ValidationError, ValidationError)):
         check({"error": "text"}, "ErrorResponse")

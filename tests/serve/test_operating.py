@@ -79,7 +79,7 @@ def test_keys_come_from_the_variable_and_a_file_and_no_error_quotes_one(
     )
     monkeypatch.setenv(VARIABLE, "b\n")
     file.write_text("\ufeff# ours\r\nc\r\n\r\nd team\r\n")
-    keys = with_all_keys(config).serve.keys
+    keys = with_all_keys(config.serve).keys
     assert [(x.key, x.route) for x in keys] == [
         ("a", None),
         ("b", None),
@@ -89,7 +89,7 @@ def test_keys_come_from_the_variable_and_a_file_and_no_error_quotes_one(
     for text, cause in ("", "holds no key"), ("secret Secret", "line 1"):
         file.write_text(text)
         with pytest.raises(UserError, match=cause) as refusal:
-            with_all_keys(config)
+            with_all_keys(config.serve)
         assert "ecret" not in str(refusal.value)
 
 

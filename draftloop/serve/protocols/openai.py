@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
@@ -111,6 +112,13 @@ class Generation(Options):
         return []
 
     @property
+    def bare_calls(self) -> bool:
+        """Whether an answer that is only JSON may be a call: not if JSON content was asked for."""
+        outputs = self.structured_outputs
+        in_json = outputs.json_ is not None or outputs.json_object or self.guided_json is not None
+        return self.response_format.type == "text" and not in_json
+
+    @property
     def answers(self) -> int:
         return self.n
 
@@ -164,17 +172,21 @@ class ChatCompletion(Generation):
             return [function for function in functions if function.name == choice.function.name]
         return [] if choice == "none" else functions
 
+    @property
+    def bare_calls(self) -> bool:
+        return self.tool_choice != "auto" or super().bare_calls
+
     def demands(self) -> list[Demand]:
-        functions = self.callable_tools()
+        functions, formats = self.callable_tools(), super().demands()
         if self.tool_choice in ("none", "auto"):
-            calls = f" | {tagged_call_of(functions)}" if functions else ""
-            return [Demand(field, rule + calls) for field, rule in super().demands()]
+            calls = f" | {tagged_call_of(functions)}" if functions and formats else ""
+            return [Demand(field, rule + calls) for field, rule in formats]
         if not functions:
             raise RequestError(
                 "tool_choice: it demands a tool that is not in tools.", "tool_choice"
             )
         # A call is no content, so `response_format` does not apply. Any other demand clashes.
-        others = [demand for demand in super().demands() if demand.field != "response_format"]
+        others = [demand for demand in formats if demand.field != "response_format"]
         return [Demand("tools", call_of(functions)), *others]
 
     def strict_tools(self) -> dict[str, Demand]:
@@ -242,11 +254,15 @@ class Completion(Generation):
     def content(self, piece: Piece, source: Source) -> dict[str, Any]:
         echoes, scores = self.echo and bool(piece.prompt), None
         given, prompt = self.prompts[piece.prompt_index], ""
+        decode = partial(source.decode, skip_special_tokens=self.skip_special_tokens)
         if echoes or self.logprobs is not False:
-            prompt = given if isinstance(given, str) else source.decode(given)
+            prompt = given if isinstance(given, str) else decode(given)
         offsets = [len(prompt) + offset for offset in piece.offsets]
         if self.logprobs is not False and echoes:
-            offsets = logprobs.prompt_offsets(given, source, self.add_special_tokens) + offsets
+            if isinstance(given, str):
+                offsets[:0] = logprobs.text_offsets(given, source, self.add_special_tokens)
+            else:
+                offsets[:0] = logprobs.token_offsets(given, decode)
             entries = piece.prompt_logprobs + piece.logprobs
             scores = logprobs.for_text(entries, source, offsets, piece.prompt[0])
         elif self.logprobs is not False:

@@ -39,4 +39,4 @@ class Detokenize(Body):
             raise RequestError(f"tokens: give at most {most}.", "tokens")
         if not all(0 <= token < source.shape.vocab for token in self.tokens):
             raise RequestError(f"tokens: ids must be from 0 to {source.shape.vocab - 1}.", "tokens")
-        return source.tokenizer.decode(self.tokens, clean_up_tokenization_spaces=False)
+        return source.decode(self.tokens, skip_special_tokens=False)
