@@ -61,10 +61,11 @@ class Scorer:
             answers, first = [], list[Sample]()
             for sample in recent:
                 answers += self.replay(drafter, [sample])
-                first = [*first, sample][:_TIMED_ANSWERS]
+                if answers[-1].accepted and len(first) < _TIMED_ANSWERS:
+                    first.append(sample)
             scores.append(Scores(answers, self.replay(drafter, older)))
             timed.append(first)
-        if alike:  # timing them would only let jitter tell them apart
+        if alike or not all(timed):  # only jitter could tell alike ones apart
             return scores
         if fixed := os.environ.get(FIXED_COST):
             costs = [float(fixed) * drafter.trainable for drafter in drafters]

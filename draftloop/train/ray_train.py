@@ -78,7 +78,7 @@ class RayWorkers:
                 num_workers=self.needs[0].workers,
                 use_gpu=self.needs[0].each.gpus > 0,
                 resources_per_worker=self.needs[0].each.bundle,
-                label_selector=self._selector(),
+                label_selector=self._selector(),  # type: ignore[call-arg]  # mypy sees Train v1
             ),
             run_config=ray.train.RunConfig(
                 name=job.folder.name,

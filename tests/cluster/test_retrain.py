@@ -30,7 +30,14 @@ def test_two_workers_continue_the_champion_as_one_process_does_and_leave_nothing
     shutil.copytree(traffic / route.name, traffic / theirs.name)
 
     fit, results = RayWorkers.fit, []
-    monkeypatch.setattr(RayWorkers, "fit", lambda *a: results.append(fit(*a)) or results[-1])
+
+    def fit_on_this_node(workers, job, on_step):  # as with a bucket
+        pinned = replace(workers, on_this_node=True)
+        assert pinned.have_room()
+        results.append(fit(pinned, job, on_step))
+        return results[-1]
+
+    monkeypatch.setattr(RayWorkers, "fit", fit_on_this_node)
     for own, own_route in (alone, route), (pair, theirs):
         own_route.promote(register(own_route, checkpoint))
         result = Retrainer(own, target, own_route).cycle("test")
