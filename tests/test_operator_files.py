@@ -1,4 +1,7 @@
-"""Runs every file in jobs/, pipelines/, training/, serving/ and configs/, and the demo."""
+"""The files in jobs/, pipelines/, training/, serving/ and configs/, the demo and the benchmarks.
+
+Those that need a cluster or Prometheus run in `make test-cluster` and `make test-clients`.
+"""
 
 import json
 import shlex
@@ -17,7 +20,7 @@ from sqlalchemy import make_url
 from draftloop.cluster.connection import PRIVATE_ENVIRONMENT
 from draftloop.config import TrainingConfig, load_config
 from draftloop.data.prompts import read_prompts
-from draftloop.demo.story import PROMPTS, RECIPE
+from draftloop.demo.run import PROMPTS, RECIPE
 from draftloop.drafters.kinds import KINDS
 from draftloop.serve.app import CONTROLLER_ENVIRONMENT
 from draftloop.serve.ports import free_port
@@ -38,7 +41,8 @@ from tests.stores import register
 BIN = Path(sys.executable).parent
 
 
-def test_every_file_is_run():
+def test_every_operator_file_is_named_in_a_test():
+    """A search of the tests' source, so that a new file is not left without one."""
     folders = "jobs", "pipelines", "training", "serving", "configs"
     files = [path for folder in folders for path in (ROOT / folder).iterdir() if path.is_file()]
     files.remove(ROOT / "jobs/job.py")  # the others import it
@@ -47,6 +51,11 @@ def test_every_file_is_run():
     source = "".join(path.read_text() for path in (Path(__file__), *others))
     assert files
     assert [path for path in files if f'"{path.relative_to(ROOT)}"' not in source] == []
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*")), ids=lambda path: path.name)
+def test_each_config_loads_and_changes_a_default(path):
+    assert load_config([path]) != load_config([])
 
 
 @pytest.mark.parametrize(
@@ -99,7 +108,7 @@ def test_each_trained_kind_has_a_recipe_that_states_its_defaults(kind):
 
 
 @pytest.mark.ray
-def test_the_bootstrap_pipeline_auditions_kinds_and_leaves_a_better_champion_in_place(
+def test_the_bootstrap_pipeline_selects_a_kind_and_leaves_a_better_champion_in_place(
     config, route, checkpoint, tmp_path
 ):
     route.promote(register(route, checkpoint))

@@ -7,17 +7,18 @@ import subprocess
 import sys
 
 import pytest
+import typer
 import yaml
 
-from draftloop.cli import EXAMPLES
+from draftloop.cli import EXAMPLES, app
 from draftloop.errors import UserError, import_extra
 from tests import tiny
 from tests.processes import ROOT
 from tests.stores import register
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-STARTS_RAY = "distill", "serve", "run"  # here as dry runs
-RUN_ELSEWHERE = "demo", "ui", "check"
+STARTS_RAY = "distill", "serve", "run"
+TOO_LONG = "demo", "ui", "check"  # to run once for each mention
 
 
 def blocks(page, language):
@@ -34,7 +35,9 @@ def commands():
     return [words[1:] for words in found]
 
 
-def test_every_command_runs(cli, config, route, checkpoint, tmp_path, monkeypatch):
+@pytest.fixture
+def typed(config, route, checkpoint, tmp_path, monkeypatch):
+    """The documented commands, with the files, the model and the versions that they name."""
     monkeypatch.chdir(tmp_path)
     for name in "prompts.jsonl", "other_prompts.jsonl":
         tiny.write_prompts(tmp_path / name, 2)
@@ -45,18 +48,39 @@ def test_every_command_runs(cli, config, route, checkpoint, tmp_path, monkeypatc
     meant = dict.fromkeys(("MODEL", "$MODEL", "M"), config.target)
     meant |= {"F": "prompts.jsonl", "OTHER": "other_prompts.jsonl", "DIR": "out/"}
     assert len(commands()) > 30
-    for name, *flags in commands():
-        flags = [meant.get(flag, flag) for flag in flags]
+    return [[meant.get(word, word) for word in words] for words in commands()]
+
+
+def test_each_documented_command_that_is_quick_and_needs_no_ray_runs(cli, typed, route, tmp_path):
+    for name, *flags in typed:
+        if name in STARTS_RAY + TOO_LONG:
+            continue
         if name == "export":
             (tmp_path / "out").exists() and (tmp_path / "out").rename(tmp_path / "earlier")
-        if name in ("generate", "bench", "distill"):
+        if name in ("generate", "bench"):
             flags += "--max-tokens", 8
         if name == "rollback":
             route.promote(1), route.promote(2)
-        ending = (
-            "--dry-run" if name in STARTS_RAY else "--help" if name in RUN_ELSEWHERE else "--json"
-        )
-        assert cli(name, *flags, ending)
+        assert cli(name, *flags, "--json")
+
+
+def test_each_documented_command_that_starts_ray_passes_a_dry_run(cli, typed):
+    for name, *flags in typed:
+        if name == "distill":
+            flags += "--max-tokens", 8
+        if name in STARTS_RAY:
+            assert cli(name, *flags, "--dry-run")
+
+
+@pytest.mark.parametrize("name", TOO_LONG)
+def test_the_documented_flags_of_a_long_command_are_parsed(name):
+    command = typer.main.get_command(app).commands[name]
+    lines = [flags for own, *flags in commands() if own == name]
+    assert lines
+    for flags in lines:
+        command.make_context(name, flags)
+    with pytest.raises(Exception, match="No such option"):
+        command.make_context(name, ["--no-such-flag"])
 
 
 def test_every_link_leads_somewhere():

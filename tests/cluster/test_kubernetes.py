@@ -1,4 +1,8 @@
-"""The manifests before a real API server, with KubeRay's definitions. No pod is run."""
+"""The manifests before a real API server, and no pod is run.
+
+KubeRay's definitions are used where a copy lies beside the checkout. Elsewhere stand-ins take their
+place, so that the pods and the other objects are still checked, but not KubeRay's own fields.
+"""
 
 import gzip
 import json
@@ -19,10 +23,31 @@ DEFINITIONS = ROOT.parent / "shared/data/kuberay"
 each_overlay = pytest.mark.parametrize("overlay", manifests.OVERLAYS)
 
 
+def stand_in(kind):
+    """A definition of that kind that accepts any fields."""
+    plural = f"{kind.lower()}s"
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.ray.io"},
+        "spec": {
+            "group": "ray.io",
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+        },
+    }
+
+
+def definitions():
+    if DEFINITIONS.exists():
+        return [gzip.decompress(path.read_bytes()).decode() for path in DEFINITIONS.iterdir()]
+    return [json.dumps(stand_in(kind)) for kind in ("RayJob", "RayService")]
+
+
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
-    if not DEFINITIONS.exists():
-        pytest.skip(f"KubeRay's definitions are not in {DEFINITIONS}")
     folder = tmp_path_factory.mktemp("kube")
     form = serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL
     key = rsa.generate_private_key(65537, 2048).private_bytes(*form, serialization.NoEncryption())
@@ -52,10 +77,8 @@ def kubectl(tmp_path_factory):
         started("kube-apiserver", *(f"--{k}={v}" for k, v in settings.items()), quiet=True) as api,
     ):
         api.wait_for(lambda: run("get", "--raw=/readyz").stdout == "ok")
-        for path in DEFINITIONS.iterdir():
-            run(
-                "create", "-f-", given=gzip.decompress(path.read_bytes()).decode()
-            ).check_returncode()
+        for definition in definitions():
+            run("create", "-f-", given=definition).check_returncode()
         run("wait", "--for=condition=Established", "crd", "--all").check_returncode()
         yield run
 
@@ -65,7 +88,10 @@ def test_an_overlay_and_each_of_its_pods_is_accepted(kubectl, overlay):
     apply = "apply", "--server-side", "--validate=strict", "--warnings-as-errors", "-f-"
     applied = kubectl(*apply, given=manifests.text(overlay))
     assert (applied.returncode, applied.stderr) == (0, "")
-    for right, wrong in ("rayClusterDeletionDelay", "deletionDelay"), ("Forbid", "Never"):
+    mistakes = {"Forbid": "Never"}
+    if DEFINITIONS.exists():
+        mistakes["rayClusterDeletionDelay"] = "deletionDelay"
+    for right, wrong in mistakes.items():
         assert kubectl(*apply, given=manifests.text(overlay).replace(right, wrong)).returncode
 
     templates = list(manifests.pods(manifests.render(overlay)))
