@@ -1,7 +1,7 @@
 """The transformers fallback, for a causal model that has no architecture here.
 
 Several sequences go in as one row of the batch, and a mask keeps them and their trees apart. Their
-KV is gathered from our pages for each pass, so prefix reuse and pre-emption work here too.
+KV is gathered from our pages for each pass, so prefix caching and pre-emption work here too.
 """
 
 import inspect

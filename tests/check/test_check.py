@@ -7,7 +7,7 @@ import torch
 
 from draftloop.check.proofs import Failed, Proofs
 from draftloop.check.report import check_and_print
-from draftloop.engine import engine, verify
+from draftloop.engine import acceptance, engine
 from draftloop.engine.config import EngineConfig
 from draftloop.kernels.reference import Kernels
 from tests import tiny
@@ -55,7 +55,7 @@ def test_in_bfloat16_it_allows_rounding_and_nothing_more(target_folder, monkeypa
 
 @pytest.mark.parametrize("fault", ["penalties", "seeds"])
 def test_an_option_that_drafting_disturbs_is_no_rounding_tie(target_folder, monkeypatch, fault):
-    adjust, draw, level = verify.adjust, verify.draw, []
+    adjust, draw, level = acceptance.adjust, acceptance.draw, []
 
     def adjusting(logits, request):
         level[:] = [request.drafter is not None]
@@ -65,7 +65,7 @@ def test_an_option_that_drafting_disturbs_is_no_rounding_tie(target_folder, monk
     def drawing(weights, noise):
         return draw(weights, [1 - x for x in noise] if level[0] and fault == "seeds" else noise)
 
-    monkeypatch.setattr(verify, "adjust", adjusting)
-    monkeypatch.setattr(verify, "draw", drawing)
+    monkeypatch.setattr(acceptance, "adjust", adjusting)
+    monkeypatch.setattr(acceptance, "draw", drawing)
     with pytest.raises(Failed, match="an answer differs"):
         Proofs(tiny.load(target_folder, tuned=False), EngineConfig(), None).drafts()
