@@ -59,7 +59,7 @@ def normalise(messages: Any, tools: Any = (), left_out: list[str] | None = None)
             reader.add_message(message)
         except _Fault as fault:
             raise RequestError(f"messages.{number}: {fault}.", "messages") from None
-    return Chat(reader.turns(), reader.tools)
+    return Chat([turn.finished() for turn in reader.turns], reader.tools)
 
 
 def as_openai(turns: Sequence[Turn]) -> list[Turn]:
@@ -80,7 +80,7 @@ class _Fault(ValueError):
 
 
 @dataclass
-class _Draft:
+class _OpenTurn:
     """A turn whose parts are still being collected."""
 
     role: str
@@ -89,7 +89,7 @@ class _Draft:
     thoughts: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
 
-    def turn(self) -> Turn:
+    def finished(self) -> Turn:
         turn: Turn = {"role": self.role, "content": "\n".join(self.texts)}
         if reasoning := "\n".join(filter(None, self.thoughts)):
             turn["reasoning_content"] = reasoning
@@ -99,19 +99,13 @@ class _Draft:
 class _Reader:
     def __init__(self, left_out: list[str] | None) -> None:
         self.tools: list[Tool] = []
-        self._drafts: list[_Draft] = []
+        self.turns: list[_OpenTurn] = []
         self._left_out = left_out
         self._thinking = False  # the last turn is a reasoning item, which the next one continues
 
-    def turns(self) -> list[Turn]:
-        return [draft.turn() for draft in self._drafts]
-
     def add_tools(self, tools: Any) -> None:
-        tools = _parsed(tools) or ()
-        for tool in map(_parsed, tools if isinstance(tools, list | tuple) else [tools]):
-            outer = _fields(tool) if isinstance(tool, Mapping) else {}
-            inner = _parsed(outer.get("function", outer))
-            function = _fields(inner) if isinstance(inner, Mapping) else {}
+        for tool in map(_fields_if_any, _listed(_parsed(tools) or ())):
+            function = _fields_if_any(tool.get("function", tool))
             if not isinstance(name := function.get("name"), str):
                 self._leave_out("a tool that is not a function with a name")
                 continue
@@ -131,91 +125,90 @@ class _Reader:
             self._add_part(self._assistant(kind in _CALLS), fields)
             self._thinking = kind in _THOUGHTS
         elif kind in _RESULTS:
-            self._drafts.append(self._result(fields))
+            self.turns.append(self._result(fields))
         elif isinstance(kind, str) and "content" not in fields:
             self._leave_out(f"an item of type '{kind[:64]}'")
         else:
             raise _Fault(_NEEDS)
 
-    def _assistant(self, calling: bool) -> _Draft:
+    def _assistant(self, calling: bool) -> _OpenTurn:
         """The turn that an assistant's next piece belongs to. A call joins the text before it."""
-        continues = self._drafts and self._drafts[-1].role == "assistant"
+        continues = self.turns and self.turns[-1].role == "assistant"
         if not (continues and (calling or self._thinking)):
-            self._drafts.append(_Draft("assistant"))
+            self.turns.append(_OpenTurn("assistant"))
         self._thinking = False
-        return self._drafts[-1]
+        return self.turns[-1]
 
     def _add_turn(self, fields: dict[str, Any]) -> None:
         given, role = _role(fields)
         content = _first(fields, "content", "value", "parts")
         self.add_tools(fields.get("tools"))  # Phi-4 keeps them on the system turn
         if role == "tool":
-            self._drafts.append(self._result(fields | {"content": content}))
+            self.turns.append(self._result(fields | {"content": content}))
         elif role == "assistant":
-            draft = self._assistant(given in _CALLERS)
-            draft.labels |= _labels(fields, "name")
+            turn = self._assistant(given in _CALLERS)
+            turn.labels |= _labels(fields, "name")
             if given in _CALLERS and (calls := _written_calls(content)):
-                draft.calls += calls
+                turn.calls += calls
             else:
-                self._add_content(draft, content)
-            self._add_assistant_fields(draft, fields)
+                self._add_content(turn, content)
+            self._add_assistant_fields(turn, fields)
         else:
-            draft, before = _Draft(role, _labels(fields, "name")), len(self._drafts)
-            self._add_content(draft, content)  # Anthropic's results are parts of a user's turn
-            if draft.calls or draft.thoughts or _first(fields, "tool_calls", "function_call"):
+            turn, before = _OpenTurn(role, _labels(fields, "name")), len(self.turns)
+            self._add_content(turn, content)  # Anthropic's results are parts of a user's turn
+            if turn.calls or turn.thoughts or _first(fields, "tool_calls", "function_call"):
                 raise _Fault("only an assistant's turn can hold tool calls or reasoning")
-            if draft.texts or content == []:
-                self._drafts.append(draft)
-            elif len(self._drafts) == before:
+            if turn.texts or content == []:
+                self.turns.append(turn)
+            elif len(self.turns) == before:
                 raise _Fault(_NEEDS)
 
-    def _add_assistant_fields(self, draft: _Draft, fields: dict[str, Any]) -> None:
+    def _add_assistant_fields(self, turn: _OpenTurn, fields: dict[str, Any]) -> None:
         def texts(*keys: str) -> list[str]:
             return [
                 *dict.fromkeys(text for key in keys for text in _texts(fields.get(key)) if text)
             ]
 
         plain = texts("reasoning_content", "reasoning", "thinking")
-        draft.thoughts += plain or texts("reasoning_details", "thinking_blocks")
-        draft.texts += texts("refusal", "tool_plan")
+        turn.thoughts += plain or texts("reasoning_details", "thinking_blocks")
+        turn.texts += texts("refusal", "tool_plan")
         calls = _parsed(fields.get("tool_calls") or fields.get("function_call")) or []
-        draft.calls += map(_call, calls if isinstance(calls, list | tuple) else [calls])
+        turn.calls += map(_call, _listed(calls))
         if "audio" in fields:
             self._leave_out("audio")
 
-    def _add_content(self, draft: _Draft, content: Any) -> None:
-        parts = content if isinstance(content, list | tuple) else [content]
-        for part in () if content is None else parts:
+    def _add_content(self, turn: _OpenTurn, content: Any) -> None:
+        for part in () if content is None else _listed(content):
             if isinstance(part, str):
-                draft.texts.append(part)
+                turn.texts.append(part)
             else:
-                self._add_part(draft, _fields(part))
+                self._add_part(turn, _fields(part))
 
-    def _add_part(self, draft: _Draft, part: dict[str, Any]) -> None:
+    def _add_part(self, turn: _OpenTurn, part: dict[str, Any]) -> None:
         kind = part.get("type")
         if kind in _TEXTS and isinstance(text := _first(part, "text", "refusal", "value"), str):
-            draft.texts.append(text)
+            turn.texts.append(text)
         elif kind in _THOUGHTS:
             thought = _first(part, "thinking", "reasoning", "text", "value", "content")
-            draft.thoughts += _texts(thought or part.get("summary"))
+            turn.thoughts += _texts(thought or part.get("summary"))
         elif kind in _CALLS:
-            draft.calls.append(_call(part.get("value", part)))
+            turn.calls.append(_call(part.get("value", part)))
         elif kind in _RESULTS:
-            self._drafts.append(self._result(part))
+            self.turns.append(self._result(part))
         elif kind in _TEXTS[1:]:
             raise _Fault(f"a part of type '{kind}' needs its text")
         else:
             self._leave_out(f"a part of type '{str(kind or next(iter(part), ''))[:64]}'")
 
-    def _result(self, fields: dict[str, Any]) -> _Draft:
+    def _result(self, fields: dict[str, Any]) -> _OpenTurn:
         called = {"tool_call_id": _first(fields, "tool_call_id", "tool_use_id", "call_id")}
-        draft = _Draft("tool", _labels(called, "tool_call_id") | _labels(fields, "name"))
+        turn = _OpenTurn("tool", _labels(called, "tool_call_id") | _labels(fields, "name"))
         content = _first(fields, "content", "output")
         if isinstance(content, list | tuple) and content and all(map(_is_part, content)):
-            self._add_content(draft, content)
+            self._add_content(turn, content)
         elif content is not None:
-            draft.texts.append(_json_text(_json_data(content)))
-        return draft
+            turn.texts.append(_json_text(_json_data(content)))
+        return turn
 
     def _leave_out(self, what: str) -> None:
         if self._left_out is None:
@@ -235,10 +228,8 @@ def _role(fields: dict[str, Any]) -> tuple[str, str]:
 
 
 def _call(given: Any) -> dict[str, Any]:
-    given = _parsed(given)
-    outer = _fields(given) if isinstance(given, Mapping) else {}
-    inner = _parsed(_first(outer, "function", "custom") or outer)
-    function = _fields(inner) if isinstance(inner, Mapping) else {}
+    outer = _fields_if_any(given)
+    function = _fields_if_any(_first(outer, "function", "custom") or outer)
     if not isinstance(name := function.get("name"), str):
         raise _Fault("each of 'tool_calls' needs a function with a name")
     written = _first(function, "arguments", "input", "parameters", "args")
@@ -269,7 +260,7 @@ def _is_part(value: Any) -> bool:
 
 def _texts(value: Any) -> Iterator[str]:
     """The texts of a string, or of a list of strings or parts."""
-    for item in value if isinstance(value, list | tuple) else [value]:
+    for item in _listed(value):
         text = _first(item, "text", "thinking", "content") if isinstance(item, Mapping) else item
         if isinstance(text, str):
             yield text
@@ -281,6 +272,14 @@ def _fields(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise _Fault(_NEEDS)
     return {str(key).strip().casefold(): x for key, x in value.items() if x is not None}
+
+
+def _fields_if_any(value: Any) -> dict[str, Any]:
+    return _fields(parsed) if isinstance(parsed := _parsed(value), Mapping) else {}
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _first(fields: Mapping[str, Any], *names: str) -> Any:

@@ -21,28 +21,18 @@ RESPONSE, RESPONDED = "<tool_response>", "</tool_response>"
 
 def spoken(turn: Turn) -> str:
     """An assistant's turn as a model writes it: reasoning, text, and calls in Hermes's tags."""
-    reasoning = turn.get("reasoning_content")
-    return (f"{THINK}\n{reasoning}\n{THOUGHT}\n\n" if reasoning else "") + _with_calls(turn)
+    return _thought(turn) + _with_calls(turn)
 
 
 def reasoning_as_text(chat: Chat) -> Chat:
     """Put reasoning before its turn's text, between think tags."""
-
-    def rewritten(turn: Turn) -> Turn:
-        text = spoken(_without(turn, "tool_calls"))
-        return _without(turn, "reasoning_content") | {"content": text}
-
-    return _each(chat, rewritten)
+    return _into_text(chat, "reasoning_content", lambda turn: _thought(turn) + turn["content"])
 
 
 def reasoning_as_bare_text(chat: Chat) -> Chat:
-    """The same without tags, for a template that cuts out what stands between them."""
-
-    def rewritten(turn: Turn) -> Turn:
-        text = _joined([turn.get("reasoning_content", ""), turn["content"]])
-        return _without(turn, "reasoning_content") | {"content": text}
-
-    return _each(chat, rewritten)
+    """Put reasoning before its turn's text, for a template that cuts out what think tags hold."""
+    key = "reasoning_content"
+    return _into_text(chat, key, lambda turn: _joined([turn.get(key, ""), turn["content"]]))
 
 
 def tools_as_text(chat: Chat) -> Chat:
@@ -58,20 +48,16 @@ def tools_as_text(chat: Chat) -> Chat:
 
 def calls_as_text(chat: Chat) -> Chat:
     """Write calls into their turn's text, and make their results the user's."""
-    return _each(
-        results_as_text(chat), lambda x: _without(x, "tool_calls") | {"content": _with_calls(x)}
-    )
+    return _into_text(results_as_text(chat), "tool_calls", _with_calls)
 
 
 def results_as_text(chat: Chat) -> Chat:
     """Make each tool's result a user's turn."""
-
-    def rewritten(turn: Turn) -> Turn:
-        if turn["role"] != "tool":
-            return turn
-        return {"role": "user", "content": f"{RESPONSE}{turn['content']}{RESPONDED}"}
-
-    return _each(results_in_order(chat), rewritten)
+    turns = [
+        _turn("user", [RESPONSE + turn["content"] + RESPONDED]) if turn["role"] == "tool" else turn
+        for turn in results_in_order(chat).turns
+    ]
+    return replace(chat, turns=turns)
 
 
 def results_in_order(chat: Chat) -> Chat:
@@ -84,7 +70,8 @@ def results_in_order(chat: Chat) -> Chat:
 
 def common_roles(chat: Chat) -> Chat:
     """Make a turn of any other role a user's turn, which names that role."""
-    return _each(chat, lambda x: x if x["role"] in ROLES else _turn("user", [_labelled(x)]))
+    turns = [x if x["role"] in ROLES else _turn("user", [_labelled(x)]) for x in chat.turns]
+    return replace(chat, turns=turns)
 
 
 def one_system_turn(chat: Chat) -> Chat:
@@ -237,13 +224,21 @@ def _merged(turns: list[Turn]) -> Turn:
     return merged | ({"tool_calls": calls} if calls else {})
 
 
+def _thought(turn: Turn) -> str:
+    reasoning = turn.get("reasoning_content")
+    return f"{THINK}\n{reasoning}\n{THOUGHT}\n\n" if reasoning else ""
+
+
 def _with_calls(turn: Turn) -> str:
     calls = (f"{OPEN}{_json(call['function'])}{CLOSE}" for call in turn.get("tool_calls", ()))
     return str(turn["content"]) + "".join(calls)
 
 
-def _each(chat: Chat, rewritten: Callable[[Turn], Turn]) -> Chat:
-    return replace(chat, turns=[*map(rewritten, chat.turns)])
+def _into_text(chat: Chat, key: str, text: Callable[[Turn], str]) -> Chat:
+    """Drop `key` from each turn, and give the turn a `text` that says it instead."""
+    return replace(
+        chat, turns=[_without(turn, key) | {"content": text(turn)} for turn in chat.turns]
+    )
 
 
 def _turn(role: str, texts: Iterable[str] = ()) -> Turn:

@@ -5,6 +5,8 @@ has the last word. So each conversation is first rendered as a probe, with tags 
 tag is missing or the template raises, it gets the mildest rewrites under which every tag shows.
 """
 
+import re
+import secrets
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -12,8 +14,11 @@ from typing import Any
 
 from draftloop.chat import rewrites
 from draftloop.chat.messages import Chat, Turn, as_openai, normalise
-from draftloop.chat.probes import Probe, untagged
 from draftloop.chat.rewrites import THINK, THOUGHT, Rewrite
+
+# Digits come through any filter unchanged. The one 9 keeps a tag from overlapping another.
+_TAG = "9" + "".join(secrets.choice("012345678") for _ in range(14))
+_TAGS = re.compile(rf"{_TAG}\d{{7}}")
 
 # In the order in which they are applied, each with how far it departs from the template's own way.
 _REWRITES: dict[Rewrite, int] = {
@@ -50,7 +55,7 @@ def _exchange(calls: int = 1, **said: str) -> Chat:
 
 
 _SYSTEM, _USER, _ASSISTANT = ({"role": x, "content": "a"} for x in ("system", "user", "assistant"))
-_SAMPLES = {
+_EXAMPLES = {
     "user": Chat([_USER]),
     "system": Chat([_SYSTEM, _USER]),
     "assistant": Chat([_USER, _ASSISTANT, _USER]),
@@ -70,6 +75,53 @@ class _Forms:
     text_arguments: bool = False
 
 
+class _Probe:
+    """A conversation with a tag in each text, but for reasoning before the turn `since`."""
+
+    def __init__(self, chat: Chat, since: int = 0) -> None:
+        self._tags: set[str] = set()
+        turns = [self._turn(turn, at >= since) for at, turn in enumerate(chat.turns)]
+        tools = [tool | {"function": self._function(tool["function"])} for tool in chat.tools]
+        self.chat = Chat(turns, tools)
+
+    def is_whole_in(self, text: str) -> bool:
+        return self._tags <= set(_TAGS.findall(text))
+
+    def _tag(self) -> str:
+        self._tags.add(tag := f"{_TAG}{len(self._tags):07}")
+        return tag
+
+    def _turn(self, turn: Turn, with_reasoning: bool) -> Turn:
+        tagged = dict(turn)
+        if turn["content"].strip() and turn["role"] == "assistant":
+            tagged["content"] = self._tag()  # a template may cut the reasoning out of the real one
+        elif turn["content"].strip():
+            tagged["content"] = self._tag() + turn["content"] + self._tag()
+        if with_reasoning and turn.get("reasoning_content", "").strip():
+            tagged["reasoning_content"] = self._tag()
+        if calls := turn.get("tool_calls"):
+            tagged["tool_calls"] = [x | {"function": self._called(x["function"])} for x in calls]
+        return tagged
+
+    def _called(self, function: dict[str, Any]) -> dict[str, Any]:
+        given = function["arguments"]
+        arguments = self._keys(given) if isinstance(given, dict) else self._text(given)
+        return {"name": self._text(function["name"]), "arguments": arguments}
+
+    def _function(self, function: dict[str, Any]) -> dict[str, Any]:
+        tagged = {key: self._text(value) for key, value in function.items()}
+        schema = function["parameters"]
+        if isinstance(schema, dict) and isinstance(properties := schema.get("properties"), dict):
+            tagged["parameters"] = schema | {"properties": self._keys(properties)}
+        return tagged
+
+    def _keys(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {key + self._tag(): self._text(value) for key, value in values.items()}
+
+    def _text(self, value: Any) -> Any:
+        return value + self._tag() if isinstance(value, str) and value else value
+
+
 class Template:
     """A tokenizer's chat template, and what probes have shown of it. Threads can share one."""
 
@@ -78,13 +130,13 @@ class Template:
         self._find_forms()
         # These would break some templates, so they are only for those that they are seen to help.
         examples: dict[Rewrite, Chat] = {
-            rewrites.system_turn_first: _SAMPLES["user"],
+            rewrites.system_turn_first: _EXAMPLES["user"],
             rewrites.text_before_calls: _exchange(content="a"),
             rewrites.one_call_a_turn: _exchange(2),
         }
         unfit = {x for x, chat in examples.items() if self._shows(chat) or not self._shows(chat, x)}
         thought = _ASSISTANT | {"content": f"{THINK}probe{THOUGHT}answer"}
-        text = self.example(Chat([_USER, thought, *_SAMPLES["assistant"].turns]))
+        text = self._text_of(Chat([_USER, thought, *_EXAMPLES["assistant"].turns]))
         cuts_reasoning = "answer" in text and "probe" not in text
         unfit.add(rewrites.reasoning_as_text if cuts_reasoning else rewrites.reasoning_as_bare_text)
         self._rewrites = [rewrite for rewrite in _REWRITES if rewrite not in unfit]
@@ -92,7 +144,7 @@ class Template:
         self._knows_reasoning = cuts_reasoning or any(
             map(self._shows, (last, _exchange(reasoning_content="a")))
         )
-        self._shows_ids = self.example(_exchange()).count("probe0000") > 1
+        self._shows_ids = self._text_of(_exchange()).count("probe0000") > 1
 
     def fit(self, chat: Chat) -> list[Rewrite]:
         """The mildest rewrites under which the template shows all of the conversation.
@@ -101,7 +153,7 @@ class Template:
         its model was trained without it.
         """
         asked = max((at for at, turn in enumerate(chat.turns) if turn["role"] == "user"), default=0)
-        probe = Probe(chat, asked if self._knows_reasoning else 0)
+        probe = _Probe(chat, asked if self._knows_reasoning else 0)
         always: list[Rewrite] = [] if self._shows_ids else [rewrites.results_in_order]
         plain = _apply(always, probe.chat)
         if (fault := self._fault(probe, plain)) is None:
@@ -115,7 +167,7 @@ class Template:
                 chosen, best, fits = fewer, tried, True
         if fits or self._fault(probe, _apply(chosen, plain)) is None:
             return always + chosen
-        raise TemplateFault(untagged(fault))
+        raise TemplateFault(_TAGS.sub("", fault))
 
     def render(self, chat: Chat, steps: Sequence[Rewrite] = (), prompt: bool = True) -> str:
         """The text of a rewritten conversation. With `prompt`, it opens the assistant's turn."""
@@ -131,7 +183,7 @@ class Template:
         except Exception as error:  # a template is a program, and can fail in any way
             raise TemplateFault(str(error) or type(error).__name__) from error
 
-    def example(self, chat: Chat, prompt: bool = True) -> str:
+    def _text_of(self, chat: Chat, prompt: bool = True) -> str:
         """The text of a conversation as it is, or nothing if the template raises."""
         try:
             return self.render(chat, prompt=prompt)
@@ -140,12 +192,12 @@ class Template:
 
     def examples(self) -> tuple[str, str]:
         """What the template writes around system and user turns, and around all that it takes."""
-        opening = "".join(self.example(_SAMPLES[role], False) for role in ("user", "system"))
-        return opening, "".join(map(self.example, _SAMPLES.values()))
+        opening = "".join(self._text_of(_EXAMPLES[role], False) for role in ("user", "system"))
+        return opening, "".join(map(self._text_of, _EXAMPLES.values()))
 
     def after_answer(self) -> str:
         """What the template writes behind an assistant's text."""
-        text = self.example(Chat([_USER, _ASSISTANT | {"content": "probe"}]), False)
+        text = self._text_of(Chat([_USER, _ASSISTANT | {"content": "probe"}]), False)
         return text.partition("probe")[2]
 
     def _spelled(self, turn: Turn) -> Turn:
@@ -156,14 +208,14 @@ class Template:
         return turn
 
     def _find_forms(self) -> None:
-        self._try(_SAMPLES["user"], parts={"user"})
+        self._try(_EXAMPLES["user"], parts={"user"})
         for role in ("system", "assistant"):
-            self._try(_SAMPLES[role], parts={role, *self._forms.parts})
-        calls = replace(_SAMPLES["tool"], turns=_SAMPLES["tool"].turns[:2])
+            self._try(_EXAMPLES[role], parts={role, *self._forms.parts})
+        calls = replace(_EXAMPLES["tool"], turns=_EXAMPLES["tool"].turns[:2])
         for chat in (calls, replace(calls, tools=[])):
             # An object that is printed as Python prints it was meant to be JSON text.
-            self._try(chat, "{'key': 'value'}" in self.example(chat), text_arguments=True)
-        self._try(_SAMPLES["tool"], parts={"tool", *self._forms.parts})
+            self._try(chat, "{'key': 'value'}" in self._text_of(chat), text_arguments=True)
+        self._try(_EXAMPLES["tool"], parts={"tool", *self._forms.parts})
 
     def _try(self, chat: Chat, wrong: bool = False, **changes: Any) -> None:
         """Change the forms, if the template shows `chat` only after the change."""
@@ -174,10 +226,10 @@ class Template:
                 self._forms = before
 
     def _shows(self, chat: Chat, *steps: Rewrite) -> bool:
-        probe = Probe(chat)
+        probe = _Probe(chat)
         return self._fault(probe, _apply(steps, probe.chat)) is None
 
-    def _fault(self, probe: Probe, rewritten: Chat) -> str | None:
+    def _fault(self, probe: _Probe, rewritten: Chat) -> str | None:
         try:
             return None if probe.is_whole_in(self.render(rewritten)) else "it leaves out text"
         except TemplateFault as fault:

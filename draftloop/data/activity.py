@@ -9,15 +9,12 @@ from draftloop.storage.permissions import private_file
 _BEAT = 0.5  # seconds between a busy replica's marks
 _REST = 3  # times as long as the work before it
 _LONGEST_REST = 10.0
-
-
-def _marker(home: Path) -> Path:
-    return home / "traffic" / "busy"
+_MARKER = "traffic/busy"
 
 
 class Heartbeat:
     def __init__(self, home: Path) -> None:
-        self._path, self._last = _marker(home), 0.0
+        self._path, self._last = home / _MARKER, 0.0
 
     def beat(self) -> None:
         if (now := time.monotonic()) - self._last > _BEAT:
@@ -33,7 +30,7 @@ class Courtesy:
     """
 
     def __init__(self, home: Path) -> None:
-        self._path, self._resumed = _marker(home), time.monotonic()
+        self._path, self._resumed = home / _MARKER, time.monotonic()
 
     def give_way(self) -> None:
         """Rest if a replica is busy. Call this between small pieces of work."""

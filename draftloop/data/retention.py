@@ -18,7 +18,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from draftloop import storage
-from draftloop.config import CaptureConfig, Config
+from draftloop.config import CaptureConfig, Locations
 from draftloop.data import traffic_files as files
 from draftloop.data.policy import Policy, read_policy, write_policy
 from draftloop.data.traffic_files import DAMAGED, DAY, SAMPLES, TRACES
@@ -96,7 +96,7 @@ class Sweep:
         for folder, left in self._left.items():
             with self._failures.noted(folder):
                 if not left.keys() - {files.LOCK}:
-                    remove_if_empty(self._root, folder)
+                    _remove_if_empty(self._root, folder)
 
     def deadline(self, folder: Path, name: str) -> float:
         """When a trace file must go. A setting that was given can shorten its time."""
@@ -173,7 +173,7 @@ class Sweep:
         known = {f for f in held if files.model_and_route(f.name)[1] in self._policy(f).routes}
         for folder, names in surplus(queues, known, bound).items():
             with self._failures.noted(folder):
-                if total > 2 * bound + slack or not being_retrained(self._root, folder):
+                if total > 2 * bound + slack or not _being_retrained(self._root, folder):
                     self._delete(folder, names)
 
     def _delete(self, folder: Path, names: list[str]) -> None:
@@ -217,18 +217,18 @@ def evict_routes(root: Path, folders: Sequence[Path], count: int) -> list[Path]:
 
     def use(folder: Path) -> float:
         traces = [(name, size) for name, size in held[folder].items() if name.endswith(TRACES)]
-        ages = (max(0, now - (files.first_arrival(name) or 0)) / DAY for name, _ in traces)
+        ages = (max(0, now - files.first_arrival(name)) / DAY for name, _ in traces)
         return sum(size * 0.5**age for (_, size), age in zip(traces, ages, strict=True))
 
     evicted = sorted(folders, key=use)[:count]
     for folder in evicted:
         failures.delete(folder, [x for x in held[folder] if x.endswith((TRACES, DAMAGED, SAMPLES))])
-        remove_if_empty(root, folder)
+        _remove_if_empty(root, folder)
     failures.check()
     return evicted
 
 
-def being_retrained(root: Path, folder: Path) -> bool:
+def _being_retrained(root: Path, folder: Path) -> bool:
     lock = root / "work" / folder.name / files.RETRAIN_LOCK
     if not storage.exists(lock):
         return False
@@ -237,7 +237,7 @@ def being_retrained(root: Path, folder: Path) -> bool:
     return True
 
 
-def remove_if_empty(root: Path, folder: Path) -> None:
+def _remove_if_empty(root: Path, folder: Path) -> None:
     """Remove a route's folder and its work folder, if they hold nothing but a free lock."""
     _remove_bare(folder, files.LOCK)
     _remove_bare(root / "work" / folder.name, files.RETRAIN_LOCK)
@@ -255,13 +255,13 @@ def _remove_bare(folder: Path, lock: str) -> None:
                     folder.rmdir()
 
 
-def clear_retrains(config: Config, failures: Failures) -> None:
+def clear_retrains(locations: Locations, failures: Failures) -> None:
     """Delete what killed retrains left on this node, and running ones' samples of deleted text."""
-    root = storage.root(config.locations)
-    with failures.noted(config.home / "work"):
-        works = [x for x in storage.subfolders(config.home / "work") if files.is_route(x.name)]
+    home, root = locations.home, storage.root(locations)
+    with failures.noted(home / "work"):
+        works = files.route_folders(home, "work")
         for work in works:
-            with failures.noted(folder := files.retrain_folder(config.home, work.name)):
+            with failures.noted(folder := files.retrain_folder(home, work.name)):
                 if storage.exists(folder):
                     _clear_retrain(folder, root / "traffic" / work.name, failures)
         stored = {folder.name for folder in files.route_folders(root)} if works else set()
@@ -281,7 +281,7 @@ def _clear_retrain(folder: Path, traffic: Path, failures: Failures) -> None:
 def _last_use(folder: Path, name: str) -> tuple[float, str]:
     """When a file was last used. A retrain touches its samples, so that others go first."""
     touched = name.endswith(SAMPLES) and not in_bucket(folder)
-    return (_written(folder / name) if touched else files.first_arrival(name) or 0), name
+    return (_written(folder / name) if touched else files.first_arrival(name)), name
 
 
 def _written(file: Path) -> float:

@@ -87,14 +87,10 @@ def split(files: Iterable[Path], held_out_key: float) -> tuple[Texts, Texts]:
     _recent_traces.cache_clear()
     for file in files:
         for row, trace in enumerate(read_traces(file)):
-            if _leaves_something_to_draft(trace):
+            if len(trace.text) - trace.prompt_length > 1:  # one token leaves nothing to draft
                 key = split_key(trace.text[: trace.prompt_length])
                 (held_out if key <= held_out_key else training).append((file, row))
     return Texts(training), Texts(held_out)
-
-
-def _leaves_something_to_draft(trace: Trace) -> bool:
-    return len(trace.text) - trace.prompt_length > 1
 
 
 def trim_cache(folder: Path, budget_bytes: float) -> None:

@@ -61,7 +61,7 @@ class Task:
 def perform(
     tasks: Sequence[Task], engine: Engine, sampling: Sampling, taps: Sequence[int]
 ) -> list[Sample]:
-    """Yield a sample for each task in order, and then for each round of follow-ups."""
+    """Return a sample for each task in order, and then for each round of follow-ups."""
     asked = [at for at, task in enumerate(tasks) if not task.kept]
     answers = answer(engine, (tasks[at].prompt for at in asked), sampling, taps)
     found = {asked[index]: sample for index, sample in answers}

@@ -73,24 +73,22 @@ def write_traces(path: Path, traces: Sequence[Trace]) -> None:
 def trace_format(path: Path) -> str | None:
     """The format that a file states, or None if it is damaged."""
     with suppress(DamagedTraces):
-        return _format(_table(path))
+        return _read(path)[1]
     return None
 
 
 def read_traces(path: Path) -> list[Trace]:
-    table = _table(path)
-    if (found := _format(table)) not in _READABLE:
+    table, found = _read(path)
+    if found not in _READABLE:
         raise UserError(f"{path}: trace format {found}, but this release reads up to {FORMAT}.")
     return [Trace(**row) for row in table.to_pylist()]
 
 
-def _table(path: Path) -> pa.Table:
+def _read(path: Path) -> tuple[pa.Table, str]:
+    """A file's table, and the format that it states."""
     content = pa.BufferReader(path.read_bytes())  # first, so that no outage passes for damage
     try:
-        return pq.ParquetFile(content).read()
+        table = pq.ParquetFile(content).read()
     except (pa.ArrowException, OSError) as error:
         raise DamagedTraces(f"{path}: damaged traces ({error}). Delete the file.") from error
-
-
-def _format(table: pa.Table) -> str:
-    return (table.schema.metadata or {}).get(_FORMAT_KEY, b"none").decode()
+    return table, (table.schema.metadata or {}).get(_FORMAT_KEY, b"none").decode()

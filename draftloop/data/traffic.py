@@ -13,7 +13,6 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
-from typing import Protocol
 
 from safetensors import SafetensorError
 
@@ -24,7 +23,7 @@ from draftloop.data.retention import Failures, Sweep
 from draftloop.data.samples import write_samples
 from draftloop.data.traces import DamagedTraces, Trace, read_traces, split_key, write_traces
 from draftloop.data.traffic_files import DAMAGED, DAY, SAMPLES, TRACES, samples_file
-from draftloop.drafters.base import Sample
+from draftloop.drafters.base import Origin, Sample
 from draftloop.storage.atomic import replacing
 from draftloop.storage.home import make_folder
 
@@ -43,17 +42,6 @@ def user_key(user: str) -> str:
     return hashlib.sha256(user.encode(errors="surrogatepass")).hexdigest()[:32]
 
 
-class Attributed(Protocol):
-    """A request's arrival and its sender, as a `Trace` and an `Origin` have them."""
-
-    @property
-    def created(self) -> float: ...
-    @property
-    def user(self) -> str | None: ...
-    @property
-    def safety_identifier(self) -> str | None: ...
-
-
 @dataclass(frozen=True)
 class Selection:
     """Selects traces by when their requests arrived, and by who sent them."""
@@ -68,7 +56,7 @@ class Selection:
         model, route = files.model_and_route(folder.name)
         return self.route in (None, route) and self.model in (None, model)
 
-    def holds(self, trace: Attributed) -> bool:
+    def holds(self, trace: Trace | Origin) -> bool:
         identifiers = None, trace.user, trace.safety_identifier
         return self.after <= trace.created <= self.before and self.user in identifiers
 
@@ -113,7 +101,7 @@ class Traffic:
     def newest_fingerprint(self) -> str | None:
         """The fingerprint of the target weights that the replicas ran last."""
         names = [name for name in storage.names(self.folder) if name.endswith(TRACES)]
-        newest = max(sorted(names), key=lambda name: files.first_arrival(name) or 0, default=None)
+        newest = max(sorted(names), key=files.first_arrival, default=None)
         return newest and newest.partition("-")[0]
 
     def add(
@@ -127,8 +115,7 @@ class Traffic:
         """Store a batch of traces, with a sample for each of them or for none."""
         with self.lock(_PATIENCE):
             barred = [s for s in forgotten(self._root) if s.covers(self.folder)]
-            kept = [trace for trace in traces if not any(s.holds(trace) for s in barred)]
-            if kept:
+            if kept := [trace for trace in traces if not any(s.holds(trace) for s in barred)]:
                 file = self._write(fingerprint, kept, retention_seconds)
                 if len(samples) == len(kept) == len(traces):
                     with suppress(OSError, SafetensorError):  # they can be rebuilt
@@ -152,7 +139,7 @@ class Traffic:
         return (trace for file in listed for trace in self._read(file))
 
     def forget(self, selection: Selection, deleted: set[str], failures: Failures) -> None:
-        """Adds to `deleted` the id of each trace that it deletes, and goes on after a failure."""
+        """Delete the selected traces, adding their ids to `deleted`. No failure stops it."""
         with self.lock(_FORGET_PATIENCE):
             names = storage.names(self.folder)
             samples: dict[str, list[str]] = {}
@@ -160,7 +147,7 @@ class Traffic:
                 if name.endswith(SAMPLES):
                     samples.setdefault(files.traces_of(name), []).append(name)
             for name in names:
-                if name.endswith(TRACES) and (files.first_arrival(name) or 0) <= selection.before:
+                if name.endswith(TRACES) and files.first_arrival(name) <= selection.before:
                     with failures.noted(file := self.folder / name):
                         deleted.update(self._forget_in(file, samples.get(name, []), selection))
             # Nobody can tell whose text is in the rest.
@@ -180,18 +167,10 @@ class Traffic:
             for name in samples:  # first, which also makes room on a full disk
                 with suppress(OSError):  # as an orphan, it is tried again and reported
                     storage.delete(self.folder / name)
-            kept = [trace for trace in traces if not selection.holds(trace)]
-            fingerprint, retention = file.name.partition("-")[0], files.stated_retention(file.name)
-            if kept:
-                self._write(fingerprint, kept, retention)
+            if kept := [trace for trace in traces if not selection.holds(trace)]:
+                self._write(file.name.partition("-")[0], kept, files.stated_retention(file.name))
             storage.delete(file)
         return gone
-
-    def trim(self, config: CaptureConfig) -> None:
-        """Apply retention to this route alone."""
-        failures = Failures()
-        Sweep(self._root, config, failures).run([self.folder])
-        failures.check()
 
     def lasting(self, entries: Sequence[Entry], config: CaptureConfig) -> list[Entry]:
         """The entries that retention will not delete under a retrain that starts now."""
@@ -200,7 +179,7 @@ class Traffic:
         @cache
         def lasts(file: Path) -> bool:
             deadline = sweep.deadline(self.folder, file.name)
-            lifetime = deadline - (files.first_arrival(file.name) or 0)
+            lifetime = deadline - files.first_arrival(file.name)
             return deadline - now > min(_RETRAIN_SECONDS, lifetime / 10)
 
         return [entry for entry in entries if lasts(entry.file)]
@@ -224,7 +203,7 @@ class Traffic:
 
 
 def forget(root: Path, selection: Selection) -> set[str]:
-    """Returns the ids deleted, or raises `NotDeleted`."""
+    """Delete the selected traces and return their ids, or raise `NotDeleted`."""
     deleted, failures = set[str](), Failures()
     delete_selected(root, selection, deleted, failures)
     failures.check()

@@ -23,11 +23,11 @@ _RETENTION = re.compile(r"-(\d+)s\.\w+$")
 _LONGEST = 10**12  # seconds: a name has a limited length
 
 
-def route_folders(root: Path) -> list[Path]:
-    return [path for path in storage.subfolders(root / "traffic") if is_route(path.name)]
+def route_folders(root: Path, within: str = "traffic") -> list[Path]:
+    return [path for path in storage.subfolders(root / within) if _is_route(path.name)]
 
 
-def is_route(folder_name: str) -> bool:
+def _is_route(folder_name: str) -> bool:
     """Whether a folder's name is one of ours. Under `--home .`, the user's own lie beside them."""
     model, route = model_and_route(folder_name)
     return bool(model and re.fullmatch(ROUTE_PATTERN, route))
@@ -47,10 +47,10 @@ def samples_file(traces: Path, taps: Sequence[int]) -> Path:
     return traces.with_name(f"{traces.stem}-{'_'.join(map(str, taps))}{SAMPLES}")
 
 
-def first_arrival(name: str) -> float | None:
-    """When the oldest request in the file arrived. None for a name that is not ours."""
+def first_arrival(name: str) -> float:
+    """When the oldest request in the file arrived, or 0 for a name that is not ours."""
     parts = name.split("-")
-    return float(parts[1]) if parts[1:] and parts[1].isdecimal() else None
+    return float(parts[1]) if parts[1:] and parts[1].isdecimal() else 0.0
 
 
 def stated_retention(name: str) -> float | None:

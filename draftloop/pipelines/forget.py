@@ -27,7 +27,7 @@ def forget(config: Config, selection: traffic.Selection) -> Forgotten:
         # A home can hold traffic from before it was given a bucket.
         for root in {records.root, *([config.home] if (config.home / "traffic").exists() else [])}:
             traffic.delete_selected(root, selection, deleted, failures)
-        clear_retrains(config, failures)
+        clear_retrains(config.locations, failures)
     finally:  # even after Ctrl-C, since only the deleted ids lead to some versions
         with failures.noted(records.folder), records.lock():
             tainted, ids = taint(records, selection, deleted), unlisted(records.root)

@@ -29,7 +29,7 @@ def sweep(config: Config, authority: bool = True) -> None:
     for root in dict.fromkeys([config.home, storage.root(config.locations)]):
         with failures.noted(root):
             Sweep(root, config.capture, failures, model, authority).run(route_folders(root))
-    clear_retrains(config, failures)
+    clear_retrains(config.locations, failures)
     failures.check()
 
 

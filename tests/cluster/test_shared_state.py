@@ -20,6 +20,7 @@ from draftloop.storage import lease
 from draftloop.storage.bucket import put_if
 from draftloop.storage.lease import confirm_all, leased
 from tests.cluster import manifests, servers
+from tests.data.sweeps import trim
 from tests.processes import DRAFTLOOP, started
 
 pytestmark = pytest.mark.cluster
@@ -124,7 +125,7 @@ def test_traffic_in_a_bucket_is_read_set_aside_forgotten_and_trimmed(shared):
     assert [entry.id for entry in traffic.entries("f")] == ["c", "a", "b"]
     assert len(list(traffic.folder.glob("*.damaged"))) == 1
     assert forget(root, Selection(0, now, "a")) == {"a"}
-    traffic.trim(config.capture)
+    trim(traffic, config.capture)
     assert [entry.id for entry in traffic.entries("f")] == ["b"]
 
 

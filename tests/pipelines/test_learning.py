@@ -28,6 +28,7 @@ from draftloop.registry.standing import CHALLENGER, PINNED, WATCH, Standing, Tri
 from draftloop.registry.store import Store
 from draftloop.rollout import controller
 from tests import live, tiny
+from tests.data.sweeps import trim
 from tests.pipelines.lineages import learned, read_sources
 from tests.processes import DRAFTLOOP
 from tests.serve.running import running
@@ -411,9 +412,9 @@ def test_a_version_whose_parent_was_tainted_in_training_is_not_registered(
 def test_no_sample_is_trimmed_under_a_retrain(config, route):
     store, none = Traffic(config.home, route.name), replace(config.capture, lessons_gib=0)
     with store.retraining(0):
-        store.trim(none)
+        trim(store, none)
     assert any(store.folder.glob("*.safetensors"))
-    store.trim(none)
+    trim(store, none)
     assert not any(store.folder.glob("*.safetensors"))
 
 

@@ -24,6 +24,7 @@ from draftloop.serve.capture import Capture, Ticket
 from draftloop.serve.eraser import Eraser
 from draftloop.serve.known_routes import KnownRoutes
 from tests import live, tiny
+from tests.data.sweeps import trim
 from tests.processes import call, wait_until
 from tests.serve.running import running
 from tests.stores import register
@@ -130,7 +131,7 @@ def test_what_a_replica_has_yet_to_write_is_forgotten_too(config):
 
 
 def test_no_option_that_can_spell_text_is_stored(config):
-    with capturing(config) as server:
+    with capturing(replace(config, engine=replace(config.engine, budget=4))) as server:
         ask(server, stop=["a secret"], logit_bias={"7": 1}, seed=3, safety_identifier="bob")
     [trace] = stored(config)
     assert all(isinstance(value, int | float) for value in json.loads(trace.sampling).values())
@@ -262,8 +263,8 @@ def test_old_traces_go_by_time_and_by_size(tmp_path, samples):
     for days in (9, 3, 2, 1):
         trace = Trace([1, 2, 3], 1, "{}", "default", None, [0], now - days * 86400, str(days))
         store.add("f", [trace], samples[:1], (2, 3, 4))
-    store.trim(CaptureConfig())
+    trim(store, CaptureConfig())
     assert [entry.id for entry in store.entries("f")] == ["3", "2", "1"]
-    store.trim(CaptureConfig(traces_gib=2.5 * store.entries("f")[0].file.stat().st_size / 2**30))
+    trim(store, CaptureConfig(traces_gib=2.5 * store.entries("f")[0].file.stat().st_size / 2**30))
     assert [entry.id for entry in store.entries("f")] == ["2", "1"]
     assert len(list(store.folder.glob("*.safetensors"))) == 2

@@ -1,15 +1,43 @@
 """The rows of Arrow tables, such as Parquet files and hub datasets, as they were written."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from draftloop.data.prompt_files.json_files import parse
-from draftloop.data.prompt_files.records import BadRecord
+from draftloop.data.prompt_files.records import BadRecord, Record, open_bytes
+from draftloop.errors import UserError
 
 
-def rows(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
+def parquet_records(path: Path) -> Iterator[Record]:
+    try:
+        with open_bytes(path) as file:
+            batches = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(64)
+            for number, row in enumerate(_rows(batches), 1):
+                yield Record(f"{path}, row {number}", row)
+    except (pa.ArrowException, OverflowError) as error:
+        raise UserError(f"{path}: it cannot be read as Parquet ({error})") from error
+
+
+def hub_records(name: str, subset: str | None, split: str) -> Iterator[Record]:
+    import datasets
+
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would report the load to a server
+    try:
+        stream = datasets.load_dataset(name, subset, split=split, streaming=True)
+        for number, row in enumerate(_rows(stream.with_format("arrow")), 1):
+            yield Record(f"{name}, record {number}", row)
+    except Exception as error:  # the hub client lets errors of its HTTP library through
+        raise UserError(
+            f"{name}: no such file, and not a dataset that the hub will serve with the --split "
+            f"'{split}' ({error})"
+        ) from error
+
+
+def _rows(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
     for batch in batches:
         kind = pa.struct(batch.schema)
         yield from (_unpadded(row, kind) for row in batch.to_pylist())

@@ -1,4 +1,4 @@
-"""JSON, as a value a line or as one long array. Neither is ever held whole."""
+"""JSON, as one value or as a long array, which is never held whole."""
 
 import json
 import re
@@ -7,7 +7,6 @@ from typing import IO, Any
 
 from draftloop.chat.nesting import NESTING, too_deep
 from draftloop.data.prompt_files.records import MOST_CHARACTERS, TOO_LONG, BadRecord, Record
-from draftloop.data.prompt_files.text import lines
 from draftloop.errors import UserError
 
 _TOO_DEEP = f"the record is nested over {NESTING} deep"
@@ -32,12 +31,6 @@ def _within_limits(value: Any, text: str) -> Any:
         return BadRecord(TOO_LONG)
     deep = text.count("[") + text.count("{") > NESTING and too_deep(value)
     return BadRecord(_TOO_DEEP) if deep else value
-
-
-def json_lines(file: IO[str], name: str) -> Iterator[Record]:
-    for number, line in enumerate(lines(file), 1):
-        if text := line.strip():
-            yield Record(f"{name}, line {number}", parse(text))
 
 
 def json_document(file: IO[str], name: str) -> Iterator[Record]:

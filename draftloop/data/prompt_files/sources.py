@@ -10,11 +10,18 @@ from pathlib import Path
 from typing import IO, Any
 
 from draftloop.config import BUCKET_PATTERN, ReadingConfig
-from draftloop.data.prompt_files.json_files import json_document, json_lines, parse
+from draftloop.data.prompt_files.json_files import json_document, parse
 from draftloop.data.prompt_files.layouts import prompt_fields
-from draftloop.data.prompt_files.records import MOST_CHARACTERS, TOO_LONG, BadRecord, Record
+from draftloop.data.prompt_files.records import (
+    MOST_CHARACTERS,
+    TOO_LONG,
+    BadRecord,
+    Record,
+    line_records,
+    lines,
+    open_text,
+)
 from draftloop.data.prompt_files.tables import table
-from draftloop.data.prompt_files.text import lines, open_bytes, open_text
 from draftloop.errors import UserError
 from draftloop.storage import bucket
 from draftloop.storage.scratch import scratch_folder
@@ -37,7 +44,9 @@ def records(name: str, reading: ReadingConfig, endpoint: str | None = None) -> I
         return
     path, hub = Path(os.path.expanduser(name)), _HUB_NAME.fullmatch(name)  # noqa: PTH111
     if hub and not (path.exists() or path.parent.is_dir() or _named_format(path)):
-        yield from _hub_records(hub["name"], hub["subset"], reading.split or "train")
+        from draftloop.data.prompt_files.arrow import hub_records
+
+        yield from hub_records(hub["name"], hub["subset"], reading.split or "train")
         return
     if reading.split:
         raise UserError(f"{name}: --split is for a hub dataset. Name the file that you want.")
@@ -93,15 +102,20 @@ def _named_format(path: Path) -> str | None:
 def _file_records(path: Path, reading: ReadingConfig) -> Iterator[Record]:
     name, named = str(path), _named_format(path)
     if (reading.format or named) == "parquet":
-        yield from _parquet_records(path)
+        from draftloop.data.prompt_files.arrow import parquet_records
+
+        yield from parquet_records(path)
         return
     with open_text(path, reading.encoding) as file:
         form = reading.format or _format(file, named, name)
         if form in ("table", "unquoted"):
             yield from table(file, name, prompt_fields(reading.column), form == "table")
+        elif form == "json":
+            yield from json_document(file, name)
+        elif form == "jsonl":
+            yield from line_records(file, name, lambda line: parse(line.strip()))
         else:
-            read = {"jsonl": json_lines, "json": json_document, "text": _text_records}[form]
-            yield from read(file, name)
+            yield from line_records(file, name, _text_line)
 
 
 def _format(file: IO[str], named: str | None, name: str) -> str:
@@ -121,40 +135,5 @@ def _format(file: IO[str], named: str | None, name: str) -> str:
     return named
 
 
-def _text_records(file: IO[str], name: str) -> Iterator[Record]:
-    for number, line in enumerate(lines(file), 1):
-        if line.strip():
-            text = BadRecord(TOO_LONG) if len(line) > MOST_CHARACTERS else line.removesuffix("\n")
-            yield Record(f"{name}, line {number}", text)
-
-
-def _parquet_records(path: Path) -> Iterator[Record]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    from draftloop.data.prompt_files.arrow import rows
-
-    try:
-        with open_bytes(path) as file:
-            batches = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(64)
-            for number, row in enumerate(rows(batches), 1):
-                yield Record(f"{path}, row {number}", row)
-    except (pa.ArrowException, OverflowError) as error:
-        raise UserError(f"{path}: it cannot be read as Parquet ({error})") from error
-
-
-def _hub_records(name: str, subset: str | None, split: str) -> Iterator[Record]:
-    import datasets
-
-    from draftloop.data.prompt_files.arrow import rows
-
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would report the load to a server
-    try:
-        stream = datasets.load_dataset(name, subset, split=split, streaming=True)
-        for number, row in enumerate(rows(stream.with_format("arrow")), 1):
-            yield Record(f"{name}, record {number}", row)
-    except Exception as error:  # the hub client lets errors of its HTTP library through
-        raise UserError(
-            f"{name}: no such file, and not a dataset that the hub will serve with the --split "
-            f"'{split}' ({error})"
-        ) from error
+def _text_line(line: str) -> str | BadRecord:
+    return BadRecord(TOO_LONG) if len(line) > MOST_CHARACTERS else line.removesuffix("\n")

@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from typing import IO, NamedTuple
 
-from draftloop.data.prompt_files.records import MOST_CHARACTERS, TOO_LONG, BadRecord, Record
-from draftloop.data.prompt_files.text import lines
+from draftloop.data.prompt_files.records import MOST_CHARACTERS, TOO_LONG, BadRecord, Record, lines
 from draftloop.errors import UserError
 
 _SEPARATORS = ",;\t|"
