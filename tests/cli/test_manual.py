@@ -115,7 +115,7 @@ def test_a_dry_run_estimates_the_work_hides_secrets_and_does_nothing(cli, config
     secrets = "--api-key", "secret", "--set", "registry.uri=postgresql://me:secret@db/x"
     printed = cli("serve", "--learn", *secrets, "--dry-run")
     assert "secret" not in printed
-    assert yaml.safe_load(printed)["estimates"] == {"capture": {"most_gib_per_route": 9}}
+    assert yaml.safe_load(printed)["estimates"] == {"capture": {"most_gib": 9}}
 
 
 def test_help_imports_nothing_heavy():
