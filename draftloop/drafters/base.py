@@ -70,6 +70,16 @@ class Sample:
         return cls(text, prompt_length, *(torch.tensor(x).view(torch.bfloat16) for x in bits))
 
 
+def rows_at(samples: Sequence[Sample], depth: int) -> list[int]:
+    """How many of each answer's tokens can be drafted from, that deep."""
+    return [max(0, len(sample.hidden) - 1 - depth) for sample in samples]
+
+
+def newest_tokens(sample: Sample, depth: int) -> list[int]:
+    """For each row at that depth, the last token on its path."""
+    return sample.text[sample.prompt_length + depth : -1]
+
+
 def answers_in(samples: Any) -> Iterable[list[int]]:
     """Each sample's answer tokens, from `samples.answers()` if that can skip the hidden states."""
     if hasattr(samples, "answers"):
@@ -148,7 +158,10 @@ class Drafter(Block):
         raise NotImplementedError
 
     def propose(self, states: Sequence[Any], budgets: Sequence[Budget]) -> list[Tree]:
-        """One tree per request, each within its budget."""
+        """One tree per request, each within its budget. A kind overrides this or `propose_one`."""
+        return [self.propose_one(*each) for each in zip(states, budgets, strict=True)]
+
+    def propose_one(self, state: Any, budget: Budget) -> Tree:
         raise NotImplementedError
 
     @classmethod

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from draftloop.drafters.base import Origin, Sample, Verified
-from draftloop.drafters.parts.kv_cache import DraftKVCache
-from draftloop.drafters.parts.unrolled import rows_at
+from draftloop.drafters.base import Origin, Sample, Verified, rows_at
+from draftloop.drafters.parts.backbone import DraftKVCache
 from draftloop.drafters.tree import ROOT, Budget
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine

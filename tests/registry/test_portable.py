@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
 
-from draftloop.drafters.parts.unrolled import rows_at
+from draftloop.drafters.base import rows_at
 from draftloop.errors import UserError
 from draftloop.pipelines.import_drafter import register_imported
 from draftloop.registry.portable import export_drafter, import_drafter

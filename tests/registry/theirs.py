@@ -7,8 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from draftloop.drafters.base import Origin, Verified
-from draftloop.drafters.parts.unrolled import rows_at
+from draftloop.drafters.base import Origin, Verified, rows_at
 from draftloop.drafters.tree import Budget
 from draftloop.registry.checkpoint import storable
 

@@ -5,16 +5,125 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftloop.drafters.base import Sample
-from draftloop.drafters.parts.kv_cache import DraftKVCache
-from draftloop.drafters.parts.unrolled import UnrolledAttention, rows_at
+from draftloop.drafters.base import Sample, rows_at
+from draftloop.drafters.parts.growth import Search, State
+from draftloop.kernels.reference import Kernels, rotate
 from draftloop.kernels.rows import Rows, Segment
+from draftloop.models.cache.pages import GrowingCache
 from draftloop.models.layers.block import Block
 from draftloop.models.layers.shape import Shape
 
 _LONG = 16  # new rows per request
+
+
+class DraftKVCache(Block):
+    """The keys and values of a drafter's own layers, in pages, and attention over them."""
+
+    rotations: Tensor
+
+    def __init__(self, shape: Shape, layers: int, positions: int) -> None:
+        super().__init__()
+        self.cache = GrowingCache(shape, layers)
+        table = shape.rotary.table(positions)
+        self.register_buffer("rotations", table, persistent=False)
+
+    def pack(self, kernels: Kernels) -> None:
+        super().pack(kernels)
+        self.rotations = self.rotations.to(kernels.device)
+
+    def text(self, state: State, rows: range) -> Segment:
+        """Rows for those positions of the request's text."""
+        self.cache.extend(state.pages, rows.stop, self.kernels)
+        return Segment(state.pages, rows)
+
+    def frontier(self, search: Search, end: int) -> Segment:
+        """Rows for the nodes that grow next, after `end` rows of text."""
+        tree, nodes, branches = search.growth.tree, search.growth.frontier, search.branches
+        for node in nodes:
+            branches[node] = [*branches[tree.parents[node]], end + len(branches) - 1]
+        self.cache.extend(search.state.pages, branches[nodes[-1]][-1] + 1, self.kernels)
+        return Segment(search.state.pages, range(end, end), [branches[node] for node in nodes])
+
+    def attend(self, qkv: Tensor, layer: int, rows: Rows, window: int = 0) -> Tensor:
+        return self.kernels.attend(qkv, self.rotations, self.cache.tensor[layer], rows, window)
+
+    def attend_each(
+        self, qkv: Tensor, layer: int, rows: Rows, windows: Sequence[int], rotations: Tensor
+    ) -> Tensor:
+        """As `attend`, with a window for each row. The kernels take one window a call."""
+        cache = self.cache.tensor[layer]
+        if len(set(windows)) == 1:
+            return self.kernels.attend(qkv, rotations, cache, rows, windows[0])
+        mixed = self.kernels.attend(qkv, rotations, cache, rows, 1)  # stores every row's KV
+        for window in set(windows):
+            chosen = [row for row, own in enumerate(windows) if own == window]
+            apart = _apart(rows, chosen)
+            mixed[chosen] = self.kernels.attend(qkv[chosen], rotations, cache, apart, window)
+        return mixed
+
+    def run(
+        self, layers: Sequence[Any], x: Tensor, segments: list[Segment], first: int = 0
+    ) -> Tensor:
+        """A forward pass of `layers`, the first of which has the cache's layer `first`."""
+        rows = Rows.of(segments, x.device) if layers else None
+        for at, layer in enumerate(layers, first):
+            x = layer(x, self.rotations, self.cache.tensor[at], rows)
+        return x
+
+
+def _apart(rows: Rows, chosen: list[int]) -> Rows:
+    """The chosen rows, each as a sequence of its own."""
+    owners = rows.owner[chosen]
+    return Rows(
+        positions=rows.positions[chosen],
+        slots=rows.slots[chosen],
+        prefix=rows.prefix[chosen],
+        branch=rows.branch[chosen],
+        owner=torch.arange(len(chosen), device=owners.device),
+        rank=torch.zeros_like(owners),
+        pages=rows.pages[owners],
+        spans=tuple((n, n + 1, rows.spans[owner][2]) for n, owner in enumerate(owners.tolist())),
+    )
+
+
+class UnrolledAttention:
+    """One sample's attention in training: a row sees the text up to its root, then its own path.
+
+    A `window` ends at the row, or with `rooted` at its root, in which case it sees its whole path.
+    """
+
+    def __init__(
+        self, shape: Shape, rotations: Tensor, window: int = 0, rooted: bool = False
+    ) -> None:
+        self._shape, self._rotations = shape, rotations
+        self._window, self._rooted = window, rooted
+        self._steps: list[Tensor] = []  # each [2, kv_heads, rows, dim]
+
+    def step(self, qkv: Tensor, start: int, size: int) -> Tensor:
+        """Attend from the last `size` rows of `qkv`, which holds positions from `start` on."""
+        shape, device = self._shape, qkv.device
+        heads = [shape.heads, shape.kv_heads, shape.kv_heads]
+        q, k, v = qkv.unflatten(1, (sum(heads), shape.head_dim)).split(heads, 1)
+        rotation = self._rotations[start : start + len(qkv)]
+        q = rotate(q[len(q) - size :], rotation[len(q) - size :])
+        self._steps.append(torch.stack([rotate(k, rotation), v]).transpose(1, 2))
+
+        text, *paths = self._steps
+        roots = start + len(qkv) - size - len(paths) + torch.arange(size, device=device)
+        ages = roots[:, None] - torch.arange(text.shape[2], device=device)  # of keys, at each root
+        visible = [ages >= 0] + [torch.eye(size, dtype=torch.bool, device=device)] * len(paths)
+        if self._window:
+            reach = self._window - (0 if self._rooted else len(paths))  # back from the root
+            visible[0] &= ages < reach
+            visible[1:] = [seen & (-depth < reach) for depth, seen in enumerate(visible[1:], 1)]
+        keys, values = torch.cat([text, *(path[:, :, :size] for path in paths)], 2)[:, None]
+        mixed = F.scaled_dot_product_attention(
+            q.transpose(0, 1)[None], keys, values, torch.cat(visible, 1), enable_gqa=True
+        )
+        return mixed[0].transpose(0, 1).flatten(1)
 
 
 class Backbone(Block):

@@ -135,20 +135,16 @@ class TreePolicy:
         ]
         growing = [search for search in searches if search.growth.frontier]
         while growing:
-            _add_children(drafter, growing)
+            rows = torch.stack([s.outputs[node] for s in growing for node in s.growth.frontier])
+            first, shortlists = 0, drafter.head.likeliest(growing, rows)
+            for search, (tokens, shares) in zip(growing, shortlists, strict=True):
+                chances = drafter.confident(shares, rows[first : (first := first + len(tokens))])
+                search.growth.extend(tokens.tolist(), chances.tolist())
             if growing := [search for search in growing if search.growth.frontier]:
                 outputs = iter(drafter.advance(growing))
                 for search in growing:
                     search.outputs.update(zip(search.growth.frontier, outputs, strict=False))
         return [search.growth.result() for search in searches]
-
-
-def _add_children(drafter: Any, searches: list[Search]) -> None:
-    outputs = torch.stack([s.outputs[node] for s in searches for node in s.growth.frontier])
-    first, shortlists = 0, drafter.head.likeliest(searches, outputs)
-    for search, (tokens, shares) in zip(searches, shortlists, strict=True):
-        chances = drafter.confident(shares, outputs[first : (first := first + len(tokens))])
-        search.growth.extend(tokens.tolist(), chances.tolist())
 
 
 def best_first(budget: Budget, children: Callable[[list[int]], dict[int, float]]) -> Tree:

@@ -12,9 +12,8 @@ from draftloop.drafters.parts.growth import Search, Shortlisted
 from draftloop.drafters.parts.vocabulary import Candidates, Columns
 from draftloop.drafters.settings import Settings, limited
 from draftloop.kernels.reference import Kernels
-from draftloop.models.layers.block import Block
+from draftloop.models.layers.block import Block, Projection
 from draftloop.models.layers.norm import RMSNorm
-from draftloop.models.layers.projection import Projection
 from draftloop.models.layers.shape import Shape
 from draftloop.models.target import Target
 

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from draftloop.drafters.base import Sample
 from draftloop.errors import UserError
 from draftloop.kernels.reference import Kernels
-from draftloop.models.layers.block import Block
+from draftloop.models.layers.block import Block, Projection
 from draftloop.models.layers.norm import RMSNorm
-from draftloop.models.layers.projection import Projection
 from draftloop.models.layers.shape import Shape
 from draftloop.models.target import Target
 

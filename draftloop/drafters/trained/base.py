@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftloop.drafters.base import Drafter, Metrics, Origin, Sample
+from draftloop.drafters.base import Drafter, Metrics, Origin, Sample, rows_at
 from draftloop.drafters.parts.backbone import Backbone
 from draftloop.drafters.parts.growth import Search, State, TreePolicy
 from draftloop.drafters.parts.heads import OutputHead
 from draftloop.drafters.parts.inputs import HiddenStateInput
 from draftloop.drafters.parts.losses import LOSSES, LossName, pooled
-from draftloop.drafters.parts.unrolled import rows_at
 from draftloop.drafters.parts.vocabulary import Columns, answer_counts, frequent_tokens
 from draftloop.drafters.settings import limited
 from draftloop.drafters.tree import Budget, Tree
@@ -103,7 +102,7 @@ class TrainedDrafter(Drafter):
     def release(self, state: State) -> None:
         for part in self.children():
             if isinstance(part, Backbone):
-                part.kv_cache.release(state)
+                part.kv_cache.cache.pool.release(state.pages)
 
     def propose(self, states: Sequence[State], budgets: Sequence[Budget]) -> list[Tree]:
         return self.tree_policy.grow(self, states, budgets)

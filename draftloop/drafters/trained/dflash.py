@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftloop.drafters.base import Export, Metrics, Sample, Verified
+from draftloop.drafters.base import Export, Metrics, Sample, Verified, newest_tokens, rows_at
 from draftloop.drafters.parts.backbone import Backbone
 from draftloop.drafters.parts.growth import Search, State
 from draftloop.drafters.parts.heads import (
@@ -26,15 +26,14 @@ from draftloop.drafters.parts.heads import (
     frozen_head,
 )
 from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput, checked_taps
-from draftloop.drafters.parts.unrolled import newest_tokens, rows_at
 from draftloop.drafters.settings import limited
 from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.errors import UserError
 from draftloop.kernels.reference import Kernels, rotate
 from draftloop.kernels.rows import Rows
+from draftloop.models.layers.block import Projection
 from draftloop.models.layers.decoder_layer import DecoderLayer
 from draftloop.models.layers.norm import RMSNorm
-from draftloop.models.layers.projection import Projection
 from draftloop.models.layers.shape import Shape
 from draftloop.models.target import Target
 

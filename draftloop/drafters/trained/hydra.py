@@ -10,20 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from draftloop.drafters.base import Sample, Verified
+from draftloop.drafters.base import Sample, Verified, rows_at
 from draftloop.drafters.parts.growth import Search, State
 from draftloop.drafters.parts.heads import (
     CopyOptions,
     frozen_head,
 )
 from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput
-from draftloop.drafters.parts.unrolled import rows_at
 from draftloop.drafters.settings import limited
 from draftloop.drafters.trained.base import TrainedDrafter
-from draftloop.models.layers.block import Block
+from draftloop.models.layers.block import Block, Projection
 from draftloop.models.layers.feed_forward import FeedForward
 from draftloop.models.layers.norm import RMSNorm
-from draftloop.models.layers.projection import Projection
 from draftloop.models.layers.shape import Shape
 from draftloop.models.target import Target
 

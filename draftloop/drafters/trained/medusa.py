@@ -11,15 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftloop.drafters.base import Export, Sample, Verified
+from draftloop.drafters.base import Export, Sample, Verified, rows_at
 from draftloop.drafters.parts.growth import State
 from draftloop.drafters.parts.heads import OutputHead
-from draftloop.drafters.parts.unrolled import rows_at
 from draftloop.drafters.parts.vocabulary import Columns
 from draftloop.drafters.settings import limited
 from draftloop.drafters.trained.base import TrainedDrafter
-from draftloop.models.layers.block import Block
-from draftloop.models.layers.projection import Projection
+from draftloop.models.layers.block import Block, Projection
 from draftloop.models.layers.shape import Shape
 from draftloop.models.target import Target
 

@@ -63,10 +63,7 @@ class Lookahead(Drafter):
         for start in range(len(ngram) - 1):
             state.pool[tuple(ngram[start:-1])][ngram[-1]] += weight
 
-    def propose(self, states: Sequence[State], budgets: Sequence[Budget]) -> list[Tree]:
-        return [self._grow(state, budget) for state, budget in zip(states, budgets, strict=True)]
-
-    def _grow(self, state: State, budget: Budget) -> Tree:
+    def propose_one(self, state: State, budget: Budget) -> Tree:
         places = 0 if budget.branches else min(self.config.window, budget.nodes // 3)
         tail = state.text[1 - self.config.ngram :]
         drafts = budget._replace(nodes=budget.nodes - places)

@@ -47,10 +47,7 @@ class Lookup(Drafter):
         for state, news in zip(states, verified, strict=True):
             state.text = news.text
 
-    def propose(self, states: Sequence[State], budgets: Sequence[Budget]) -> list[Tree]:
-        return [self._grow(state, budget) for state, budget in zip(states, budgets, strict=True)]
-
-    def _grow(self, state: State, budget: Budget) -> Tree:
+    def propose_one(self, state: State, budget: Budget) -> Tree:
         known = np.array(state.text, np.int64)
         return best_first(
             budget, lambda path: self.shares(np.append(known, np.array(path, int)), state.origin)

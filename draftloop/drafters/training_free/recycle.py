@@ -65,10 +65,7 @@ class Recycle(Drafter):
                 self._write(state.table, _entries(news.checked, news.text, state.origin))
             state.tail = news.text[-2:]
 
-    def propose(self, states: Sequence[State], budgets: Sequence[Budget]) -> list[Tree]:
-        return [self._grow(state, budget) for state, budget in zip(states, budgets, strict=True)]
-
-    def _grow(self, state: State, budget: Budget) -> Tree:
+    def propose_one(self, state: State, budget: Budget) -> Tree:
         table = ChainMap(state.table, self.remembered.read(state.origin.route))
 
         def children(path: list[int]) -> dict[int, float]:

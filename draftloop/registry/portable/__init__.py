@@ -20,12 +20,31 @@ from draftloop.models.hub import SETTINGS, download
 from draftloop.models.target import Target
 from draftloop.models.weight_files import find_weight_files
 from draftloop.registry.checkpoint import MANIFEST, WEIGHTS, check_finite, storable
-from draftloop.registry.portable import engines, lm
+from draftloop.registry.portable import lm
 from draftloop.registry.portable.layout import Format, Found, Tensors, Written, renamed
 from draftloop.storage.scratch import scratch_folder
 
 _LAYOUTS = {name: import_module(kind.export.layout) for name, kind in KINDS.items() if kind.export}
 _RELATIVES = "DSpark", "DSpine", "DFlash2", "PEagle"  # with similar tensors, and other arithmetic
+
+# What vLLM 0.36 and SGLang 1.0 ask of a target.
+# The targets, by `model_type`, whose hidden states SGLang can hand to a drafter of each kind.
+_SGLANG_BOTH = {
+    *("llama", "llama4", "llama4_text", "mistral", "ministral3", "phi3", "qwen3", "qwen3_moe"),
+    *("gemma4", "gemma4_text", "gemma4_unified", "gpt_oss", "exaone", "internlm3", "iquestcoder"),
+    *("flint", "mellum"),
+}
+_SGLANG_TARGETS = {
+    "dflash": _SGLANG_BOTH | {"beam", "ergo", "laguna", "mimo_v2_flash"},
+    "eagle3": _SGLANG_BOTH
+    | {"qwen2", "qwen2_moe", "gemma3", "gemma3_text", "glm4_moe", "apertus", "exaone_moe"}
+    | {"minimax_m2", "param2moe", "sarvam_moe"},
+}
+# vLLM's own models for these give no hidden states. Its transformers back end does.
+_VLLM_UNTAPPED = {
+    *("gemma2", "gemma3_text", "mixtral", "gpt2", "opt", "falcon", "cohere", "cohere2"),
+    *("glm4", "glm4_moe", "exaone4", "nemotron", "ernie4_5_moe"),
+}
 
 
 @dataclass(frozen=True)
@@ -49,7 +68,7 @@ def export_drafter(drafter: Any, folder: Path, format_name: Format) -> Exported:
     try:
         if format_name not in (formats := drafter.export.formats):
             raise ValueError(f"{format_name} has no layout for it. Use {' or '.join(formats)}")
-        engines.check_target(drafter, format_name)
+        _check_target(drafter, format_name)
         written: Written = _LAYOUTS[drafter.kind].write(drafter, format_name)
     except ValueError as error:
         raise UserError(
@@ -72,8 +91,52 @@ def export_drafter(drafter: Any, folder: Path, format_name: Format) -> Exported:
             scratch.replace(folder)
     except (OSError, SafetensorError) as error:
         raise UserError(f"{folder}: cannot write there: {error}") from error
-    command = shlex.join(engines.command(drafter, written, format_name, str(folder)))
+    command = shlex.join(_command(drafter, written, format_name, str(folder)))
     return Exported(str(folder), drafter.kind, format_name, command, notes + written.notes)
+
+
+def _check_target(drafter: Drafter, format_name: Format) -> None:
+    """Raises a ValueError if the engine could not give the drafter its hidden states."""
+    if format_name != "sglang" or drafter.kind not in _SGLANG_TARGETS:
+        return
+    target = drafter.target
+    if (family := target.source.architecture) not in _SGLANG_TARGETS[drafter.kind]:
+        raise ValueError(
+            f"SGLang 1.0 cannot run {drafter.kind} on a {family} target, whose hidden states it "
+            "does not collect for that kind. Use --format vllm"
+        )
+    first, last = int(drafter.kind == "dflash"), target.shape.layers - 1
+    if drafter.taps[0] < first or drafter.taps[-1] > last:
+        raise ValueError(
+            f"its taps are {list(drafter.taps)}, and SGLang collects only the boundaries from "
+            f"{first} to {last}. Use --format vllm"
+        )
+
+
+def _command(drafter: Drafter, written: Written, format_name: Format, folder: str) -> list[str]:
+    source = drafter.target.source
+    if format_name == "sglang":
+        return _sglang_command(written, source.name, folder)
+    untapped = written.method in ("eagle3", "dflash") and source.architecture in _VLLM_UNTAPPED
+    back_end = ["--model-impl", "transformers"] if untapped else []
+    if format_name == "speculators":  # its config names the target
+        return ["vllm", "serve", folder, *back_end]
+    drafts = {"method": written.method, "model": folder, "num_speculative_tokens": written.drafts}
+    return ["vllm", "serve", source.name, "--speculative-config", json.dumps(drafts), *back_end]
+
+
+def _sglang_command(written: Written, target: str, folder: str) -> list[str]:
+    flags: dict[str, Any] = {
+        "algorithm": {"draft_model": "standalone"}.get(written.method, written.method).upper(),
+        "draft-model-path": folder,
+        "num-draft-tokens": written.drafts + 1,
+    }
+    if written.method != "dflash":
+        flags |= {"num-steps": written.drafts, "eagle-topk": 1}
+    words = [
+        word for name, value in flags.items() for word in (f"--speculative-{name}", str(value))
+    ]
+    return ["python", "-m", "sglang.launch_server", "--model-path", target, *words]
 
 
 def import_drafter(
@@ -124,7 +187,7 @@ def _weight_files(folder: Path) -> list[Path]:
     """The `model*` files that transformers would read, and any beside them, which vLLM reads."""
     names = {path.name for path in folder.glob("*.safetensors*")}
     models = {name for name in names if name.startswith(("model", "consolidated"))}
-    chosen = find_weight_files(folder, models).names if models else []
+    chosen = find_weight_files(folder, models)[0] if models else []
     others = (name for name in names - models if name.endswith(".safetensors"))
     return [folder / name for name in sorted({*chosen, *others})]
 
