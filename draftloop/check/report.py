@@ -1,8 +1,9 @@
-"""Run every check, and print what was found."""
+"""Run every check, time a forward pass beside the limit that memory sets, and print both."""
 
 import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -14,16 +15,21 @@ from draftloop.check.random_models import (
     LLAMA_8B,
     RandomSource,
     largest_that_fits,
+    parameters,
     write_small_llama,
 )
-from draftloop.check.timing import Timings, time_passes
 from draftloop.drafters.base import Drafter
 from draftloop.engine.config import EngineConfig
+from draftloop.engine.timing import pass_seconds, seconds
 from draftloop.errors import UserError
+from draftloop.kernels.reference import Kernels
 from draftloop.models.memory import free_bytes
 from draftloop.models.source import Source
 from draftloop.models.target import Target
 from draftloop.storage.scratch import scratch_folder
+
+ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_CONTEXT = 256
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,7 @@ class Result:
 def check_and_print(
     config: EngineConfig, target: Target | None, drafter: Drafter | None, as_json: bool
 ) -> int:
-    """With no target, on random ones. Returns the exit status."""
+    """Check the target, or random ones if there is none, and return the exit status."""
     transformers.logging.disable_progress_bar()
 
     def say(line: str) -> None:
@@ -84,6 +90,41 @@ def _run(name: str, proof: Callable[[], str]) -> Result:
         return Result(name, "failed", str(fault))
     except Exception as error:  # the other checks may still tell where the fault is
         return Result(name, "failed", repr(error))
+
+
+@dataclass(frozen=True)
+class Timings:
+    model: str
+    context: int
+    weight_bytes: int  # that one pass reads
+    bytes_per_second: float
+    limit_ms: float
+    pass_ms: dict[int, float]  # by rows
+
+
+@torch.no_grad()
+def time_passes(target: Target) -> Timings:
+    shape, kernels = target.shape, target.kernels
+    context = min(_CONTEXT, shape.context // 2)
+    pass_ms = {rows: 1e3 * time for rows, time in pass_seconds(target, ROWS, context).items()}
+    stored = 2 if kernels.name == "cpu" else kernels.dtype.itemsize
+    if target.source.native:
+        weight_bytes = stored * (parameters(shape) - shape.vocab * shape.hidden)
+    else:
+        weight_bytes = stored * target.fallback.num_parameters()
+    bandwidth = _bandwidth(kernels)
+    limit_ms = 1e3 * weight_bytes / bandwidth
+    return Timings(target.source.name, context, weight_bytes, bandwidth, limit_ms, pass_ms)
+
+
+def _bandwidth(kernels: Kernels) -> float:
+    """Bytes per second from beyond any cache: the best of a sum and a matrix product."""
+    block = torch.ones(2**13, 2**14, device=kernels.device)
+    readers: list[Callable[[], object]] = [block.sum, partial(block.mv, block[0])]
+    if kernels.name == "cpu":  # its prefetching streams faster than torch does
+        matrix = kernels.pack(block.view(torch.bfloat16).view(-1, 2**10))
+        readers.append(partial(matrix, block[:1, : 2**10]))
+    return block.nbytes / min(min(seconds(read, kernels)) for read in readers)
 
 
 def _table(timings: Timings) -> str:

@@ -11,9 +11,8 @@ from draftloop.kernels.choose import choose_kernels
 from draftloop.kernels.reference import Kernels, Matrix
 from draftloop.kernels.rows import PAGE_SIZE
 from draftloop.models.decoder import EMBEDDING, FINAL_NORM, HEAD, Decoder
-from draftloop.models.fallback import FallbackRunner, load_model
+from draftloop.models.fallback import FallbackRunner, Tokens, TransformersHead, load_model, product
 from draftloop.models.graphs import checked_graphs
-from draftloop.models.head import Tokens, TransformersHead, product
 from draftloop.models.runner import NativeRunner, Runner
 from draftloop.models.source import Source
 

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
 from transformers.utils import (
     ADAPTER_CONFIG_NAME,
@@ -23,11 +22,6 @@ _SHARD = re.compile(r".*-\d+-of-\d+\.(safetensors|bin)")
 _RANKS_SHARD = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors")
 
 
-class WeightFiles(NamedTuple):
-    names: list[str]  # relative to the model's folder; of two that hold a tensor, the later counts
-    variant: str | None = None  # as in `save_pretrained(variant="fp16")`
-
-
 def check_whole_model(files: Collection[str]) -> None:
     """Raises a ValueError unless these files are one model that needs no other."""
     adapter = any(name in files for name in (ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME))
@@ -42,9 +36,10 @@ def check_whole_model(files: Collection[str]) -> None:
 
 def find_weight_files(
     folder: Path, files: Collection[str], stated: str | None = None
-) -> WeightFiles:
-    """Choose among `files`, of which only the indexes need be in `folder` yet.
+) -> tuple[list[str], str | None]:
+    """The weights among `files`, relative to `folder`, and their variant, such as "fp16".
 
+    Only the indexes need be in `folder` yet.
     `stated` is the config's `transformers_weights`. Raises a ValueError with the reason.
     """
     if any(map(_RANKS_SHARD.fullmatch, files)):
@@ -56,7 +51,7 @@ def find_weight_files(
     if entry is None:
         entry, variant = _only_variant(files)
     names = _shards(folder / _inside(entry)) if entry.endswith(".json") else [entry]
-    return WeightFiles([_inside(name) for name in names], variant)
+    return [_inside(name) for name in names], variant
 
 
 def _only_variant(files: Collection[str]) -> tuple[str, str]:

@@ -49,7 +49,7 @@ class RegistryWatcher:
         self.on_swap: Callable[[int], None] = lambda count: None
         self._lineups: dict[str, Lineup] = {}
         self._loaded: dict[tuple[str, int], Drafter | str] = {}  # or why it was refused
-        self._closed = threading.Event()
+        self._closed, self._polling = threading.Event(), threading.Lock()
         if self.follows:
             self.poll()
 
@@ -87,6 +87,10 @@ class RegistryWatcher:
         """Load what the registry names. Serving goes on after any fault, and all but refusals
         retry.
         """
+        with self._polling:
+            self._poll()
+
+    def _poll(self) -> None:
         errors: list[str] = []
         known = set(self._loaded)
         try:

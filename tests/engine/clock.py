@@ -7,9 +7,9 @@ from draftloop.engine.engine import Engine
 
 
 class Simulation:
-    """A pass is flat up to `cheap_rows` and then linear. Every time is off by up to 10%."""
+    """A pass is nearly flat up to `cheap_rows` and then linear. Every time is off by up to 10%."""
 
-    def __init__(self, target, config, cheap_rows=8):
+    def __init__(self, target, config, cheap_rows=8, slope=0.01):
         self.now, self.cheap_rows, self._noise = 0.0, cheap_rows, random.Random(0)
         # The budget's first guess follows the processor, and a simulation must not.
         with patch.object(type(target.kernels), "cheap_rows", 8):
@@ -17,7 +17,7 @@ class Simulation:
         forward = self.engine.runner.forward
 
         def timed_forward(tokens, *arguments):
-            self.spend(max(1 + len(tokens) / 100, 0.25 + 0.75 * len(tokens) / self.cheap_rows))
+            self.spend(max(1 + slope * len(tokens), 0.25 + 0.75 * len(tokens) / self.cheap_rows))
             return forward(tokens, *arguments)
 
         self.engine.runner.forward = timed_forward

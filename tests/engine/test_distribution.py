@@ -8,7 +8,7 @@ from scipy.stats import chisquare
 from draftloop.check.distribution import Experiment
 from draftloop.check.drafters import Opinionated
 from draftloop.drafters.tree import Proposal, Tree
-from draftloop.engine import rejection, verify
+from draftloop.engine import acceptance, rejection
 from draftloop.engine.budget.measured import MeasuredBudget
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
@@ -40,7 +40,7 @@ def p_value(small, experiment, rule, count, monkeypatch):
         return chosen
 
     monkeypatch.setattr(MeasuredBudget, "choose", counting)
-    simulation = Simulation(small, EngineConfig(rule=rule), cheap_rows=120)
+    simulation = Simulation(small, EngineConfig(rule=rule), cheap_rows=120, slope=0.002)
     requests = experiment.sample(simulation.engine, Opinionated(small, ALPHABET), count)
     (proposed, verified), accepted = sizes, sum(sum(request.accepted) for request in requests)
     assert count / 10 < accepted < verified < 0.9 * proposed
@@ -98,7 +98,7 @@ def test_judging_leaves_the_weight_of_tokens_that_were_never_proposed(siblings):
 
 def test_eagle3s_drawn_drafts_keep_the_distribution(target, eagle3, samples, monkeypatch):
     judged, sample = [], samples[0]
-    monkeypatch.setattr(verify, "judge", lambda *a: judged.append(1) or rejection.judge(*a))
+    monkeypatch.setattr(acceptance, "judge", lambda *a: judged.append(1) or rejection.judge(*a))
     likely = list(dict.fromkeys(sample.text[sample.prompt_length :]))[:3]
     experiment = Experiment(target, sample.text[: sample.prompt_length], likely, 3, 2.0)
     engine = Engine(target, EngineConfig(budget=4, rule="rejection"))

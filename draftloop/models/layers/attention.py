@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from draftloop.models.layers.block import Block
+from draftloop.models.layers.block import Block, Projection
 from draftloop.models.layers.norm import RMSNorm
-from draftloop.models.layers.projection import Projection
 from draftloop.models.layers.shape import Shape
 
 

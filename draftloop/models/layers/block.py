@@ -1,10 +1,33 @@
-"""A module that trains as plain PyTorch, and only infers once `pack` has given it to kernels."""
+"""Modules that train as plain PyTorch, and only infer once `pack` has given them to kernels."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from draftloop.kernels.reference import Kernels
-from draftloop.models.layers.projection import Projection
+from draftloop.kernels.reference import Kernels, Matrix
+
+
+class Projection:
+    """Linear maps that take the same input, run as one matrix."""
+
+    def __init__(self, *parts: nn.Linear) -> None:
+        self.parts = parts
+        self.packed: Matrix | None = None
+        self.bias: Tensor | None = None
+
+    def pack(self, kernels: Kernels) -> None:
+        self.packed = kernels.pack(torch.cat([part.weight.data for part in self.parts]))
+        if self.parts[0].bias is not None:
+            biases = torch.cat([part.bias.data for part in self.parts])
+            self.bias = biases.to(kernels.device, kernels.dtype)
+        for part in self.parts:
+            part.to("meta")
+
+    def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
+        if self.packed is not None:
+            y = self.packed(x, add)
+            return y if self.bias is None else y.add_(self.bias)
+        y = torch.cat([part(x) for part in self.parts], -1)
+        return y if add is None else add + y
 
 
 class Block(nn.Module):

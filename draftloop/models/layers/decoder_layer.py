@@ -13,8 +13,7 @@ from draftloop.models.layers.attention import Attention
 from draftloop.models.layers.block import Block
 from draftloop.models.layers.feed_forward import FeedForward
 from draftloop.models.layers.norm import RMSNorm
-from draftloop.models.layers.rotary import Rotary
-from draftloop.models.layers.shape import Shape
+from draftloop.models.layers.shape import Rotary, Shape
 
 log = logging.getLogger(__name__)
 

@@ -2,8 +2,7 @@
 
 from torch import Tensor, nn
 
-from draftloop.models.layers.block import Block
-from draftloop.models.layers.projection import Projection
+from draftloop.models.layers.block import Block, Projection
 
 
 class FeedForward(Block):

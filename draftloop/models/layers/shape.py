@@ -1,11 +1,29 @@
-"""A decoder's sizes and options. Drafters' checkpoints store these fields by name."""
+"""A decoder's sizes and rotary embedding. Drafters' checkpoints store a `Shape` by field name."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from draftloop.kernels.reference import Sizes
-from draftloop.models.layers.rotary import Rotary
+
+
+class Rotary(NamedTuple):
+    """What determines a rotary table. Layers with equal settings share one table."""
+
+    head_dim: int
+    theta: float
+    frequencies: tuple[float, ...] = ()  # in place of theta's, if they are scaled
+    gain: float = 1.0
+
+    def table(self, positions: int) -> Tensor:
+        """[positions, head_dim]: each position's cosines, then its sines."""
+        steps = torch.arange(0, self.head_dim, 2, dtype=torch.float32) / self.head_dim
+        scaled = self.frequencies
+        frequencies = torch.tensor(scaled) if scaled else 1.0 / self.theta**steps
+        angles = torch.outer(torch.arange(positions).float(), frequencies)
+        return torch.cat([angles.cos(), angles.sin()], -1) * self.gain
 
 
 @dataclass(frozen=True)
@@ -50,6 +68,3 @@ class Shape:
     @property
     def rotary(self) -> Rotary:
         return Rotary(self.head_dim, self.rope_theta, tuple(self.rope_frequencies), self.rope_gain)
-
-    def rotations(self) -> Tensor:
-        return self.rotary.table(self.context)
