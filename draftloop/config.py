@@ -210,6 +210,35 @@ class ServeConfig(Settings):
         return int(counts[0]), int(counts[-1])
 
 
+UPSTREAM_KEY = "DRAFTLOOP_UPSTREAM_KEY"  # a variable, so that no config or run ever holds the key
+
+
+def _server_root(url: str) -> str:
+    """A server's address, without the `/v1` that OpenAI's clients are given."""
+    if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", url):
+        raise ValueError(f"write it as http://host:port, with any key in {UPSTREAM_KEY}")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+ServerUrl = Annotated[str, AfterValidator(_server_root)]
+
+
+class BackendConfig(Settings):
+    """What generates text: our engine, a vLLM in each replica, or the user's own servers."""
+
+    kind: Literal["native", "vllm"] = "native"
+    upstreams: list[ServerUrl] = field(default_factory=list)
+    extractor: ServerUrl | None = None
+    python: Text | None = None
+    args: list[Text] = field(default_factory=list)
+    start_seconds: float = limited(default=900.0, gt=0)
+    turn_seconds: float = limited(default=60.0, gt=0)
+
+    @property
+    def native(self) -> bool:
+        return self.kind == "native" and not self.upstreams
+
+
 def _absolute(path: Path) -> Path:
     return path.expanduser().resolve()
 
@@ -245,6 +274,7 @@ class Config(Settings):
     training: TrainingConfig = TrainingConfig()
     bench: BenchConfig = BenchConfig()
     serve: ServeConfig = ServeConfig()
+    backend: BackendConfig = BackendConfig()
     capture: CaptureConfig = CaptureConfig()
     learn: LearnConfig = LearnConfig()
 
