@@ -52,6 +52,16 @@ def test_traces_of_format_3():
     )
 
 
+def test_traces_of_format_4():
+    [trace] = read_traces(FIXTURES / "traces-4.parquet")
+    assert trace == replace(
+        read_traces(FIXTURES / "traces-3.parquet")[0],
+        ingested=1798272000.0,
+        conversation=0.25,
+        other_senders=[user_key("eve")],
+    )
+
+
 def test_a_rollout_and_a_lineage_of_format_1(route, checkpoint):
     stored, mlflow = json.loads((FIXTURES / "rollout-1.json").read_text()), route.store.client
     version = register(route, checkpoint, data_until=1)
@@ -84,8 +94,8 @@ def test_a_policy_of_format_1_and_the_names_of_trace_files(tmp_path):
 
 def test_traces_from_a_later_release_are_refused(tmp_path):
     table = pq.read_table(FIXTURES / "traces-1.parquet")
-    pq.write_table(table.replace_schema_metadata({"draftloop.traces": "4"}), tmp_path / "t")
-    with pytest.raises(UserError, match="format 4"):
+    pq.write_table(table.replace_schema_metadata({"draftloop.traces": "5"}), tmp_path / "t")
+    with pytest.raises(UserError, match="format 5"):
         read_traces(tmp_path / "t")
 
 

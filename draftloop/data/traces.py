@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 from draftloop.errors import UserError
 from draftloop.storage.atomic import replacing
 
-FORMAT = 3
-_READABLE = ("1", "2", "3")  # format 1 ends at `created`, and format 2 at `passes`
+FORMAT = 4
+_READABLE = ("1", "2", "3", "4")  # 1 ends at `created`, 2 at `passes`, and 3 at `drafted_steps`
 _FORMAT_KEY = b"draftloop.traces"
 _SCHEMA = pa.schema(
     {
@@ -32,6 +32,9 @@ _SCHEMA = pa.schema(
         "passes": pa.float64(),
         "safety_identifier": pa.string(),
         "drafted_steps": pa.int32(),
+        "ingested": pa.float64(),
+        "conversation": pa.float64(),
+        "other_senders": pa.list_(pa.string()),
     },
     metadata={_FORMAT_KEY: str(FORMAT)},
 )
@@ -52,6 +55,18 @@ class Trace:
     passes: float | None = None  # the decoding time, drafting included, in plain passes
     safety_identifier: str | None = None  # a hash
     drafted_steps: int | None = None  # how many of its steps verified a draft
+    ingested: float | None = None  # when it was read from a log. `created` is still the request's
+    conversation: float | None = None  # the `split_key` of its conversation's first prompt
+    other_senders: list[str] = field(default_factory=list)  # hashes of a log's further user ids
+
+    @property
+    def joined(self) -> float:
+        """When it joined the traffic. Retention and retraining go by this."""
+        return self.ingested or self.created
+
+    @property
+    def senders(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.user, self.safety_identifier, *self.other_senders)))
 
 
 class DamagedTraces(UserError):

@@ -57,18 +57,23 @@ class Selection:
         return self.route in (None, route) and self.model in (None, model)
 
     def holds(self, trace: Trace | Origin) -> bool:
-        identifiers = None, trace.user, trace.safety_identifier
+        others = trace.other_senders if isinstance(trace, Trace) else ()
+        identifiers = None, trace.user, trace.safety_identifier, *others
         return self.after <= trace.created <= self.before and self.user in identifiers
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """The facts about a trace that the loop's decisions need. It holds no text."""
+    """The facts about a trace that the loop's decisions need. It holds no text.
+
+    One with no `steps` comes from a log, or from a server that reports no acceptance. It is traffic
+    to train on, but no evidence about a drafter, so it has no `arm` or `version` either.
+    """
 
     id: str
     file: Path
     row: int
-    created: float
+    created: float  # when it joined the traffic, so an old log is new once it is ingested
     split_key: float
     tokens: int  # after the first
     steps: int
@@ -78,6 +83,7 @@ class Entry:
     length: int = 0  # with the prompt
     drafted_steps: int | None = None  # of its `steps`. None in traces of formats 1 and 2
     senders: tuple[str, ...] = ()  # its `user` and `safety_identifier`, as hashes
+    requested: float | None = None  # when its request arrived, which `forget` goes by
 
 
 class Traffic:
@@ -111,15 +117,21 @@ class Traffic:
         samples: Sequence[Sample],
         taps: Sequence[int],
         retention_seconds: float | None = None,
-    ) -> None:
-        """Store a batch of traces, with a sample for each of them or for none."""
-        with self.lock(_PATIENCE):
-            barred = [s for s in forgotten(self._root) if s.covers(self.folder)]
+        patience: float = _PATIENCE,
+    ) -> Path | None:
+        """Store a batch of traces, with a sample for each of them or for none. Returns its file."""
+        with self.lock(patience):
+            barred, file = self.barred(), None
             if kept := [trace for trace in traces if not any(s.holds(trace) for s in barred)]:
                 file = self._write(fingerprint, kept, retention_seconds)
                 if len(samples) == len(kept) == len(traces):
                     with suppress(OSError, SafetensorError):  # they can be rebuilt
                         write_samples(samples_file(file, taps), samples)
+            return file
+
+    def barred(self) -> list[Selection]:
+        """What `forget` was asked to delete here, which must not be stored again."""
+        return [selection for selection in forgotten(self._root) if selection.covers(self.folder)]
 
     def entries(self, fingerprint: str) -> list[Entry]:
         """The stored traces' entries, oldest first. A file never changes, so each is read once."""
@@ -147,7 +159,7 @@ class Traffic:
                 if name.endswith(SAMPLES):
                     samples.setdefault(files.traces_of(name), []).append(name)
             for name in names:
-                if name.endswith(TRACES) and files.first_arrival(name) <= selection.before:
+                if name.endswith(TRACES):  # however new: an ingested one holds older requests
                     with failures.noted(file := self.folder / name):
                         deleted.update(self._forget_in(file, samples.get(name, []), selection))
             # Nobody can tell whose text is in the rest.
@@ -185,7 +197,7 @@ class Traffic:
         return [entry for entry in entries if lasts(entry.file)]
 
     def _write(self, fingerprint: str, traces: Sequence[Trace], retention: float | None) -> Path:
-        first = min(trace.created for trace in traces)
+        first = min(trace.joined for trace in traces)
         file = self.folder / files.traces_name(fingerprint, first, retention)
         write_traces(file, traces)
         return file
@@ -254,17 +266,19 @@ def _summarise(file: Path, traces: list[Trace]) -> list[Entry]:
             id=str(trace.id),
             file=file,
             row=row,
-            created=trace.created,
-            split_key=split_key(trace.text[: trace.prompt_length]),
+            created=trace.joined,
+            split_key=trace.conversation or split_key(trace.text[: trace.prompt_length]),
             tokens=len(trace.text) - trace.prompt_length - 1,
             steps=len(trace.accepted),
             passes=trace.passes or len(trace.accepted),
-            arm=trace.arm,
-            version=trace.drafter_version,
+            arm=trace.arm if trace.accepted else None,
+            version=trace.drafter_version if trace.accepted else None,
             length=len(trace.text),
             drafted_steps=trace.drafted_steps,
-            senders=tuple(filter(None, (trace.user, trace.safety_identifier))),
+            senders=trace.senders,
+            requested=trace.created,
         )
         for row, trace in enumerate(traces)
-        if trace.accepted  # an answer of one token leaves nothing to draft
+        # An answer of one token leaves nothing to draft.
+        if trace.accepted or len(trace.text) - trace.prompt_length > 1
     ]

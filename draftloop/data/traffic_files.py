@@ -48,7 +48,7 @@ def samples_file(traces: Path, taps: Sequence[int]) -> Path:
 
 
 def first_arrival(name: str) -> float:
-    """When the oldest request in the file arrived, or 0 for a name that is not ours."""
+    """When the file's oldest trace was captured or ingested, or 0 for a name that is not ours."""
     parts = name.split("-")
     return float(parts[1]) if parts[1:] and parts[1].isdecimal() else 0.0
 

@@ -53,7 +53,7 @@ def _canary(standing: Standing, entries: Sequence[Entry], config: LearnConfig) -
     wanted = config.canary_requests
     own, theirs = _arms(entries, trial, CHALLENGER, trial.version)
     if min(len(own), len(theirs)) < max(2, wanted // 2):
-        passed_by = sum(entry.created >= trial.since for entry in entries)
+        passed_by = sum(entry.created >= trial.since for entry in entries if entry.steps)
         if passed_by > _PATIENCE * wanted / config.canary_share:
             return Move("drop", trial.version, "the replicas did not serve it")
         return None

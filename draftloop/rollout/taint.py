@@ -26,7 +26,10 @@ TAINTED = "tainted"  # a version's tag, once `forget` has listed it
 
 def sources(key: str, entries: Sequence[Entry]) -> dict[str, Source]:
     """What the record of that name keeps of the traces that its version is trained on."""
-    return {e.id: Source(e.created, [sender_mark(key, x) for x in e.senders]) for e in entries}
+    return {
+        e.id: Source(e.requested or e.created, [sender_mark(key, x) for x in e.senders])
+        for e in entries
+    }
 
 
 def taint(records: Lineages, selection: Selection, deleted: set[str]) -> set[str]:
