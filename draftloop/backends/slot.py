@@ -1,0 +1,102 @@
+"""The drafter that a server was started with, which fixes the shape of all that can replace it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from draftloop.errors import UserError
+
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+
+# Settings that an engine reads at its start and that no tensor's shape shows, with its defaults.
+_FIXED_AT_START = {
+    "norm_before_residual": False,
+    "norm_output": False,
+    "num_attention_heads": None,
+    "rope_theta": None,
+    "rope_type": "default",
+    "mask_token_id": None,
+}
+
+
+@dataclass(frozen=True)
+class DrafterSlot:
+    method: str  # eagle3 or dflash
+    draft_tokens: int  # the length of the chain
+    taps: tuple[int, ...]  # layer boundaries, as ours are counted
+    vocab_size: int  # of the draft vocabulary
+    config: dict[str, Any]  # the config.json that it was started with
+    tensors: dict[str, tuple[int, ...]]  # the shape of each that a swap must bring
+    shared: tuple[str, ...] = ()  # tensors that are the target's, and are never replaced
+    label: str | None = None  # of the last swap. None since the server started
+    tokens: tuple[int, ...] | None = None  # the draft vocabulary, where a swap cannot change it
+
+    @classmethod
+    def of_export(cls, folder: Path, draft_tokens: int) -> "DrafterSlot":
+        """The slot of a server that starts with this export."""
+        try:
+            config = json.loads((folder / CONFIG).read_text())
+            with safe_open(folder / WEIGHTS, "np") as file:
+                shapes = {
+                    plain_name(name): tuple(file.get_slice(name).get_shape())
+                    for name in file.keys()  # noqa: SIM118
+                }
+            settings = _flattened(config)
+        except (OSError, ValueError, TypeError, SafetensorError) as error:
+            raise UserError(
+                f"{folder} is not an exported drafter ({error}). Make one with `draftloop export`."
+            ) from error
+        shapes.pop("t2d", None)  # no engine reads it
+        taps = (
+            config.get("eagle_aux_hidden_state_layer_ids")
+            or config.get("aux_hidden_state_layer_ids")
+            or [layer + 1 for layer in settings.get("target_layer_ids") or ()]
+        )
+        return cls(
+            method="dflash" if "hidden_norm.weight" in shapes else "eagle3",
+            draft_tokens=draft_tokens,
+            taps=tuple(taps),
+            vocab_size=settings.get("draft_vocab_size") or settings.get("vocab_size", 0),
+            config=config,
+            tensors=shapes,
+            shared=tuple(name for name in (EMBEDDING, HEAD) if name not in shapes),
+        )
+
+    def differences(self, other: "DrafterSlot") -> Iterator[str]:
+        """Why `other` cannot be swapped into this slot, the weightiest reason first."""
+        ours, theirs = self._fixed(), other._fixed()
+        for key, value in ours.items():
+            if None not in (value, theirs[key]) and value != theirs[key]:
+                yield f"its {key} is {theirs[key]}, and the server's is {value}"
+        for name, shape in self.tensors.items():
+            if name not in other.tensors:
+                yield f"it lacks {name}"
+            elif other.tensors[name] != shape:
+                yield f"its {name} is {list(other.tensors[name])}, not {list(shape)}"
+        for name in sorted(other.tensors.keys() - self.tensors.keys() - set(self.shared)):
+            yield f"the server's drafter has no {name}"
+
+    def _fixed(self) -> dict[str, Any]:
+        settings = _flattened(self.config)
+        return {
+            "method": self.method,
+            "list of taps": list(self.taps) or None,
+            "draft vocabulary size": self.vocab_size,
+        } | {key: settings.get(key, default) for key, default in _FIXED_AT_START.items()}
+
+
+def plain_name(name: str) -> str:
+    """A tensor's name, in the one spelling that slots use."""
+    return name.removeprefix("model.").replace("midlayer.", "layers.0.")
+
+
+def _flattened(config: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {**(config.get("transformer_layer_config") or {}), **config}
+    for section in ("rope_scaling", "rope_parameters", "dflash_config"):
+        settings |= settings.get(section) or {}
+    return settings

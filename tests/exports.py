@@ -1,0 +1,30 @@
+"""Exports for a server to start with or be sent."""
+
+import json
+import shutil
+
+from safetensors.torch import load_file, save_file
+
+from draftloop.registry.portable import export_drafter
+
+
+def write_export(drafter, folder, blank=False):
+    """With `blank`, the final norm is zero, so that every draft is the vocabulary's first token."""
+    export_drafter(drafter, folder, "vllm")
+    if blank:
+        tensors = load_file(folder / "model.safetensors")
+        tensors["norm.weight"] = tensors["norm.weight"] * 0
+        save_file({name: x.clone() for name, x in tensors.items()}, folder / "model.safetensors")
+    return folder
+
+
+def altered(export, folder, change=lambda tensors: {}, **settings):
+    """A copy, with the tensors that `change` returns. One that is None is left out."""
+    shutil.copytree(export, folder)
+    tensors = load_file(export / "model.safetensors")
+    tensors |= change(tensors)
+    kept = {name: x.clone().contiguous() for name, x in tensors.items() if x is not None}
+    save_file(kept, folder / "model.safetensors")
+    config = json.loads((export / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | settings))
+    return folder
