@@ -1,20 +1,23 @@
 """From a conversation to its prompt's tokens. Serving, the library and training all come here."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from draftloop.chat.control_tokens import ControlTokens, unmasked
-from draftloop.chat.messages import Chat, Turn, normalise
-from draftloop.chat.rewrites import spoken
+from draftloop.chat.messages import Chat, Tool, Turn, normalise
+from draftloop.chat.rewrites import THINK, THOUGHT, spoken
 from draftloop.chat.templates import Template, TemplateFault
+from draftloop.chat.tool_calls import open_thinking
 from draftloop.errors import RequestError
 
 if TYPE_CHECKING:
     from draftloop.models.source import Source
 
 _MOST_VALUES = 4  # in tools and calls, per token of context: a template may leave some unshown
+_LEAD = 64  # characters of a prompt, which hold its last token
 
 
 class _Probed(NamedTuple):
@@ -56,12 +59,54 @@ def encode_normalised(source: "Source", chat: Chat, context: int | None = None) 
     return controls.confine(rendered, tokens)
 
 
-def encode_answer(source: "Source", answer: Turn) -> list[int]:
-    """The tokens of an assistant's turn as a model writes it, with the token that ends it."""
-    # A model can have several end tokens, and its template shows which one ends an answer.
-    later = source.encode(_probed(source).template.after_answer(), False)
+def encode_answer(
+    source: "Source",
+    answer: Turn,
+    tools: Sequence[Tool] = (),
+    finished: bool = True,
+    context: int | None = None,
+) -> list[int]:
+    """The tokens of an assistant's turn as its model writes it, with an end token if `finished`."""
+    _, template, controls = _probed(source)
+    [turn] = controls.masked(Chat([answer])).turns
+    opening, text = _written(template, turn, tools)
+    last = "" if "tool_calls" in turn else turn["content"] or turn.get("reasoning_content", "")
+    if not finished and last.strip() and (at := text.rfind(last.strip())) >= 0:
+        text = text[:at] + last.lstrip()
+    tokens = encode_continuation(source, opening, plain := unmasked(text), context)
+    if plain != text:
+        tokens = controls.confine(text, tokens)
+    # A model can have several end tokens, and its template shows which one ends this answer.
+    for at, token in enumerate(tokens):
+        if token in source.end_tokens:
+            return tokens[: at + finished]
+    later = source.encode(template.after_answer(), False)
     end = next((token for token in later if token in source.end_tokens), source.end_token)
-    return source.encode(spoken(answer), False) + ([] if end is None else [end])
+    return [*tokens, end] if finished and end is not None else tokens
+
+
+def encode_continuation(
+    source: "Source", prompt: str, text: str, context: int | None = None
+) -> list[int]:
+    """The tokens of a text that follows `prompt`. Alone, it might be given a leading space."""
+    before = source.encode(lead := prompt[-_LEAD:], False)
+    tokens = source.encode(lead + text, False, context)
+    if tokens[: len(before)] == before:
+        return tokens[len(before) :]
+    return source.encode(text, False)
+
+
+def _written(template: Template, turn: Turn, tools: Sequence[Tool]) -> tuple[str, str]:
+    """A prompt, and the turn behind it: in the template's own form, or else in Hermes's."""
+    opening, text = template.answer(turn, tools)
+    # Where no server parsed the thinking out, the content is already as the model wrote it.
+    if text is not None and THINK not in turn["content"] and THOUGHT not in turn["content"]:
+        return opening, text.removesuffix(template.after_answer())
+    if reasoning := turn.get("reasoning_content"):
+        bare = {"reasoning_content": reasoning.strip("\n"), "content": turn["content"].lstrip("\n")}
+        turn = turn | bare
+    text = spoken(turn)
+    return opening, text.removeprefix(f"{THINK}\n") if open_thinking(opening) else text
 
 
 def _refuse_if_far_too_long(source: "Source", chat: Chat, context: int) -> None:

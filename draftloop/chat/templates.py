@@ -13,7 +13,7 @@ from functools import reduce
 from typing import Any
 
 from draftloop.chat import rewrites
-from draftloop.chat.messages import Chat, Turn, as_openai, normalise
+from draftloop.chat.messages import Chat, Tool, Turn, as_openai, normalise
 from draftloop.chat.rewrites import THINK, THOUGHT, Rewrite
 
 # Digits come through any filter unchanged. The one 9 keeps a tag from overlapping another.
@@ -194,6 +194,23 @@ class Template:
         """What the template writes around system and user turns, and around all that it takes."""
         opening = "".join(self._text_of(_EXAMPLES[role], False) for role in ("user", "system"))
         return opening, "".join(map(self._text_of, _EXAMPLES.values()))
+
+    def answer(self, turn: Turn, tools: Sequence[Tool] = ()) -> tuple[str, str | None]:
+        """An example prompt, and the text that follows it when `turn` is the answer.
+
+        That is None if the template leaves out some of the turn, or writes it in another form than
+        the one that the prompt opens.
+        """
+        shown = [*tools] if "tool_calls" in turn else []
+        opening = self._text_of(Chat([_USER], shown))
+        for steps in (), (rewrites.regular_calls,):
+            chat = _apply(steps, Chat([_USER, turn]))
+            text = self._text_of(replace(chat, tools=shown), False)
+            if opening and text.startswith(opening):
+                probe = _Probe(chat)
+                if probe.is_whole_in(self._text_of(replace(probe.chat, tools=shown), False)):
+                    return opening, text.removeprefix(opening)
+        return opening, None
 
     def after_answer(self) -> str:
         """What the template writes behind an assistant's text."""
