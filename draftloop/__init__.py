@@ -3,13 +3,22 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from draftloop.api import bench, distill, generate_traces, promote, retrain
+from draftloop.api import bench, distill, generate_traces, ingest, promote, retrain
 from draftloop.errors import UserError
 
 if TYPE_CHECKING:
     from draftloop.llm import LLM
 
-__all__ = ["LLM", "UserError", "bench", "distill", "generate_traces", "promote", "retrain"]
+__all__ = [
+    "LLM",
+    "UserError",
+    "bench",
+    "distill",
+    "generate_traces",
+    "ingest",
+    "promote",
+    "retrain",
+]
 
 # By default an idle OpenMP thread spins for milliseconds. Two processes on the same cores, such as
 # serve and distill, then slow each other tenfold. OpenMP reads this once, when torch is imported.

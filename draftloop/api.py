@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from draftloop.bench.rows import Row
     from draftloop.config import Config
     from draftloop.pipelines.distill import Distilled, Generated
+    from draftloop.pipelines.ingest import Ingested
     from draftloop.pipelines.retrain import Retrained
     from draftloop.registry.versions import Version
 
@@ -36,6 +37,25 @@ def distill(
     flags = {"target": target and str(target), "route": route, "home": home}
     flags |= _prompt_flags("distill", prompts, limit, max_tokens) | {"training.kind": drafter}
     return pipeline.distill(_configure(flags, config, settings))
+
+
+def ingest(
+    logs: Files,
+    target: str | Path | None = None,
+    *,
+    models: str | Sequence[str] = (),
+    route: str | None = None,
+    home: str | Path | None = None,
+    config: Files = (),
+    settings: Mapping[str, Any] | None = None,
+) -> "Ingested":
+    """Store request logs as captured traffic. `models` are the target's names in them."""
+    from draftloop.pipelines import ingest as pipeline
+
+    names = [str(x) for x in ([logs] if isinstance(logs, str | Path) else logs)]
+    aliases = [models] if isinstance(models, str) else models
+    flags = {"target": target and str(target), "route": route, "home": home}
+    return pipeline.ingest(_configure(flags, config, settings), names, aliases)
 
 
 def retrain(

@@ -10,9 +10,11 @@ import pytest
 
 from draftloop.config import CaptureConfig
 from draftloop.data.policy import Policy, read_policy
+from draftloop.data.request_logs import ledger
+from draftloop.data.request_logs.layouts import Logged
 from draftloop.data.retention import Failures, Sweep
 from draftloop.data.traces import Trace, read_traces, split_key
-from draftloop.data.traffic import Selection, user_key
+from draftloop.data.traffic import Selection, Traffic, user_key
 from draftloop.errors import UserError
 from draftloop.registry.checkpoint import load_drafter
 from draftloop.registry.lineage import Lineages
@@ -21,6 +23,7 @@ from draftloop.registry.standing import Trial
 from draftloop.registry.versions import Version, find_routes
 from draftloop.rollout.taint import taint
 from tests import tiny
+from tests.data.logs import pair
 from tests.pipelines.lineages import read_sources
 from tests.stores import register
 
@@ -90,6 +93,14 @@ def test_a_policy_of_format_1_and_the_names_of_trace_files(tmp_path):
     sweep, folder = Sweep(tmp_path, CaptureConfig(), Failures()), Path("acme--tiny.sql")
     assert sweep.deadline(folder, "f-1000-0123456789ab-86400s.parquet") == 1000 + 86400
     assert sweep.deadline(folder, "f-1000-0123456789ab.parquet") == 1000 + 30 * 86400
+
+
+def test_a_ledger_of_format_1_still_knows_its_requests(tmp_path):
+    shutil.copytree(FIXTURES / "ledger-1", tmp_path / "traffic" / "ingested")
+    dated, undated = (Logged(pair(created=x)).exchanges()[0].id for x in (1798185600, None))
+    with ledger.opened(tmp_path, Traffic(tmp_path, "m.sql"), "f", tmp_path) as known:
+        assert known.look_up(dated) == known.look_up(undated) == (1798272000, True)
+        assert known.look_up(1) == (None, False)
 
 
 def test_traces_from_a_later_release_are_refused(tmp_path):

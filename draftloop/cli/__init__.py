@@ -14,6 +14,7 @@ import typer
 from draftloop.cli import (
     bench,
     export_import,
+    ingest,
     learning,
     offline,
     pipelines,
@@ -38,6 +39,7 @@ EXAMPLES: dict[Callable[..., None], str] = {
     prompts.prompts: "tickets.csv --column question",
     pipelines.distill: "--target MODEL --prompts prompts.jsonl --limit 1500",
     serve.serve: "--target MODEL --learn",
+    ingest.ingest: "requests.jsonl --target MODEL",
     learning.retrain: "--target MODEL --wait 20m",
     learning.forget: "--user ann",
     offline.generate: '--target MODEL --show-drafts "What is 12 times 12?"',

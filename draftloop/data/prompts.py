@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 from draftloop.chat.prompt import encode_chat
 from draftloop.config import ReadingConfig
 from draftloop.data.prompt_files.layouts import Conversation, understand
-from draftloop.data.prompt_files.records import BadRecord
+from draftloop.data.prompt_files.records import BadRecord, BadRecords
 from draftloop.data.prompt_files.sources import records
 from draftloop.errors import UserError
 
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_NAMED = 10  # skipped records that get a line each
 _DEFAULTS = ReadingConfig()
 
 
@@ -69,24 +68,21 @@ def read_as(
     """Read and `convert` each prompt. A BadRecord from `convert` is named or skipped too."""
     if name is None:
         raise UserError(f"No prompts were named. Give {flag} a file or a hub dataset.")
-    good = bad = left_out = 0
+    good, left_out, bad = 0, 0, BadRecords(reading.skip_bad)
     for origin, record in records(name, reading, endpoint):
         try:
             prompt = Prompt(origin=origin, **vars(understand(record, reading.column)))
             _check_unicode(prompt)
             result = convert(prompt)
         except BadRecord as fault:
-            if not reading.skip_bad:
-                raise UserError(f"{origin}: {fault}. --skip-bad skips such records.") from None
-            if (bad := bad + 1) <= _NAMED:
-                log.warning("Skipping %s: %s.", origin, fault)
+            bad.note(origin, fault)
             continue
         yield result
         good, left_out = good + 1, left_out + prompt.left_out
         if good == limit:
             break
-    if bad:
-        log.warning("%s: %d of %d records were skipped.", name, bad, good + bad)
+    if bad.count:
+        log.warning("%s: %d of %d records were skipped.", name, bad.count, good + bad.count)
     if left_out:
         log.warning("%s: %d parts such as images are left out.", name, left_out)
     if not good:

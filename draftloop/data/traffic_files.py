@@ -40,7 +40,9 @@ def model_and_route(folder_name: str) -> tuple[str, str]:
 
 def traces_name(fingerprint: str, first_arrival: float, retention_seconds: float | None) -> str:
     kept = "" if retention_seconds is None else f"-{math.ceil(min(retention_seconds, _LONGEST))}s"
-    return f"{fingerprint}-{int(first_arrival)}-{uuid.uuid4().hex[:12]}{kept}{TRACES}"
+    seconds, fraction = divmod(first_arrival, 1)
+    unique = f"{int(fraction * 1e6):06}{uuid.uuid4().hex[:12]}"  # so that names sort by time
+    return f"{fingerprint}-{int(seconds)}-{unique}{kept}{TRACES}"
 
 
 def samples_file(traces: Path, taps: Sequence[int]) -> Path:

@@ -44,7 +44,7 @@ def understand(record: Any, column: str | None) -> Conversation:
         raise record
     if isinstance(record, str):
         record = {column or "prompt": record}
-    outer = _fields(record)
+    outer = fields_of(record)
     fields, name, named = _locate(outer, column)
     value, result = fields[name], Conversation()
     left_out: list[str] = []
@@ -84,17 +84,17 @@ def _locate(fields: dict[str, Any], column: str | None) -> tuple[dict[str, Any],
     wanted = prompt_fields(column)
     if name := next((name for name in wanted if name in fields), None):
         if column and isinstance(fields[name], Mapping):
-            return _locate(_fields(fields[name]), None)
+            return _locate(fields_of(fields[name]), None)
         return fields, name, bool(column)
     head, _, rest = wanted[0].partition(".")
     for wrapper, within in [(head, rest)] * bool(rest) + [(x, column) for x in _WRAPPERS]:
         if isinstance(inner := _structure(fields.get(wrapper)), Mapping):
-            return _locate(_fields(inner), within)
+            return _locate(fields_of(inner), within)
     found = ", ".join(fields)[:200] or "none"
     raise BadRecord(f"no field holds a prompt (found {found}). Pass --column")
 
 
-def _fields(record: Any) -> dict[str, Any]:
+def fields_of(record: Any) -> dict[str, Any]:
     """A record's fields by lower-case name. A key already in lower case wins a clash."""
     if not isinstance(record, Mapping):
         raise BadRecord('expected an object such as {"prompt": "..."}')

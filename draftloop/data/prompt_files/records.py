@@ -19,10 +19,25 @@ MOST_CHARACTERS = 16 << 20  # in one record
 TOO_LONG = f"the record has over {MOST_CHARACTERS:,} characters"
 _ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"
 _BLOCK = 1 << 20
+_NAMED = 10  # skipped records that get a line each
 
 
 class BadRecord(UserError):
     """A record that cannot be used. Its message says what is wrong, but not where."""
+
+
+class BadRecords:
+    """Stops at the first bad record or, with `skip`, names the first few and counts them all."""
+
+    def __init__(self, skip: bool) -> None:
+        self._skip, self.count = skip, 0
+
+    def note(self, origin: str, fault: BadRecord) -> None:
+        if not self._skip:
+            raise UserError(f"{origin}: {fault}. --skip-bad skips such records.") from None
+        self.count += 1
+        if self.count <= _NAMED:
+            log.warning("Skipping %s: %s.", origin, fault)
 
 
 class Record(NamedTuple):
