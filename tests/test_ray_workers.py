@@ -10,17 +10,17 @@ import ray
 import torch
 
 from draftloop.cluster.connection import retried
+from draftloop.cluster.logs import redact_tracebacks
 from draftloop.cluster.placement import worker_refusals
 from draftloop.cluster.remote import Delegate, delegate
+from draftloop.cluster.worker import target_loader
 from draftloop.config import load_config
 from draftloop.errors import UserError
 from draftloop.pipelines.generate import Answerer
 from draftloop.pipelines.kind_selection import score_kind
 from draftloop.serve import app
-from draftloop.serve.redaction import redact_tracebacks
 from draftloop.train.hidden_states import HiddenStateWorker
 from draftloop.train.ray_train import _train
-from draftloop.train.worker import target_loader
 
 WORKERS = {
     "generate": lambda config: Answerer(target_loader(config, "generate"), None),

@@ -9,8 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from draftloop.config import CaptureConfig
-from draftloop.data.policy import Policy, read_policy
-from draftloop.data.retention import Failures, Sweep
+from draftloop.data.retention import Failures, Policy, Sweep, read_policy
 from draftloop.data.traces import Trace, read_traces, split_key
 from draftloop.data.traffic import Selection, user_key
 from draftloop.errors import UserError

@@ -20,8 +20,7 @@ from draftloop.cluster.placement import worker_refusals
 from draftloop.cluster.resources import cores
 from draftloop.config import ClusterConfig
 from draftloop.errors import UserError
-from draftloop.storage.home import make_folder
-from draftloop.storage.permissions import keep_private
+from draftloop.storage.home import keep_private, make_folder
 from draftloop.storage.scratch import SHORT_TMP, scratch_folder
 from draftloop.storage.signals import uninterrupted
 

@@ -15,13 +15,12 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from draftloop import storage
-from draftloop.cluster.background import in_background
 from draftloop.cluster.logs import log
 from draftloop.cluster.resources import Need, shortfall
+from draftloop.cluster.threads import in_background
 from draftloop.config import ClusterConfig, Locations
 from draftloop.errors import UserError
-from draftloop.storage.home import make_home
-from draftloop.storage.permissions import private_file
+from draftloop.storage.home import make_home, private_file
 
 T = TypeVar("T")
 _QUIET_SECONDS = 30  # before a wait is mentioned

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from draftloop import storage
-from draftloop.cluster.gpus import require_gpu, worker_config
 from draftloop.cluster.logs import log
+from draftloop.cluster.worker import require_gpu, worker_config
 from draftloop.config import Config, target_name
 from draftloop.errors import UserError
 

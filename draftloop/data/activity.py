@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from draftloop.storage.permissions import private_file
+from draftloop.storage.home import private_file
 
 _BEAT = 0.5  # seconds between a busy replica's marks
 _REST = 3  # times as long as the work before it

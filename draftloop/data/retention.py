@@ -5,6 +5,7 @@ folder is listed once. Importing this is cheap.
 """
 
 import heapq
+import json
 import logging
 import math
 import os
@@ -12,24 +13,66 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from filelock import Timeout
 
 from draftloop import storage
-from draftloop.config import CaptureConfig, Locations
+from draftloop.config import DEFAULT_ROUTE, CaptureConfig, Locations
 from draftloop.data import traffic_files as files
-from draftloop.data.policy import Policy, read_policy, write_policy
 from draftloop.data.traffic_files import DAMAGED, DAY, SAMPLES, TRACES
 from draftloop.errors import UserError
+from draftloop.storage.atomic import replacing
 from draftloop.storage.bucket import in_bucket
+from draftloop.storage.home import make_folder
 
 log = logging.getLogger(__name__)
 
+POLICY_FORMAT = 1
 RETRAIN_GIB = 4  # of samples that one retrain may use, even where fewer are kept
 _DEFAULTS = CaptureConfig()
 _ABANDONED = 3600  # seconds after which a partial file has no writer, whoever holds the lock
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The capture settings that a model's traffic is kept under, stored beside that traffic.
+
+    Any process may delete old traffic, and most have default settings. With this record, they keep
+    to the settings of the server that captured it.
+    """
+
+    retention_days: float  # for the files whose names state none
+    traces_gib: float
+    lessons_gib: float
+    routes: tuple[str, ...] = (DEFAULT_ROUTE,)  # the known routes, which no other can crowd out
+    guessed_at: float | None = None  # set if these are only the defaults of a command
+
+    @classmethod
+    def of(cls, settings: CaptureConfig, routes: Iterable[str] = ()) -> Self:
+        known = tuple(sorted({DEFAULT_ROUTE, *routes}))
+        return cls(settings.retention_days, settings.traces_gib, settings.lessons_gib, known)
+
+
+def read_policy(root: Path, model: str) -> Policy | None:
+    """A model's recorded policy, or None if it is missing or damaged."""
+    path = root / "traffic" / f"{model}.policy.json"
+    try:
+        fields = json.loads(path.read_text())
+        if (found := fields.pop("draftloop_format")) != POLICY_FORMAT:
+            raise UserError(
+                f"{path}: policy format {found}, but this release reads {POLICY_FORMAT}."
+            )
+        return Policy(**fields | {"routes": tuple(fields["routes"])})
+    except (FileNotFoundError, json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+        return None
+
+
+def write_policy(root: Path, model: str, policy: Policy) -> None:
+    with replacing(make_folder(root, "traffic") / f"{model}.policy.json") as scratch:
+        scratch.write_text(json.dumps({"draftloop_format": POLICY_FORMAT} | asdict(policy)))
 
 
 class NotDeleted(UserError):

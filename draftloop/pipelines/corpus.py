@@ -7,26 +7,73 @@ and how a run with a higher `--limit` reuses the answers of an earlier one.
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from draftloop.chat.messages import Turn
+from draftloop.chat.prompt import encode_answer, encode_chat
 from draftloop.config import DistillConfig, ReadingConfig
-from draftloop.data.prompts import read_as
+from draftloop.data.prompt_files.records import BadRecord
+from draftloop.data.prompts import Prompt, read_as
 from draftloop.data.samples import holds_samples
-from draftloop.data.tasks import Task
 from draftloop.data.traces import read_traces, split_key
+from draftloop.drafters.base import Sample
 from draftloop.engine.capacity import context_length
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.options import Sampling
 from draftloop.errors import UserError
+from draftloop.models.source import Source
 from draftloop.models.target import Target
 from draftloop.registry.versions import Route
 from draftloop.storage.atomic import replacing
 
 SHARD_PROMPTS = 64
+
+
+@dataclass(frozen=True)
+class Task:
+    """The work of answering one prompt."""
+
+    prompt: list[int]
+    kept: list[int] = field(default_factory=list)  # the file's answer, in place of the target's
+    follow_ups: list[str] = field(default_factory=list)
+    messages: list[Turn] = field(default_factory=list)  # these two only for follow-ups
+    tools: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, record: Prompt, source: Source, settings: DistillConfig, context: int) -> Self:
+        prompt = record.encode(source, settings.max_tokens, context)
+        if settings.keep_answers and record.answer is None:
+            raise BadRecord("it has no answer for --keep-answers to keep")
+        # A score must say how well the target's own answers are drafted, so it writes those.
+        if settings.keep_answers and record.answer and split_key(prompt) > settings.held_out:
+            return cls(prompt, encode_answer(source, record.answer)[: settings.max_tokens])
+        if record.follow_ups:
+            return cls(prompt, [], record.follow_ups, record.messages, record.tools)
+        return cls(prompt)
+
+    @property
+    def stored(self) -> Any:
+        """The task as JSON. Stored answers are found by its hash, so a plain one is just tokens."""
+        return asdict(self) if self.kept or self.follow_ups else self.prompt
+
+    @classmethod
+    def load(cls, stored: Any) -> Self:
+        return cls(**stored) if isinstance(stored, dict) else cls(stored)
+
+    def followed(self, sample: Sample, source: Source) -> Self:
+        said = [t for t in sample.text[sample.prompt_length :] if t not in source.end_tokens]
+        question, *later = self.follow_ups
+        messages = [
+            *self.messages,
+            {"role": "assistant", "content": source.decode(said)},
+            {"role": "user", "content": question},
+        ]
+        prompt = encode_chat(source, messages, self.tools)
+        return replace(self, prompt=prompt, follow_ups=later, messages=messages)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from draftloop.cluster import connection
 from draftloop.cluster.placement import await_room, check_nodes, check_room
 from draftloop.cluster.remote import delegate
 from draftloop.cluster.resources import Need, needs_of
+from draftloop.cluster.worker import target_loader
 from draftloop.config import Config, TrainingConfig
 from draftloop.data.recorder import reread
 from draftloop.data.samples import Samples, Texts, split, trim_cache
@@ -43,7 +44,6 @@ from draftloop.train.hidden_states import Streamed, hidden_state_workers
 from draftloop.train.job import Job, train
 from draftloop.train.ray_train import RayWorkers
 from draftloop.train.trainer import AUTO, drafter_kind, first_taps, settled, total_steps
-from draftloop.train.worker import target_loader
 from draftloop.train.zero import read_deepspeed_config
 
 _MOST_SCORED = 256  # held-out answers: more would add time, not knowledge

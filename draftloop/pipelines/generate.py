@@ -3,7 +3,7 @@
 import json
 import logging
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Any
@@ -14,15 +14,16 @@ from ray.exceptions import NodeDiedError, ObjectLostError, RayActorError
 from draftloop.cluster.logs import log
 from draftloop.cluster.placement import Watch, worker_refusals
 from draftloop.cluster.resources import Need
+from draftloop.cluster.worker import LoadTarget
 from draftloop.config import ClusterConfig
-from draftloop.data.recorder import reread
+from draftloop.data.recorder import answer, reread
 from draftloop.data.samples import write_samples
-from draftloop.data.tasks import Task, perform
 from draftloop.data.traces import Trace, read_traces, write_traces
+from draftloop.drafters.base import Sample
 from draftloop.engine.engine import Engine
-from draftloop.pipelines.corpus import Corpus
+from draftloop.engine.options import Sampling
+from draftloop.pipelines.corpus import Corpus, Task
 from draftloop.pipelines.progress import progress
-from draftloop.train.worker import LoadTarget
 
 _MOST_FAILURES = 3  # in a row, with no shard done
 
@@ -57,6 +58,24 @@ class Answerer:
         if shard.samples:
             write_samples(shard.samples, samples)
         return {"prompts": shard.size}
+
+
+def perform(
+    tasks: Sequence[Task], engine: Engine, sampling: Sampling, taps: Sequence[int]
+) -> list[Sample]:
+    """Return a sample for each task in order, and then for each round of follow-ups."""
+    asked = [at for at, task in enumerate(tasks) if not task.kept]
+    answers = answer(engine, (tasks[at].prompt for at in asked), sampling, taps)
+    found = {asked[index]: sample for index, sample in answers}
+    samples = [
+        found.get(at) or reread(engine, task.prompt + task.kept, len(task.prompt), taps)
+        for at, task in enumerate(tasks)
+    ]
+    source, room = engine.target.source, engine.context - (sampling.max_tokens or 1)
+    later = [t.followed(x, source) for t, x in zip(tasks, samples, strict=True) if t.follow_ups]
+    # An answer can take a few more tokens when it is read back as text.
+    later = [task for task in later if len(task.prompt) <= room]
+    return samples + (perform(later, engine, sampling, taps) if later else [])
 
 
 def generate(load: LoadTarget, cluster: ClusterConfig, corpus: Corpus, need: Need) -> None:

@@ -16,7 +16,7 @@ from draftloop.drafters.base import Drafter
 from draftloop.drafters.kinds import kind_named
 from draftloop.errors import UserError
 from draftloop.models.target import Target
-from draftloop.storage.permissions import private_file, private_folder
+from draftloop.storage.home import private_file, private_folder
 
 FORMAT = 2
 # What format 2 adds. A checkpoint that uses none is saved as format 1, which older replicas read.

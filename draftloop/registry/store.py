@@ -14,13 +14,12 @@ from urllib.parse import quote, unquote, urlsplit
 from filelock import BaseFileLock, FileLock, Timeout
 
 from draftloop import storage
-from draftloop.cluster.background import in_background
+from draftloop.cluster.threads import in_background
 from draftloop.config import Locations
 from draftloop.errors import UserError
 from draftloop.registry.outage import reason
 from draftloop.storage import lease
-from draftloop.storage.home import make_home
-from draftloop.storage.permissions import PRIVATE_FILE, private_file
+from draftloop.storage.home import PRIVATE_FILE, make_home, private_file
 from draftloop.storage.signals import uninterrupted
 
 if TYPE_CHECKING:

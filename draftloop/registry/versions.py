@@ -12,7 +12,6 @@ from typing import Any
 from draftloop.config import target_name
 from draftloop.errors import UserError
 from draftloop.registry import weights
-from draftloop.registry.files import Artifacts
 from draftloop.registry.outage import is_outage, reason
 from draftloop.registry.standing import CHAMPION, TAG, Standing, Trial, fallback_order
 from draftloop.registry.store import Store, model_name, unless_missing
@@ -101,7 +100,7 @@ class Route:
         uploads = self._uploads.setdefault(run_id, set())
         entry = self._entry_of(run_id) or self._add(folder, run_id, facts, uploads)
         for unused in uploads - {entry.source}:
-            Artifacts(self.store, unused).delete()
+            weights.Artifacts(self.store, unused).delete()
         del self._uploads[run_id]
         return int(entry.version)
 

@@ -18,10 +18,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from draftloop import storage
 from draftloop.backends.native import EngineFailed
 from draftloop.cluster import connection
-from draftloop.cluster.gpus import worker_config
-from draftloop.cluster.logs import log_to_file
+from draftloop.cluster.logs import log_to_file, redact_tracebacks
 from draftloop.cluster.placement import await_room, check_nodes, check_room, refusal_in
 from draftloop.cluster.resources import Need, share
+from draftloop.cluster.threads import apart
+from draftloop.cluster.worker import worker_config
 from draftloop.config import Config, ServeConfig
 from draftloop.engine.capacity import context_length, memory_share
 from draftloop.errors import UserError
@@ -38,8 +39,6 @@ from draftloop.serve.loopback import confine_replica_port
 from draftloop.serve.metrics import Snapshot
 from draftloop.serve.metrics_store import MetricsStore
 from draftloop.serve.ports import check_port, url
-from draftloop.serve.redaction import redact_tracebacks
-from draftloop.serve.threads import apart
 from draftloop.train.trainer import first_taps
 
 _APP = "draftloop"

@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 from draftloop import storage
 from draftloop.cluster.logs import FaultLog, log
+from draftloop.cluster.threads import apart
 from draftloop.config import CaptureConfig, Locations, TrainingConfig
 from draftloop.data.activity import Heartbeat
-from draftloop.data.policy import Policy, read_policy, write_policy
 from draftloop.data.recorder import recorded_boundaries, sample_of
-from draftloop.data.retention import evict_routes
+from draftloop.data.retention import Policy, evict_routes, read_policy, write_policy
 from draftloop.data.traces import Trace
 from draftloop.data.traffic import Traffic
 from draftloop.data.traffic_files import DAY, model_and_route, route_folders
@@ -27,7 +27,6 @@ from draftloop.drafters.base import MOST_ROUTES, Drafter, Sample
 from draftloop.engine.engine import Engine
 from draftloop.engine.request import Request
 from draftloop.pipelines.retention import folder_model
-from draftloop.serve.threads import apart
 from draftloop.train.trainer import first_taps
 
 _BATCH = 32

@@ -28,13 +28,12 @@ from draftloop.models.source import Source
 from draftloop.registry.resolve import open_target
 from draftloop.serve.access import Client
 from draftloop.serve.access_log import note_answers
-from draftloop.serve.admission import bounded, queue_is_full
 from draftloop.serve.capture import Capture, Ticket
 from draftloop.serve.eraser import Eraser
-from draftloop.serve.known_routes import KnownRoutes
+from draftloop.serve.limits import bounded, queue_is_full
 from draftloop.serve.metrics import Metrics
 from draftloop.serve.protocols.openai import ChatCompletion, Generation, error_body
-from draftloop.serve.registry_watcher import RegistryWatcher
+from draftloop.serve.registry_watcher import KnownRoutes, RegistryWatcher
 from draftloop.serve.reply import Reply
 from draftloop.serve.structured import Compiler
 

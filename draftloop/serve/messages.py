@@ -1,25 +1,73 @@
-"""A request's conversation. `draftloop.chat` reads its turns, in every layout that it knows."""
+"""A request's messages and tools, and the grammar that demands a call of one."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from draftloop.chat.messages import ROLES, normalise
 from draftloop.chat.prompt import encode_normalised
+from draftloop.chat.tool_calls import OPEN
 from draftloop.errors import RequestError
 from draftloop.models.source import Source
 from draftloop.serve import limits
-from draftloop.serve.tools import Tool
+from draftloop.serve.body import Body
+from draftloop.serve.structured import json_rule, literal
+
+
+class Function(Body):
+    name: str = Field(pattern=r"^[\w.:-]{1,128}$")
+    description: str | None = None
+    parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
+    strict: bool = False
+
+    def rule(self) -> str:
+        """The grammar rule for this function's arguments."""
+        if self.parameters.get("type", "object") != "object":
+            raise RequestError(f"tools: {self.name}'s parameters must be an object.", "tools")
+        return json_rule(self.parameters | {"type": "object"})
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class Named(Body):
+    name: str
+
+
+class Call(Body):
+    """The one tool that `tool_choice` demands."""
+
+    type: Literal["function"] = "function"
+    function: Named
+
 
 Message = dict[str, Any]
 Messages = Annotated[list[Message], Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)]
 Tools = Annotated[list[Tool], Field(max_length=limits.TOOLS, fail_fast=True)]
 
 
+def call_of(functions: Sequence[Function]) -> str:
+    """The rule for exactly one call, of any of `functions`."""
+    openings = (literal(f'{{"name": {literal(f.name)}, "arguments": ') for f in functions)
+    rules = [f'{o} {f.rule()} "}}"' for o, f in zip(openings, functions, strict=True)]
+    return " | ".join(rules)
+
+
+def tagged_call_of(functions: Sequence[Function]) -> str:
+    """The rule for one call behind its tag, to stand beside a rule that begins with a brace.
+
+    The lexer never goes back, so two alternatives cannot share their first character.
+    """
+    return f"{literal(OPEN)} ({call_of(functions)})"
+
+
 def encode_chat(
     messages: Sequence[Message], tools: Sequence[Tool], source: Source, context: int | None = None
 ) -> list[int]:
+    """The prompt's tokens. `draftloop.chat` reads the turns, in every layout that it knows."""
     chat = normalise(messages, tools)
     # A template may build a control token from a role, so clients cannot make up their own.
     if role := next((turn["role"] for turn in chat.turns if turn["role"] not in ROLES), None):

@@ -1,13 +1,15 @@
-"""Keep a replica's drafters equal to the registry's, for every route of its target."""
+"""Keep a replica's drafters and known routes equal to the registry's."""
 
 import logging
 import random
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from draftloop.config import LearnConfig
+from draftloop.cluster.threads import apart
+from draftloop.config import DEFAULT_ROUTE, LearnConfig, ServeConfig
 from draftloop.drafters.base import Drafter
 from draftloop.drafters.training_free.routes import share_remembered
 from draftloop.errors import UserError
@@ -16,11 +18,10 @@ from draftloop.models.target import Target
 from draftloop.registry.resolve import FALLBACK, resolve_drafter
 from draftloop.registry.standing import CHALLENGER, CHAMPION, PREVIOUS, Standing
 from draftloop.registry.versions import Route, Unreachable, standings
-from draftloop.serve.threads import apart
 
 log = logging.getLogger(__name__)
 
-DEFAULT = "default"
+_POLLS = 5  # of `serve.poll_seconds`, between two looks at the registry
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class RegistryWatcher:
 
     def champion(self, route: str | None = None) -> Drafter | None:
         lineups = self._lineups
-        for name in (route or self._route.route, DEFAULT):
+        for name in (route or self._route.route, DEFAULT_ROUTE):
             if name in lineups and (drafter := lineups[name].champion) is not None:
                 return drafter
         return self.base
@@ -66,7 +67,7 @@ class RegistryWatcher:
         if lineup.challenger is not None and draw < self._shares.canary_share:
             return lineup.challenger, CHALLENGER
         if lineup.watching and 0 < 1 - draw <= self._shares.watch_share:
-            fallback = self.base if route == DEFAULT else self.champion(DEFAULT)
+            fallback = self.base if route == DEFAULT_ROUTE else self.champion(DEFAULT_ROUTE)
             return lineup.previous or fallback, PREVIOUS
         return self.champion(route), CHAMPION
 
@@ -84,9 +85,7 @@ class RegistryWatcher:
         self._closed.set()
 
     def poll(self) -> None:
-        """Load what the registry names. Serving goes on after any fault, and all but refusals
-        retry.
-        """
+        """Load what the registry names. No fault stops serving, and only a refusal is final."""
         with self._polling:
             self._poll()
 
@@ -171,3 +170,38 @@ class RegistryWatcher:
 
 def _version(drafter: Drafter | None) -> int | None:
     return None if drafter is None else drafter.version
+
+
+class KnownRoutes:
+    """The routes that settings name or that have drafters. No made-up one can crowd them out."""
+
+    def __init__(self, serve: ServeConfig, drafter: str, route: Route) -> None:
+        of_keys = (key.route for key in serve.keys if key.route)
+        self._names = self._configured = {DEFAULT_ROUTE, route.route, *of_keys}
+        self._route, self._closed = route, threading.Event()
+        keeps_text = serve.capture or serve.learn or drafter != "none"
+        if keeps_text and not serve.keys:  # with keys, no header picks a route
+            pause = _POLLS * serve.poll_seconds
+            threading.Thread(target=self._follow, args=(pause,), name="routes", daemon=True).start()
+
+    def __contains__(self, route: object) -> bool:
+        return route in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def poll(self) -> None:
+        found = standings(self._route.store, self._route.target)
+        self._names = self._configured | {name for name, x in found.items() if x.serving}
+
+    def _follow(self, pause: float) -> None:
+        while not self._closed.is_set():
+            with suppress(Exception):  # the last answer holds until the registry is back
+                self.poll()
+            self._closed.wait(pause)

@@ -16,8 +16,8 @@ from filelock import FileLock
 
 from draftloop.storage import bucket
 from draftloop.storage.bucket import in_bucket
+from draftloop.storage.home import PRIVATE_FILE, private_file
 from draftloop.storage.lease import SECONDS, leased
-from draftloop.storage.permissions import PRIVATE_FILE, private_file
 from draftloop.storage.scratch import scratch_folder
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from draftloop.storage.bucket import in_bucket
-from draftloop.storage.permissions import PRIVATE_FILE, keep_private, private_folder
+from draftloop.storage.home import PRIVATE_FILE, keep_private, private_folder
 from draftloop.storage.scratch import scratch_folder
 
 

@@ -10,12 +10,12 @@ import ray
 
 from draftloop.cluster.placement import await_actors, holding
 from draftloop.cluster.resources import Need
+from draftloop.cluster.worker import LoadTarget
 from draftloop.config import ClusterConfig
 from draftloop.data.recorder import reread
 from draftloop.data.samples import Place, Texts, trace_at
 from draftloop.drafters.base import Sample
 from draftloop.engine.engine import Engine
-from draftloop.train.worker import LoadTarget
 
 _AHEAD = 4  # samples under way, per worker and reader
 

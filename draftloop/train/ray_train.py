@@ -1,44 +1,50 @@
 """Run the trainer under Ray Train, which keeps its checkpoints and restarts lost workers."""
 
+import ipaddress
+import os
+import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray.train
 import torch
+import torch.distributed as dist
 from pyarrow.fs import FSSpecHandler, PyFileSystem
+from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.queue import Empty, Queue
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from draftloop import storage
-from draftloop.cluster.background import in_background
 from draftloop.cluster.placement import Watch
 from draftloop.cluster.resources import Need
+from draftloop.cluster.threads import in_background
+from draftloop.cluster.worker import LoadTarget
 from draftloop.config import ClusterConfig
 from draftloop.drafters.base import Metrics
 from draftloop.drafters.parts.losses import pooled
 from draftloop.errors import UserError
 from draftloop.registry.checkpoint import save_drafter
 from draftloop.storage.bucket import in_bucket
-from draftloop.storage.permissions import keep_private, private_folder
+from draftloop.storage.home import keep_private, private_folder
 from draftloop.storage.scratch import scratch_folder
-from draftloop.train.group import join
 from draftloop.train.hidden_states import Streamed
 from draftloop.train.job import DRAFTER, Job, OnStep
 from draftloop.train.stepping import Stepper, rank_and_size
 from draftloop.train.trainer import Trainer
-from draftloop.train.worker import LoadTarget
 from draftloop.train.zero import Zero, read_deepspeed_config
 
 STATE = "trainer.safetensors"
 _MOST_FAILURES = 5
 _ROOM_SECONDS = 10
+_GROUP_TIMEOUT = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
@@ -120,8 +126,8 @@ def _work(arguments: dict[str, Any]) -> None:
     except UserError as error:  # trying again would not help
         reports.put(error)
     finally:
-        if torch.distributed.is_initialized():
-            torch.distributed.destroy_process_group()
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
 
 def _train(
@@ -129,7 +135,7 @@ def _train(
 ) -> None:
     target, _ = load()
     if deepspeed or ray.train.get_context().get_world_size() > 1:
-        join(target.device)
+        _join_group(target.device)
     trainer = job.trainer(target, partial(Zero, deepspeed) if deepspeed else Stepper)
     if checkpoint := ray.train.get_checkpoint():
         with checkpoint.as_directory() as folder:
@@ -159,3 +165,23 @@ def _checkpoint(trainer: Trainer, metrics: Metrics, parent: Path) -> None:
                     save_drafter(trainer.drafter, folder / DRAFTER)
         own = ray.train.Checkpoint.from_directory(folder) if any(folder.iterdir()) else None
         ray.train.report(metrics, own)
+
+
+def _join_group(device: torch.device) -> None:
+    """Join the workers' process group. TorchTrainer would open its port to every interface."""
+    context, node = ray.train.get_context(), ipaddress.ip_address(ray.util.get_node_ip_address())
+    rank, workers = context.get_world_rank(), context.get_world_size()
+    if node.is_loopback:
+        for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
+            os.environ.setdefault(name, socket.if_indextoname(1))
+    address, descriptor = None, None
+    if rank == 0:
+        family = socket.AF_INET6 if node.version == 6 else socket.AF_INET
+        listener = socket.create_server((str(node), 0), family=family)
+        address, descriptor = listener.getsockname()[:2], listener.detach()
+    host, port = broadcast_from_rank_zero(address or ("", 0))
+    store = dist.TCPStore(
+        host, port, workers, rank == 0, _GROUP_TIMEOUT, master_listen_fd=descriptor
+    )
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, None, _GROUP_TIMEOUT, workers, rank, store)

@@ -12,8 +12,7 @@ import pytest
 
 from draftloop.config import load_config
 from draftloop.data import traffic
-from draftloop.data.policy import Policy, write_policy
-from draftloop.data.retention import Failures, NotDeleted, surplus
+from draftloop.data.retention import Failures, NotDeleted, Policy, surplus, write_policy
 from draftloop.data.traces import Trace
 from draftloop.data.traffic import Selection, Traffic, delete_selected
 from draftloop.data.traffic_files import DAY, samples_file, traces_name

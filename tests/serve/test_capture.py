@@ -22,7 +22,7 @@ from draftloop.pipelines.retention import sweep
 from draftloop.serve import capture
 from draftloop.serve.capture import Capture, Ticket
 from draftloop.serve.eraser import Eraser
-from draftloop.serve.known_routes import KnownRoutes
+from draftloop.serve.registry_watcher import KnownRoutes
 from tests import live, tiny
 from tests.data.sweeps import trim
 from tests.processes import call, wait_until

@@ -6,7 +6,7 @@ from draftloop.data.traffic import user_key
 from draftloop.engine.options import Sampling
 from draftloop.errors import RequestError
 from draftloop.serve import limits
-from draftloop.serve.admission import bounded, queue_is_full
+from draftloop.serve.limits import bounded, queue_is_full
 from tests.scripted import in_process
 
 KEYS = [{"key": "first"}, {"key": "second"}]

@@ -9,8 +9,7 @@ import pytest
 
 from draftloop.data.activity import Heartbeat
 from draftloop.storage.atomic import replacing
-from draftloop.storage.home import make_folder, make_home
-from draftloop.storage.permissions import private_file
+from draftloop.storage.home import make_folder, make_home, private_file
 from draftloop.storage.scratch import remove_abandoned_scratch, scratch_folder
 from tests.processes import open_to_others
 

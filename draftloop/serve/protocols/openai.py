@@ -12,11 +12,17 @@ from draftloop.engine.request import Logprob
 from draftloop.errors import RequestError
 from draftloop.models.source import Source
 from draftloop.serve import limits, logprobs
-from draftloop.serve.body import Body
-from draftloop.serve.fields import Options
-from draftloop.serve.messages import Messages, Tools, encode_chat
+from draftloop.serve.body import Body, Options
+from draftloop.serve.messages import (
+    Call,
+    Function,
+    Messages,
+    Tools,
+    call_of,
+    encode_chat,
+    tagged_call_of,
+)
 from draftloop.serve.structured import Demand, ResponseFormat, StructuredOutputs
-from draftloop.serve.tools import Call, Function, call_of, tagged_call_of
 
 _TEXT_TOKENS = 16  # OpenAI's default `max_tokens` for a text completion
 _LONGEST_ERROR = 1000  # characters: it may quote the request

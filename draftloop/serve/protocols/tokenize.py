@@ -2,8 +2,7 @@
 
 from draftloop.errors import RequestError
 from draftloop.models.source import Source
-from draftloop.serve.body import Body
-from draftloop.serve.fields import Options
+from draftloop.serve.body import Body, Options
 from draftloop.serve.messages import Messages, Tools, encode_chat
 from draftloop.serve.protocols.openai import Tokens
 

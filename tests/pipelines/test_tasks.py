@@ -3,11 +3,12 @@ import json
 from draftloop.chat.prompt import encode_chat
 from draftloop.config import DistillConfig
 from draftloop.data.prompts import read_prompts
-from draftloop.data.tasks import Task, perform
 from draftloop.data.traces import split_key
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
+from draftloop.pipelines.corpus import Task
+from draftloop.pipelines.generate import perform
 from draftloop.serve.protocols.openai import ChatCompletion
 from tests import tiny
 
