@@ -18,16 +18,13 @@ class Knowing(Lookup):
         super().__init__(target)
         self._texts = texts
 
-    def propose(self, states: Sequence[State], budgets: Sequence[Budget]) -> list[Tree]:
-        trees = []
-        for state, budget in zip(states, budgets, strict=True):
-            known = (text for text in self._texts if text[: len(state.text)] == state.text)
-            tree, node = Tree(), ROOT
-            for token in next(known, [])[len(state.text) :][: budget.nodes // 2]:
-                tree.add(node, (token + 1) % self.target.shape.vocab, 0.0)
-                node = tree.add(node, token, 1.0)
-            trees.append(tree)
-        return trees
+    def propose_one(self, state: State, budget: Budget) -> Tree:
+        known = (text for text in self._texts if text[: len(state.text)] == state.text)
+        tree, node = Tree(), ROOT
+        for token in next(known, [])[len(state.text) :][: budget.nodes // 2]:
+            tree.add(node, (token + 1) % self.target.shape.vocab, 0.0)
+            node = tree.add(node, token, 1.0)
+        return tree
 
 
 class Useless(Lookup):
@@ -35,15 +32,11 @@ class Useless(Lookup):
 
     kind = "useless"
 
-    def propose(self, states: Sequence[State], budgets: Sequence[Budget]) -> list[Tree]:
-        trees = [Tree() for _ in states]
-        for tree, state, budget in zip(trees, states, budgets, strict=True):
-            chooser = random.Random(len(state.text))
-            for node in range(budget.nodes):
-                tree.add(
-                    chooser.randrange(ROOT, node), chooser.randrange(self.target.shape.vocab), 1.0
-                )
-        return trees
+    def propose_one(self, state: State, budget: Budget) -> Tree:
+        tree, chooser = Tree(), random.Random(len(state.text))
+        for node in range(budget.nodes):
+            tree.add(chooser.randrange(ROOT, node), chooser.randrange(self.target.shape.vocab), 1.0)
+        return tree
 
 
 class Opinionated(Lookup):
@@ -55,7 +48,7 @@ class Opinionated(Lookup):
         super().__init__(target)
         self._tokens = list(tokens)
 
-    def _grow(self, state: State, budget: Budget) -> Tree:
+    def propose_one(self, state: State, budget: Budget) -> Tree:
         text, growth = state.text, Growth(budget, min_gain=0.05)
         while growth.frontier:
             lasts = [text[-1] if n == ROOT else growth.tree.tokens[n] for n in growth.frontier]

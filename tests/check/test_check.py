@@ -7,7 +7,7 @@ import torch
 
 from draftloop.check.proofs import Failed, Proofs
 from draftloop.check.report import check_and_print
-from draftloop.engine import acceptance, engine
+from draftloop.engine import acceptance, engine, rejection
 from draftloop.engine.config import EngineConfig
 from draftloop.kernels.reference import Kernels
 from tests import tiny
@@ -69,3 +69,10 @@ def test_an_option_that_drafting_disturbs_is_no_rounding_tie(target_folder, monk
     monkeypatch.setattr(acceptance, "draw", drawing)
     with pytest.raises(Failed, match="an answer differs"):
         Proofs(tiny.load(target_folder, tuned=False), EngineConfig(), None).drafts()
+
+
+def test_its_distribution_check_judges_drawn_drafts(target, monkeypatch):
+    judged = []
+    monkeypatch.setattr(acceptance, "judge", lambda *a: judged.append(1) or rejection.judge(*a))
+    Proofs(target, EngineConfig(), None).distribution("rejection")
+    assert len(judged) >= 300
