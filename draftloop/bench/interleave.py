@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from draftloop.data.prompts import Prompt
 from draftloop.engine.options import Sampling
@@ -26,6 +25,7 @@ class Answer:
     steps: int | None = None  # after the prefill, if that is known
     accepted: Sequence[int] = ()  # draft tokens accepted, per step
     reused: float | None = None  # the share of its prompt that was cached
+    version: int | None = None  # of the drafter, if a server says
 
 
 @dataclass
@@ -41,10 +41,8 @@ class BatchResult:
     repeat: int = 0
 
 
-class System(Protocol):
-    """A system under test: an engine in this process, or a server."""
-
-    def __call__(self, cases: Sequence[Case], repeat: int) -> BatchResult: ...
+# A system under test, in this process or a server. It is given a batch and its repeat's number.
+System = Callable[[Sequence[Case], int], BatchResult]
 
 
 def batches(cases: Sequence[Case], size: int) -> list[list[Case]]:

@@ -79,7 +79,7 @@ class Remote:
                 for choice in chunk.get("choices") or ():
                     if (text := _written(choice.get("delta") or {})) or choice.get("finish_reason"):
                         pieces.append((time.perf_counter() - start, text))
-        usage = totals.get("usage", {})
+        usage, speculation = totals.get("usage", {}), totals.get("speculation", {})
         if not pieces or not usage.get("completion_tokens"):
             raise UserError(f"{self.url}: its stream ended with no count of tokens.")
         reused = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
@@ -88,7 +88,8 @@ class Remote:
             tokens=usage["completion_tokens"],
             first=pieces[0][0],
             last=pieces[-1][0],
-            steps=totals.get("speculation", {}).get("steps"),
+            steps=speculation.get("steps"),
+            version=speculation.get("version"),
             reused=None if reused is None else reused / max(1, usage.get("prompt_tokens", 0)),
         )
         return answer, pieces

@@ -6,16 +6,16 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
-from functools import partial
-from itertools import cycle, islice
+from dataclasses import asdict, dataclass, replace
+from itertools import count, cycle, islice
 from pathlib import Path
-from typing import Any
 
-import openai
-
+from draftloop.bench.interleave import Answer, Case, run_interleaved
+from draftloop.bench.remote import Remote
+from draftloop.bench.rows import summarise
 from draftloop.config import Config
 from draftloop.data.prompts import Prompt, read_prompts
+from draftloop.engine.options import Sampling
 from draftloop.errors import UserError
 from draftloop.pipelines.distill import distill
 from draftloop.pipelines.learner import RouteLearner
@@ -30,15 +30,6 @@ from draftloop.storage.home import make_home
 RECIPE = Path(__file__).with_name("recipe.yaml")
 PROMPTS = Path(__file__).with_name("prompts.jsonl")
 _SWAP_SECONDS = 120
-
-
-@dataclass(frozen=True)
-class Answer:
-    text: str
-    tokens: int  # after the first
-    seconds: float  # from the first chunk to the last
-    steps: int
-    version: int | None
 
 
 @dataclass(frozen=True)
@@ -62,68 +53,41 @@ class Report:
 
 
 class Client:
-    """The official OpenAI client, sending prompts that the drafter has not seen."""
+    """Sends greedy requests to the endpoint. It measures on prompts that no drafter has seen."""
 
     def __init__(self, address: str, prompts: list[Prompt], max_tokens: int) -> None:
-        direct = openai.DefaultHttpxClient(trust_env=False)  # no proxy for loopback
-        self._client = openai.OpenAI(
-            base_url=f"{address}/v1", api_key="-", http_client=direct, max_retries=0
-        )
-        self._model = self._client.models.list().data[0].id
-        self._prompts, self._max_tokens = prompts, max_tokens
+        self._server, self._sampling = Remote.at(address), Sampling(max_tokens=max_tokens)
+        self._cases = [Case(prompt, [], self._sampling) for prompt in prompts]
+        self._plain: list[Answer] = []  # plain decoding's, for each case
         self.stopped = threading.Event()
-        self._plain: dict[str, str] = {}  # plain decoding's text, by prompt
-
-    def ask(self, prompt: Prompt, speculation: bool = True, store: bool = False) -> Answer:
-        messages: Any = prompt.messages
-        stream = self._client.chat.completions.create(
-            model=self._model,
-            messages=messages,
-            temperature=0,
-            max_completion_tokens=self._max_tokens,
-            stream=True,
-            stream_options={"include_usage": True},
-            store=store,
-            extra_body={"speculation": speculation},
-        )
-        chunks, times = zip(*((chunk, time.perf_counter()) for chunk in stream), strict=True)
-        text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks[:-1])
-        tokens, facts = chunks[-1].usage.completion_tokens - 1, chunks[-1].speculation
-        return Answer(text, tokens, times[-1] - times[0], facts["steps"], facts["version"])
 
     def compare(self, title: str) -> Comparison:
-        """Time each prompt with speculation off and then on, so that both meet the same load."""
-        plain, fast = [], []
-        with progress(title, len(self._prompts)) as update:
-            for prompt in self._prompts:
-                plain.append(self.ask(prompt, speculation=False))
-                fast.append(self.ask(prompt))
-                self._plain[prompt.origin] = plain[-1].text
-                update(len(fast))
-        per_step = sum(x.tokens for x in fast) / max(1, sum(x.steps for x in fast))
-        same = [x.text for x in plain] == [x.text for x in fast]
-        return Comparison(_speed(fast), _speed(plain), _speed(fast) / _speed(plain), per_step, same)
+        """Time each prompt with speculation off and on, so that both meet the same load."""
+        systems, done = {"plain": self._server.plain(), "fast": self._server}, count(1)
+        with progress(title, len(self._cases)) as update:
+            results = run_interleaved(systems, self._cases, on_done=lambda _: update(next(done)))
+        self._plain = [batch.answers[0] for batch in results["plain"]]
+        plain, fast = summarise(results)
+        speeds = fast.tokens_per_second, plain.tokens_per_second, fast.speedup
+        return Comparison(*speeds, fast.tokens_per_step or 1.0, fast.identical)
 
-    def send(self, prompts: list[Prompt], streams: int) -> Iterator[Answer]:
+    def send(self, prompts: list[Prompt], streams: int) -> Iterator[object]:
         """Send the prompts as live traffic, which the endpoint may capture."""
+        live = replace(self._server, extra={"store": True})
         with ThreadPoolExecutor(streams) as clients:
-            yield from clients.map(partial(self.ask, store=True), prompts)
+            yield from clients.map(lambda x: live([Case(x, [], self._sampling)], 0), prompts)
 
     def until(self, version: int) -> list[bool]:
         """Keep asking until `version` answers. Returns whether each text was plain decoding's."""
         same, deadline = [], time.monotonic() + _SWAP_SECONDS
-        for prompt in cycle(self._prompts):
-            answer = self.ask(prompt)
-            same.append(answer.text == self._plain[prompt.origin])
+        for case, plain in cycle(zip(self._cases, self._plain, strict=True)):
+            [answer] = self._server([case], 0).answers
+            same.append(answer.text == plain.text)
             if answer.version == version or self.stopped.is_set():
                 break
             if time.monotonic() > deadline:
                 raise TimeoutError(f"Version {version} was not swapped in.")
         return same
-
-
-def _speed(answers: list[Answer]) -> float:
-    return sum(x.tokens for x in answers) / sum(x.seconds for x in answers)
 
 
 def run_demo(config: Config) -> Report:

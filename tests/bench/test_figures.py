@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from draftloop.bench.cases import read_cases
 from draftloop.bench.interleave import Answer, BatchResult, Case, run_interleaved
 from draftloop.bench.rows import summarise
+from draftloop.bench.run import read_cases
 from draftloop.config import load_config
 from draftloop.data.prompts import Prompt
 from draftloop.engine.options import Sampling
