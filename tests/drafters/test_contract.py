@@ -56,7 +56,7 @@ def test_it_is_lossless_and_drafts_the_same_in_a_chunked_batch_as_alone(drafter,
     assert sum(map(sum, accepted(together))) > 8
     assert accepted(together) == accepted(run(drafter, prompts, budget=6, max_requests=1))
     for kv in (module for module in drafter.modules() if isinstance(module, DraftKVCache)):
-        assert kv.cache.pool.free == kv.cache.pool.size > 0
+        assert kv.pool.free == kv.pool.size > 0
 
 
 @every_kind

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from draftloop.drafters.base import Sample, rows_at
 from draftloop.drafters.parts.growth import Search, State
-from draftloop.kernels.reference import Kernels, rotate
+from draftloop.kernels.reference import rotate
 from draftloop.kernels.rows import Rows, Segment
-from draftloop.models.cache.pages import GrowingCache
+from draftloop.models.cache.pages import PagePool, new_cache
 from draftloop.models.layers.block import Block
 from draftloop.models.layers.shape import Shape
 
@@ -20,23 +20,30 @@ _LONG = 16  # new rows per request
 
 
 class DraftKVCache(Block):
-    """The keys and values of a drafter's own layers, in pages, and attention over them."""
+    """The keys and values of a drafter's own layers, in pages, and attention over them.
+
+    It doubles when it is full, since a drafter's few layers cost little.
+    """
 
     rotations: Tensor
 
     def __init__(self, shape: Shape, layers: int, positions: int) -> None:
         super().__init__()
-        self.cache = GrowingCache(shape, layers)
-        table = shape.rotary.table(positions)
-        self.register_buffer("rotations", table, persistent=False)
+        self._shape, self.pool = shape, PagePool()
+        self.tensor = torch.empty(layers, 2, shape.kv_heads, 0, shape.head_dim)
+        self.register_buffer("rotations", shape.rotary.table(positions), persistent=False)
 
-    def pack(self, kernels: Kernels) -> None:
-        super().pack(kernels)
-        self.rotations = self.rotations.to(kernels.device)
+    def _extend(self, pages: list[int], tokens: int) -> None:
+        while not self.pool.extend(pages, tokens):
+            size = max(32, 2 * self.pool.size)
+            larger = new_cache(self._shape, len(self.tensor), size, self.kernels)
+            larger[:, :, :, : self.tensor.shape[3]] = self.tensor
+            self.tensor = larger
+            self.pool.enlarge(size)  # last, so that no page lies beyond a failed allocation
 
     def text(self, state: State, rows: range) -> Segment:
         """Rows for those positions of the request's text."""
-        self.cache.extend(state.pages, rows.stop, self.kernels)
+        self._extend(state.pages, rows.stop)
         return Segment(state.pages, rows)
 
     def frontier(self, search: Search, end: int) -> Segment:
@@ -44,17 +51,17 @@ class DraftKVCache(Block):
         tree, nodes, branches = search.growth.tree, search.growth.frontier, search.branches
         for node in nodes:
             branches[node] = [*branches[tree.parents[node]], end + len(branches) - 1]
-        self.cache.extend(search.state.pages, branches[nodes[-1]][-1] + 1, self.kernels)
+        self._extend(search.state.pages, branches[nodes[-1]][-1] + 1)
         return Segment(search.state.pages, range(end, end), [branches[node] for node in nodes])
 
     def attend(self, qkv: Tensor, layer: int, rows: Rows, window: int = 0) -> Tensor:
-        return self.kernels.attend(qkv, self.rotations, self.cache.tensor[layer], rows, window)
+        return self.kernels.attend(qkv, self.rotations, self.tensor[layer], rows, window)
 
     def attend_each(
         self, qkv: Tensor, layer: int, rows: Rows, windows: Sequence[int], rotations: Tensor
     ) -> Tensor:
         """As `attend`, with a window for each row. The kernels take one window a call."""
-        cache = self.cache.tensor[layer]
+        cache = self.tensor[layer]
         if len(set(windows)) == 1:
             return self.kernels.attend(qkv, rotations, cache, rows, windows[0])
         mixed = self.kernels.attend(qkv, rotations, cache, rows, 1)  # stores every row's KV
@@ -70,7 +77,7 @@ class DraftKVCache(Block):
         """A forward pass of `layers`, the first of which has the cache's layer `first`."""
         rows = Rows.of(segments, x.device) if layers else None
         for at, layer in enumerate(layers, first):
-            x = layer(x, self.rotations, self.cache.tensor[at], rows)
+            x = layer(x, self.rotations, self.tensor[at], rows)
         return x
 
 

@@ -60,10 +60,6 @@ class OutputHead(Block):
         for lm_head in self.lm_heads():
             lm_head.weight.copy_(self.first_rows(tokens))
 
-    def pack(self, kernels: Kernels) -> None:
-        super().pack(kernels)
-        self.d2t = self.d2t.to(kernels.device)
-
     def columns(self, texts: Iterable[np.ndarray]) -> Columns:
         """The tokens that may be drafted after each of one request's `texts`."""
         return Columns(self.vocabulary)
@@ -124,11 +120,6 @@ class FrozenHead(OutputHead):
         """False for an imported head that was trained, and so is no slice of the full one."""
         sliced = self.table()[self.vocabulary]
         return torch.equal(self.lm_head.weight.bfloat16().cpu(), sliced.bfloat16().cpu())
-
-    def pack(self, kernels: Kernels) -> None:
-        super().pack(kernels)
-        if self.own_head is not None:
-            self.own_head = self.own_head.to(kernels.device)
 
     def score(self, outputs: Tensor, groups: Sequence[tuple[Any, int]]) -> list[Tensor]:
         return list(self.logits(self.norm(outputs)).split([size for _, size in groups]))

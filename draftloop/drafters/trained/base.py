@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftloop.drafters.base import Drafter, Metrics, Origin, Sample, rows_at
+from draftloop.drafters.base import Drafter, Metrics, Origin, Sample, Verified, rows_at
 from draftloop.drafters.parts.backbone import Backbone
 from draftloop.drafters.parts.growth import Search, State, TreePolicy
 from draftloop.drafters.parts.heads import OutputHead
@@ -26,7 +26,7 @@ class TrainedDrafter(Drafter):
     """A drafter composed of inputs (`embed`, `fuse`), a `backbone`, a `head` and a `tree_policy`.
 
     A kind gives each tree node an *output*, from which the head scores the node's children. It does
-    so twice: in `observe` and `advance` for drafting, and in `outputs` for training.
+    so twice: in `roots` and `advance` for drafting, and in `outputs` for training.
     """
 
     class Config(Drafter.Config):
@@ -58,6 +58,10 @@ class TrainedDrafter(Drafter):
         return self.head.vocabulary
 
     # What a kind supplies
+
+    def roots(self, states: Sequence[State], verified: Sequence[Verified]) -> Iterable[Tensor]:
+        """Each request's new `State.outputs`. Its state still has the text of the last step."""
+        raise NotImplementedError
 
     def advance(self, searches: Sequence[Search]) -> Tensor:
         """The outputs of every frontier's nodes. By default they were known in advance."""
@@ -102,7 +106,11 @@ class TrainedDrafter(Drafter):
     def release(self, state: State) -> None:
         for part in self.children():
             if isinstance(part, Backbone):
-                part.kv_cache.cache.pool.release(state.pages)
+                part.kv_cache.pool.release(state.pages)
+
+    def observe(self, states: Sequence[State], verified: Sequence[Verified]) -> None:
+        for state, news, own in zip(states, verified, self.roots(states, verified), strict=True):
+            state.text, state.outputs = np.array(news.text), own
 
     def propose(self, states: Sequence[State], budgets: Sequence[Budget]) -> list[Tree]:
         return self.tree_policy.grow(self, states, budgets)

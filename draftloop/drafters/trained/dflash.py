@@ -12,7 +12,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,11 +19,7 @@ from torch import Tensor, nn
 from draftloop.drafters.base import Export, Metrics, Sample, Verified, newest_tokens, rows_at
 from draftloop.drafters.parts.backbone import Backbone
 from draftloop.drafters.parts.growth import Search, State
-from draftloop.drafters.parts.heads import (
-    CopyOptions,
-    FrozenHead,
-    frozen_head,
-)
+from draftloop.drafters.parts.heads import CopyOptions, FrozenHead, frozen_head
 from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput, checked_taps
 from draftloop.drafters.settings import limited
 from draftloop.drafters.trained.base import TrainedDrafter
@@ -125,11 +120,11 @@ class DFlash(TrainedDrafter):
         self._unrotated = torch.zeros_like(self.backbone.kv_cache.rotations)
         self._unrotated[:, : self.shape.head_dim // 2] = 1
 
-    def observe(self, states: Sequence[State], verified: Sequence[Verified]) -> None:
+    def roots(self, states: Sequence[State], verified: Sequence[Verified]) -> Tensor:
         """A state's outputs are the root's, and then each slot's with no correction."""
         size, cache, texts, blocks = self.config.block_size, self.backbone.kv_cache, [], []
         for state, news in zip(states, verified, strict=True):
-            state.text, anchor = np.array(news.text), len(news.text) - 1
+            anchor = len(news.text) - 1
             texts.append(cache.text(state, range(anchor - len(news.taps), anchor)))
             blocks.append(cache.text(state, range(anchor, anchor + size)))
         context = self.hidden_norm(self.fuse(torch.cat([news.taps for news in verified])))
@@ -141,8 +136,7 @@ class DFlash(TrainedDrafter):
             x = layer.finish(self._attend_in_block(layer.project(x), at, rows), x)
         slots = x.unflatten(0, (-1, size))[:, 1:]
         roots = self._corrected(slots[:, 0], anchors)
-        for state, root, own in zip(states, roots, slots, strict=True):
-            state.outputs = torch.cat([root[None], own[1:]])
+        return torch.cat([roots[:, None], slots[:, 1:]], 1)
 
     def _attend_in_block(self, qkv: Tensor, layer: int, rows: Rows) -> Tensor:
         """Attention for the blocks. The kernels are causal, so for a layer that is not, each row

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -112,15 +111,14 @@ class Eagle3(TrainedDrafter):
 
     # Drafting
 
-    def observe(self, states: Sequence[State], verified: Sequence[Verified]) -> None:
+    def roots(self, states: Sequence[State], verified: Sequence[Verified]) -> Tensor:
         tokens, segments = [], []
         for state, news in zip(states, verified, strict=True):
-            state.text, end = np.array(news.text), len(news.text) - 1
+            end = len(news.text) - 1
             tokens += news.text[-len(news.taps) :]
             segments.append(self.backbone.kv_cache.text(state, range(end - len(news.taps), end)))
         rows = self._rows(tokens, self.fuse(torch.cat([news.taps for news in verified])))
-        for state, output in zip(states, self.backbone.prefill(rows, segments), strict=True):
-            state.outputs = output[None]
+        return self.backbone.prefill(rows, segments)[:, None]
 
     def advance(self, searches: Sequence[Search]) -> Tensor:
         tokens, parents = [], []

@@ -6,16 +6,12 @@ the head that `CopyHead` describes, and no attention layer before the heads.
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from draftloop.drafters.base import Sample, Verified, rows_at
 from draftloop.drafters.parts.growth import Search, State
-from draftloop.drafters.parts.heads import (
-    CopyOptions,
-    frozen_head,
-)
+from draftloop.drafters.parts.heads import CopyOptions, frozen_head
 from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput
 from draftloop.drafters.settings import limited
 from draftloop.drafters.trained.base import TrainedDrafter
@@ -64,14 +60,11 @@ class Hydra(TrainedDrafter):
     def taps_for(cls, shape: Shape, config: Config) -> tuple[int, ...]:
         return (shape.layers,)
 
-    def observe(self, states: Sequence[State], verified: Sequence[Verified]) -> None:
+    def roots(self, states: Sequence[State], verified: Sequence[Verified]) -> Tensor:
         """A state's outputs are the root's, and then its feature."""
         features = self.fuse(torch.stack([news.taps[-1] for news in verified]))
         roots = self.backbone[0](features, self.embed([news.text[-1] for news in verified]))
-        for state, news, own in zip(
-            states, verified, torch.stack([roots, features], 1), strict=True
-        ):
-            state.text, state.outputs = np.array(news.text), own
+        return torch.stack([roots, features], 1)
 
     def advance(self, searches: Sequence[Search]) -> Tensor:
         nodes = [(search.state, path) for search in searches for path in search.paths()]

@@ -7,17 +7,13 @@ it verifies: their rows cost it little, and the engine needs no special pass.
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from draftloop.drafters.base import Sample, Verified
 from draftloop.drafters.parts.backbone import Backbone
 from draftloop.drafters.parts.growth import Search, State
-from draftloop.drafters.parts.heads import (
-    CopyOptions,
-    frozen_head,
-)
+from draftloop.drafters.parts.heads import CopyOptions, frozen_head
 from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput
 from draftloop.drafters.settings import limited
 from draftloop.drafters.trained.base import TrainedDrafter
@@ -58,16 +54,12 @@ class Kangaroo(TrainedDrafter):
         target.source.need_native("kangaroo runs the target's first layers")
         return super().settled(target, config)
 
-    def observe(self, states: Sequence[State], verified: Sequence[Verified]) -> None:
+    def roots(self, states: Sequence[State], verified: Sequence[Verified]) -> Tensor:
         cache, tokens, segments = self.backbone.kv_cache, [], []
         for state, news in zip(states, verified, strict=True):
             tokens += news.text[len(state.text) :]
             segments.append(cache.text(state, range(len(state.text), len(news.text))))
-            state.text = np.array(news.text)
-        features = self._shallow(tokens, segments)
-        outputs = self.backbone.prefill(features, segments)
-        for state, output in zip(states, outputs, strict=True):
-            state.outputs = output[None]
+        return self.backbone.prefill(self._shallow(tokens, segments), segments)[:, None]
 
     def advance(self, searches: Sequence[Search]) -> Tensor:
         segments = [self.backbone.kv_cache.frontier(s, len(s.state.text)) for s in searches]

@@ -9,19 +9,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from draftloop.drafters.base import Export, Sample, Verified
 from draftloop.drafters.parts.backbone import Backbone
 from draftloop.drafters.parts.growth import Search, State
-from draftloop.drafters.parts.heads import (
-    CopyHead,
-    CopyOptions,
-    FrozenHead,
-    frozen_head,
-)
+from draftloop.drafters.parts.heads import CopyHead, CopyOptions, FrozenHead, frozen_head
 from draftloop.drafters.parts.inputs import TokenInput
 from draftloop.drafters.parts.vocabulary import token_conflict
 from draftloop.drafters.settings import limited
@@ -100,7 +94,7 @@ class LanguageModel(TrainedDrafter):
         if self.config.parallel:
             self.mask.copy_(self.embed.table().float().mean(0))
 
-    def observe(self, states: Sequence[State], verified: Sequence[Verified]) -> None:
+    def roots(self, states: Sequence[State], verified: Sequence[Verified]) -> Iterable[Tensor]:
         rows, segments, masks = [], [], max(0, self.config.parallel - 1)
         for state, news in zip(states, verified, strict=True):
             rows.append(self.embed(news.text[len(state.text) :]))
@@ -108,15 +102,11 @@ class LanguageModel(TrainedDrafter):
                 rows.append(self.mask.to(rows[-1]).expand(masks, -1))
             positions = range(len(state.text), len(news.text) + masks)
             segments.append(self.backbone.kv_cache.text(state, positions))
-            state.text = np.array(news.text)
         x = torch.cat(rows)
-        if masks:
-            parts = self.backbone(x, segments).split([s.size for s in segments])
-            outputs = [part[-1 - masks :] for part in parts]
-        else:
-            outputs = list(self.backbone.prefill(x, segments)[:, None])
-        for state, own in zip(states, outputs, strict=True):
-            state.outputs = own
+        if not masks:
+            return self.backbone.prefill(x, segments)[:, None]
+        parts = self.backbone(x, segments).split([s.size for s in segments])
+        return [part[-1 - masks :] for part in parts]
 
     def advance(self, searches: Sequence[Search]) -> Tensor:
         if self.config.parallel:

@@ -6,7 +6,6 @@ t + 2 + h. Ours score a draft vocabulary, and their tree follows confidence, not
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -89,12 +88,10 @@ class Medusa(TrainedDrafter):
     def taps_for(cls, shape: Shape, config: Config) -> tuple[int, ...]:
         return (shape.layers,)
 
-    def observe(self, states: Sequence[State], verified: Sequence[Verified]) -> None:
+    def roots(self, states: Sequence[State], verified: Sequence[Verified]) -> Tensor:
         last = torch.stack([news.taps[-1, 0] for news in verified])
         hidden = self._hidden(last.to(self.kernels.dtype))
-        logits = torch.stack([head(hidden) for head in self.head.blocks], 1)
-        for state, news, own in zip(states, verified, logits, strict=True):
-            state.text, state.outputs = np.array(news.text), own
+        return torch.stack([head(hidden) for head in self.head.blocks], 1)
 
     def outputs(self, samples: Sequence[Sample]) -> list[Tensor]:
         taps = (x.taps[x.prompt_length - 1 :, 0] for x in samples)

@@ -62,9 +62,7 @@ class Suffix(Lookup):
 
     def __init__(self, target: Target, config: Config | None = None) -> None:
         super().__init__(target, config)
-        self.remembered = ByRoute(
-            lambda: [AnswerIndex(), AnswerIndex()]
-        )  # the older half, and the newer
+        self.remembered = ByRoute(lambda: [AnswerIndex(), AnswerIndex()])  # older half, newer half
 
     def remember(self, origin: Origin, answer: list[int], state: State | None) -> None:
         indexes = self.remembered.write(origin.route, origin.known_route)

@@ -78,20 +78,3 @@ class PagePool:
 
     def _put_back(self, page: int) -> None:
         self._blank.append(page)
-
-
-class GrowingCache:
-    """KV that doubles when it is full. For drafters, whose few layers cost little."""
-
-    def __init__(self, shape: Shape, layers: int) -> None:
-        self.pool = PagePool()
-        self.tensor = torch.empty(layers, 2, shape.kv_heads, 0, shape.head_dim)
-        self._shape = shape
-
-    def extend(self, pages: list[int], tokens: int, kernels: Kernels) -> None:
-        while not self.pool.extend(pages, tokens):
-            size = max(32, 2 * self.pool.size)
-            larger = new_cache(self._shape, len(self.tensor), size, kernels)
-            larger[:, :, :, : self.tensor.shape[3]] = self.tensor
-            self.tensor = larger
-            self.pool.enlarge(size)  # last, so that no page lies beyond a failed allocation

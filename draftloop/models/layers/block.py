@@ -37,6 +37,8 @@ class Block(nn.Module):
     def pack(self, kernels: Kernels) -> None:
         self.requires_grad_(False)
         self.kernels = kernels
+        for name, buffer in list(self.named_buffers(recurse=False)):
+            setattr(self, name, buffer.to(kernels.device))
         for member in [*vars(self).values(), *self.children()]:
             for part in member if isinstance(member, nn.ModuleList) else [member]:
                 if isinstance(part, Block | Projection):
