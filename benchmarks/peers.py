@@ -139,7 +139,8 @@ class Peers:
     # The sections
 
     def plain(self) -> None:
-        size, shares = 2 * self.target.shape.weights_read, []
+        shape, shares = self.target.shape, []
+        size = 2 * (shape.layers * shape.layer_weights + shape.hidden * shape.vocab)  # one pass's
         flags, ours, memory = self.best(llama.PLAIN), self.local(), Bandwidth(size, self.threads)
 
         def beside_memory(cases: Sequence[Case], repeat: int) -> BatchResult:

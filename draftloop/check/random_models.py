@@ -10,6 +10,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from draftloop.models.decoder import EMBEDDING, HEAD, tensor_sizes
 from draftloop.models.layers.decoder_layer import DecoderLayer
 from draftloop.models.layers.shape import Shape
+from draftloop.models.memory import free_bytes
 from draftloop.models.source import Source
 
 LLAMA_8B = Shape(
@@ -79,9 +80,15 @@ class RandomSource(Source):
         return _random_weight(name, self._sizes[name], self._noise).to(self.dtype)
 
 
-def largest_that_fits(shape: Shape, free_bytes: int) -> Shape:
+def large_source(device: torch.device) -> RandomSource:
+    shape = largest_that_fits(LLAMA_8B, free_bytes(device))
+    name = f"Llama-3.1-8B's shape, with {shape.layers} of its {LLAMA_8B.layers} layers"
+    return RandomSource(name, shape, device)
+
+
+def largest_that_fits(shape: Shape, free: int) -> Shape:
     """The shape, with fewer layers if need be. A third of the memory is left for timing it."""
-    while shape.layers > 1 and 2 * parameters(shape) > free_bytes / 1.5:
+    while shape.layers > 1 and 2 * parameters(shape) > free / 1.5:
         shape = replace(shape, layers=shape.layers // 2, windows=shape.windows[::2])
     return shape
 

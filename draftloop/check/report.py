@@ -4,26 +4,18 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
-from pathlib import Path
 from typing import Literal
 
 import torch
 import transformers
 
 from draftloop.check.proofs import Failed, Proofs, Skipped
-from draftloop.check.random_models import (
-    LLAMA_8B,
-    RandomSource,
-    largest_that_fits,
-    parameters,
-    write_small_llama,
-)
+from draftloop.check.random_models import large_source, parameters, write_small_llama
 from draftloop.drafters.base import Drafter
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.timing import pass_seconds, seconds
 from draftloop.errors import UserError
 from draftloop.kernels.reference import Kernels
-from draftloop.models.memory import free_bytes
 from draftloop.models.source import Source
 from draftloop.models.target import Target
 from draftloop.storage.scratch import scratch_folder
@@ -50,7 +42,9 @@ def check_and_print(
             print(line, flush=True)
 
     with scratch_folder() as folder:
-        checked = target or Target(_small_source(folder), config)
+        checked = target or Target(Source(str(write_small_llama(folder))), config)
+        if target is None:
+            checked.source.name = "a small random Llama"
         checked.load()
         device, results = checked.device, []
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
@@ -59,7 +53,7 @@ def check_and_print(
             results.append(result := _run(title, proof))
             say(f"{result.outcome:8}{title}: {result.detail}")
         large = target is None and device.type == "cuda"
-        timings = time_passes(large_target(config, device) if large else checked)
+        timings = time_passes(Target(large_source(device), config) if large else checked)
 
     say(_table(timings))
     passed = all(result.outcome != "failed" for result in results)
@@ -67,18 +61,6 @@ def check_and_print(
         report = {"passed": passed, "device": name, "checks": results, "timings": timings}
         print(json.dumps(report, indent=2, default=asdict))
     return 0 if passed else 1
-
-
-def _small_source(folder: Path) -> Source:
-    source = Source(str(write_small_llama(folder)))
-    source.name = "a small random Llama"
-    return source
-
-
-def large_target(config: EngineConfig, device: torch.device) -> Target:
-    shape = largest_that_fits(LLAMA_8B, free_bytes(device))
-    name = f"Llama-3.1-8B's shape, with {shape.layers} of its {LLAMA_8B.layers} layers"
-    return Target(RandomSource(name, shape, device), config)
 
 
 def _run(name: str, proof: Callable[[], str]) -> Result:

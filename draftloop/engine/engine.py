@@ -3,7 +3,7 @@
 import logging
 import secrets
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -13,20 +13,20 @@ import torch
 from draftloop.drafters.base import Drafter, Origin
 from draftloop.drafters.tree import Budget, Draw, Tree
 from draftloop.engine import drafting
-from draftloop.engine.acceptance import verify
+from draftloop.engine.acceptance import Walk, verify
 from draftloop.engine.budget.base import FixedBudget, Group, Timing, Work, charge, groups
 from draftloop.engine.budget.measured import MeasuredBudget
 from draftloop.engine.capacity import MOST_NODES, capacity
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.grammar import Grammar
-from draftloop.engine.layout import Layout
 from draftloop.engine.options import Sampling
 from draftloop.engine.prefix_cache import PrefixCache
 from draftloop.engine.request import Request
+from draftloop.engine.sampling import score
 from draftloop.engine.scheduler import Scheduler
 from draftloop.engine.taps import TapStore
 from draftloop.errors import RequestError, UserError
-from draftloop.kernels.rows import PAGE_SIZE, slot
+from draftloop.kernels.rows import PAGE_SIZE, Segment, slot
 from draftloop.models.cache.pages import move_slots, new_cache
 from draftloop.models.runner import ForwardOutput
 from draftloop.models.target import Target
@@ -34,6 +34,38 @@ from draftloop.models.target import Target
 log = logging.getLogger(__name__)
 
 _RECENT = 16  # positions: a drafter that is further behind is catching up, not keeping up
+
+
+class Layout:
+    """The rows of one forward pass: each request's text tokens, and then its draft tree."""
+
+    def __init__(self, work: Work, trees: dict[Request, Tree]) -> None:
+        self.tokens: list[int] = []
+        self.segments: list[Segment] = []
+        self.text_rows: dict[Request, range] = {}
+        self.scored: list[int] = []
+        self.walks: dict[Request, Walk] = {}
+        self._prompts: list[tuple[Request, range, int]] = []  # positions, and their first logits
+        for request, text in work.items():
+            self._add(request, text, trees.get(request) or Tree())
+
+    def _add(self, request: Request, text: range, tree: Tree) -> None:
+        rows = self.text_rows[request] = range(len(self.tokens), len(self.tokens) + len(text))
+        self.tokens += request.text[text.start : text.stop] + tree.tokens
+        branches = [[text.stop + n for n in tree.path(node)] for node in range(len(tree))]
+        self.segments.append(Segment(request.pages, text, branches))
+        if unscored := range(request.unscored.start, min(request.unscored.stop, text.stop)):
+            self._prompts.append((request, unscored, len(self.scored)))
+            self.scored += [rows[position - text.start] for position in unscored]
+        if text.stop == len(request.text):
+            self.walks[request] = Walk(request, tree, len(self.scored))
+            self.scored += range(rows.stop - 1, len(self.tokens))
+
+    def score_prompts(self, logits: torch.Tensor) -> None:
+        for request, positions, first in self._prompts:
+            tokens = request.text[positions.start + 1 : positions.stop + 1]
+            alternatives = [request.sampling.prompt_logprobs or 0] * len(tokens)
+            request.prompt_logprobs += score(logits[first:][: len(tokens)], tokens, alternatives)
 
 
 class Engine:
@@ -82,15 +114,13 @@ class Engine:
         prompt: Sequence[int],
         sampling: Sampling,
         drafter: Drafter | None,
-        *,
-        choice: int = 0,
-        origin: Origin | None = None,
-        record: tuple[int, ...] = (),
-        chat: bool = False,
         grammar: Grammar | None = None,
-        call: Hashable = None,
+        **fields: Any,
     ) -> Request:
-        """Make a request, checking its prompt and options. Any thread may call this."""
+        """Make a request, checking its prompt and options. Any thread may call this.
+
+        `fields` are more of the `Request`'s, such as its `origin` and `call`.
+        """
         source, vocab = self.target.source, self.target.shape.vocab
         if not prompt:
             raise RequestError("The prompt is empty.", "prompt")
@@ -114,20 +144,12 @@ class Engine:
             end_tokens=ends,
             decode=source.decode,
             special_tokens=source.special_tokens,
-            choice=choice,
-            call=call,
-            origin=origin or Origin(),
-            record=record,
-            chat=chat,
             grammar=grammar and grammar.copy(),
+            **fields,
         )
 
     def choices(
-        self,
-        prompt: Sequence[int],
-        sampling: Sampling,
-        drafter: Drafter | None,
-        **options: Any,
+        self, prompt: Sequence[int], sampling: Sampling, drafter: Drafter | None, **options: Any
     ) -> list[Request]:
         """A request for each of the `n` answers. Only the first scores the prompt, and records."""
         others = replace(sampling, prompt_logprobs=None)

@@ -17,15 +17,10 @@ def page_keys(request: Request, count: int) -> list[bytes]:
     That includes the taps stored beside the KV, so a drafter finds all that it needs in a prefix.
     It also includes who may share the page, since a hit tells that somebody has sent that text.
     """
-    keys, origin = request.page_keys, request.origin
+    keys = request.page_keys
+    scope = request.origin.route, request.origin.cache_scope, request.taps
     for page in range(len(keys), count):
-        before = (
-            keys[-1]
-            if keys
-            else hashlib.sha256(
-                repr((origin.route, origin.cache_scope, request.taps)).encode()
-            ).digest()
-        )
+        before = keys[-1] if keys else hashlib.sha256(repr(scope).encode()).digest()
         tokens = array("q", request.text[page * PAGE_SIZE : (page + 1) * PAGE_SIZE])
         keys.append(hashlib.sha256(before + tokens.tobytes()).digest())
     return keys[:count]
@@ -62,9 +57,7 @@ class PrefixCache(PagePool):
 
     def forget(self, selected: Callable[[Origin], bool]) -> None:
         """Drop the keys of the pages that requests from the selected origins filled."""
-        origins = {
-            origin for origin in {origin for _, origin in self._keys.values()} if selected(origin)
-        }
+        origins = set(filter(selected, {origin for _, origin in self._keys.values()}))
         for page, (key, origin) in list(self._keys.items()):
             if origin in origins:
                 del self._pages[key], self._keys[page]

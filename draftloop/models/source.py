@@ -10,13 +10,13 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from draftloop.errors import RequestError, UserError
 from draftloop.models.architectures import ARCHITECTURES, native_architecture, read_shape
 from draftloop.models.decoder import tensor_sizes
-from draftloop.models.generation import end_tokens, read_generation_config, sampling_defaults
 from draftloop.models.hub import SETTINGS, download, list_files, local_folder
 from draftloop.models.layers.decoder_layer import DecoderLayer
 from draftloop.models.text import BROKEN
@@ -24,6 +24,17 @@ from draftloop.models.weight_files import check_whole_model, find_weight_files
 from draftloop.models.weights import Weights
 
 _BYTES = {letter: byte for byte, letter in bytes_to_unicode().items()}
+_SAMPLING_OPTIONS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "max_new_tokens",
+    "skip_special_tokens",
+)
 
 
 class Source:
@@ -56,9 +67,12 @@ class Source:
         self.architecture: str = self._config.model_type
         self.native, self.shape = bool(native_architecture(self._config)), read_shape(self._config)
         self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-        generation = read_generation_config(self.folder, self._config)
-        self.end_tokens = end_tokens(generation, self._config, self.tokenizer)
-        self.generation_defaults = sampling_defaults(generation)
+        if (self.folder / GENERATION_CONFIG_NAME).exists():
+            generation = GenerationConfig.from_pretrained(self.folder)
+        else:
+            generation = GenerationConfig.from_model_config(self._config)
+        self.end_tokens = _end_tokens(generation, self._config, self.tokenizer)
+        self.generation_defaults = _sampling_defaults(generation)
 
     def layers(self) -> list[DecoderLayer]:
         """A native model's layers, with no weights yet."""
@@ -156,3 +170,31 @@ class Source:
     @cached_property
     def _lead(self) -> list[int]:
         return self.encode("a", add_special_tokens=False)
+
+
+def _sampling_defaults(generation: GenerationConfig) -> dict[str, Any]:
+    """The options that the model states, under the names that a request gives them.
+
+    As in vLLM, `do_sample` is not among them: greedy text is a temperature of 0.
+    """
+    stated = {key: getattr(generation, key, None) for key in _SAMPLING_OPTIONS}
+    options = {key: value for key, value in stated.items() if value is not None}
+    if "max_new_tokens" in options:
+        options["max_tokens"] = options.pop("max_new_tokens")
+    if options.get("top_k") == -1:  # vLLM's other spelling of "no limit"
+        options["top_k"] = 0
+    return options
+
+
+def _end_tokens(generation: GenerationConfig, config: Any, tokenizer: Any) -> frozenset[int]:
+    """The tokenizer's end token and the generation config's, as in vLLM, and config.json's."""
+    text = config.get_text_config()
+    stated, inherited = _ids(generation.eos_token_id), _ids(getattr(text, "eos_token_id", None))
+    if stated:  # config.json may then hold a stale default, which is ordinary text here
+        inherited &= tokenizer.added_tokens_decoder.keys()
+    ends = stated | inherited | _ids(tokenizer.eos_token_id)
+    return frozenset(token for token in ends if 0 <= token < text.vocab_size)
+
+
+def _ids(setting: int | list[int] | None) -> set[int]:
+    return {setting} if isinstance(setting, int) else set(setting or ())

@@ -7,6 +7,7 @@ its confidence falls below that price.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -138,10 +139,7 @@ class MeasuredBudget:
         self._histories.pop(drafter, None)
 
     def _history(self, group: Group) -> History:
-        histories = self._histories.setdefault(group.drafter, {})
-        if group.mode not in histories:
-            histories[group.mode] = History()
-        return histories[group.mode]
+        return self._histories.setdefault(group.drafter, defaultdict(History))[group.mode]
 
     def _record(self, group: Group) -> Record:
         return self._history(group).record

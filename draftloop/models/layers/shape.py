@@ -51,11 +51,6 @@ class Shape:
         return Sizes(self.hidden, self.intermediate, self.heads, self.kv_heads, self.head_dim)
 
     @property
-    def weights_read(self) -> int:
-        """How many weights one forward pass loads from memory: the layers' and the head's."""
-        return self.layers * self.layer_weights + self.hidden * self.vocab
-
-    @property
     def layer_weights(self) -> int:
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
         return self.hidden * (attention + 3 * self.intermediate)
