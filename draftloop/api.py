@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from draftloop.pipelines.retrain import Retrained
     from draftloop.registry.versions import Version
 
+Name = str | Path | None
 Files = str | Path | Sequence[str | Path]
+Settings = Mapping[str, Any] | None
 
 
 def distill(
@@ -33,9 +35,8 @@ def distill(
     """
     from draftloop.pipelines import distill as pipeline
 
-    flags = {"target": target and str(target), "route": route, "home": home}
-    flags |= _prompt_flags("distill", prompts, limit, max_tokens) | {"training.kind": drafter}
-    return pipeline.distill(_configure(flags, config, settings))
+    flags = _prompt_flags("distill", prompts, limit, max_tokens) | {"training.kind": drafter}
+    return pipeline.distill(_configure(target, route, home, config, settings, **flags))
 
 
 def retrain(
@@ -49,8 +50,7 @@ def retrain(
     """Retrain once on captured traffic. A version that passes the gate becomes the challenger."""
     from draftloop.pipelines import learner
 
-    flags = {"target": target and str(target), "route": route, "home": home}
-    return learner.retrain(_configure(flags, config, settings))
+    return learner.retrain(_configure(target, route, home, config, settings))
 
 
 def generate_traces(
@@ -67,9 +67,8 @@ def generate_traces(
     """Generate the target's answers only. `distill`, given the same arguments, then reuses them."""
     from draftloop.pipelines.distill import generate_only
 
-    flags = {"target": target and str(target), "route": route, "home": home}
-    flags |= _prompt_flags("distill", prompts, limit, max_tokens)
-    return generate_only(_configure(flags, config, settings))
+    flags = _prompt_flags("distill", prompts, limit, max_tokens)
+    return generate_only(_configure(target, route, home, config, settings, **flags))
 
 
 def bench(
@@ -87,9 +86,8 @@ def bench(
     """Measure plain decoding and each drafter. Returns their rows, with plain decoding first."""
     from draftloop.bench import run as benchmark
 
-    flags = {"target": target and str(target), "route": route, "home": home}
-    listed = _prompt_flags("bench", prompts, limit, max_tokens) | {"bench.drafters": drafters}
-    return benchmark.bench(_configure(flags | listed, config, settings))
+    flags = _prompt_flags("bench", prompts, limit, max_tokens) | {"bench.drafters": drafters}
+    return benchmark.bench(_configure(target, route, home, config, settings, **flags))
 
 
 def promote(
@@ -105,23 +103,23 @@ def promote(
     """Check a version, and make it the champion."""
     from draftloop.rollout import promotion
 
-    flags = {"target": target and str(target), "route": route, "home": home}
-    return promotion.promote(_configure(flags, config, settings), version, pin)
+    return promotion.promote(_configure(target, route, home, config, settings), version, pin)
 
 
 def _configure(
-    flags: Mapping[str, Any], files: Files, settings: Mapping[str, Any] | None
+    target: Name, route: Name, home: Name, files: Files, settings: Settings, **flags: Any
 ) -> "Config":
     """Load the config and, as every command does first, delete the traffic that has expired."""
     from draftloop.config import load_arguments
     from draftloop.pipelines.retention import expire
 
+    flags |= {"target": target and str(target), "route": route, "home": home}
     expire(config := load_arguments(flags, files, settings))
     return config
 
 
 def _prompt_flags(
-    group: str, prompts: str | Path | None, limit: int | None, max_tokens: int | None
+    group: str, prompts: Name, limit: int | None, max_tokens: int | None
 ) -> dict[str, Any]:
     values = {"prompts": prompts and str(prompts), "limit": limit, "max_tokens": max_tokens}
     return {f"{group}.{key}": value for key, value in values.items()}

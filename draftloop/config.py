@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -214,7 +214,7 @@ def _absolute(path: Path) -> Path:
     return path.expanduser().resolve()
 
 
-def _default_home() -> Path:
+def default_home() -> Path:
     return _absolute(Path(os.environ.get("DRAFTLOOP_HOME") or "~/.draftloop"))
 
 
@@ -229,7 +229,7 @@ class Locations(Settings):
 class Config(Settings):
     """Every setting. Entry points take it, and hand each part the groups that it uses."""
 
-    home: Annotated[Path, AfterValidator(_absolute)] = field(default_factory=_default_home)
+    home: Annotated[Path, AfterValidator(_absolute)] = field(default_factory=default_home)
     target: Text | None = None
     revision: Text | None = None
     route: Text = limited(default=DEFAULT_ROUTE, pattern=ROUTE_PATTERN)
@@ -252,12 +252,6 @@ class Config(Settings):
         if self.target is None:
             raise UserError("No model was named. Pass --target, with a hub name or a folder.")
         return self.target
-
-    def for_worker(self, stage: str) -> "Config":
-        """The config as a stage's Ray worker sees it. With a bucket, each node has its own home."""
-        no_gpu = getattr(self.stages, stage).gpus == 0  # Ray does not hide them from such a worker
-        engine = replace(self.engine, device="cpu") if no_gpu else self.engine
-        return replace(self, engine=engine, home=_default_home() if self.storage.uri else self.home)
 
     @property
     def streams_taps(self) -> bool:
@@ -341,7 +335,8 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     if not key or not equals:
         raise UserError(f"--set {text}: write it as key=value.")
     try:
-        return key, _parse(value) if value.startswith(("[", "{")) or value == "null" else value
+        is_yaml = value.startswith(("[", "{")) or value == "null"
+        return key, yaml.load(value, _Loader) if is_yaml else value
     except yaml.YAMLError as error:
         raise UserError(f"--set {text}: the value is not valid YAML.") from error
 
@@ -353,13 +348,9 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: node.value)
 
 
-def _parse(text: str | bytes) -> Any:
-    return yaml.load(text, _Loader)
-
-
 def _read(path: Path) -> dict[str, Any]:
     try:
-        values = _parse(path.read_bytes())
+        values = yaml.load(path.read_bytes(), _Loader)
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}.") from error
     except yaml.YAMLError as error:

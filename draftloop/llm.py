@@ -50,10 +50,9 @@ class LLM:
         config: str | Path | Sequence[str | Path] = (),
         settings: Mapping[str, Any] | None = None,
     ) -> None:
-        named = {"target": target, "drafter": drafter, "route": route, "home": home}
-        named["revision"] = revision
+        named = {"target": target, "drafter": drafter, "revision": revision, "route": route}
         flags = {key: str(value) for key, value in named.items() if value is not None}
-        resolved = load_arguments(flags, config, settings)
+        resolved = load_arguments(flags | {"home": home}, config, settings)
         model, versions = open_target(resolved)
         self._drafter = resolve_drafter(resolved.drafter, model, versions)
         self._engine, self._source = Engine(model, resolved.engine), model.source

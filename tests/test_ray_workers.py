@@ -12,8 +12,7 @@ import torch
 from draftloop.cluster.connection import retried
 from draftloop.cluster.logs import redact_tracebacks
 from draftloop.cluster.placement import worker_refusals
-from draftloop.cluster.remote import Delegate, delegate
-from draftloop.cluster.worker import target_loader
+from draftloop.cluster.remote import Delegate, delegate, target_loader
 from draftloop.config import load_config
 from draftloop.errors import UserError
 from draftloop.pipelines.generate import Answerer

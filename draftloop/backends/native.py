@@ -139,16 +139,12 @@ class EngineThread:
         on_cpu = self._engine.target.device.type == "cpu"
         crowding = max(1, len(self._listeners) / _FEW_STREAMS) if on_cpu else 1
         for request in advanced:
-            own = (
-                self._listeners.pop(request) if request.finish_reason else self._listeners[request]
-            )
-            if (
-                request.finish_reason
-                or own.told is None
-                or now - own.told >= crowding * own.interval
-            ):
+            own, ended = self._listeners[request], request.finish_reason
+            if ended:
+                del self._listeners[request]
+            if ended or own.told is None or now - own.told >= crowding * own.interval:
                 own.told = now
-                news.append((own, Update(own.choice, len(request.text), request.finish_reason)))
+                news.append((own, Update(own.choice, len(request.text), ended)))
         _send(news)
 
 

@@ -11,16 +11,7 @@ from typing import Annotated
 
 import typer
 
-from draftloop.cli import (
-    bench,
-    export_import,
-    learning,
-    offline,
-    pipelines,
-    prompts,
-    serve,
-    versions,
-)
+from draftloop.cli import bench, learning, offline, pipelines, prompts, serve, versions
 from draftloop.cli.options import with_flag_groups
 from draftloop.errors import UserError
 from draftloop.storage.scratch import remove_abandoned_scratch
@@ -47,8 +38,8 @@ EXAMPLES: dict[Callable[..., None], str] = {
     versions.promote: "2 --pin",
     versions.rollback: "--route support",
     versions.report: "report.html",
-    export_import.export: "champion out/ --format vllm",
-    export_import.import_: "out/ --target MODEL",
+    versions.export: "champion out/ --format vllm",
+    versions.import_: "out/ --target MODEL",
     versions.ui: "--port 5001",
     pipelines.run: "pipelines/always_on.yaml --target MODEL",
 }

@@ -1,6 +1,7 @@
 """The `bench` command, and its tables."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -12,57 +13,44 @@ from draftloop.errors import UserError
 if TYPE_CHECKING:
     from draftloop.bench.rows import Row
 
+_DRAFTERS_HELP = f"{o.DRAFTER_HELP} May be repeated."
 _POSITIONS = 8  # how many draft positions a table shows the acceptance of
 
 
-def bench(
-    shared: o.SharedFlags,
-    reading: o.ReadingFlags,
-    target: o.Target = None,
-    revision: o.Revision = None,
-    prompts: o.Prompts = None,
-    drafter: Annotated[list[str] | None, Option(help=f"{o.DRAFTER_HELP} May be repeated.")] = None,
-    limit: o.Limit = None,
-    max_tokens: o.MaxTokens = None,
+@dataclass(frozen=True)
+class BenchFlags:
+    prompts: o.Prompts = None
+    drafters: Annotated[list[str] | None, Option("--drafter", help=_DRAFTERS_HELP)] = None
+    limit: o.Limit = None
+    max_tokens: o.MaxTokens = None
     concurrency: Annotated[
         list[int] | None, Option(help="Requests at once. Repeat it to sweep.")
-    ] = None,
-    repeats: Annotated[int | None, Option(help="Times through the prompts. 2 by default.")] = None,
-    temperature: Annotated[float | None, Option(help="0, which is greedy, by default.")] = None,
+    ] = None
+    repeats: Annotated[int | None, Option(help="Times through the prompts. 2 by default.")] = None
+    temperature: Annotated[float | None, Option(help="0, which is greedy, by default.")] = None
     by_category: Annotated[
         bool, Option("--by-category", help="Take --limit from each, and report each.")
-    ] = False,
-    url: Annotated[
-        list[str] | None, Option(help="Measure this OpenAI server instead. May be repeated.")
-    ] = None,
-    api_key: Annotated[str | None, Option(help="For --url.")] = None,
-    mlflow: Annotated[bool, Option("--mlflow", help="Log the results as MLflow runs.")] = False,
+    ] = False
+    urls: Annotated[
+        list[str] | None,
+        Option("--url", help="Measure this OpenAI server instead. May be repeated."),
+    ] = None
+    api_key: Annotated[str | None, Option(help="For --url.")] = None
+    mlflow: Annotated[bool, Option("--mlflow", help="Log the results as MLflow runs.")] = False
+
+
+def bench(
+    own: BenchFlags,
+    shared: o.ModelFlags,
+    reading: o.ReadingFlags,
     budget: o.Budget = None,
-    route: o.Route = None,
     as_json: o.Json = False,
 ) -> None:
     """Measure plain decoding beside each drafter, or any OpenAI server."""
-    if url and (drafter or budget is not None):
+    if own.urls and (own.drafters or budget is not None):
         raise UserError("--url: a server has its own drafter and budget, so give neither.")
-    flags = {
-        "target": target,
-        "revision": revision,
-        "route": route,
-        "engine.budget": budget,
-        "bench.prompts": prompts,
-        "bench.drafters": drafter or None,
-        "bench.limit": limit,
-        "bench.max_tokens": max_tokens,
-        "bench.concurrency": concurrency or None,
-        "bench.repeats": repeats,
-        "bench.temperature": temperature,
-        "bench.by_category": by_category or None,
-        "bench.urls": url or None,
-        "bench.api_key": api_key,
-        "bench.mlflow": mlflow or None,
-        **reading.settings(),
-    }
-    config = shared.configure(flags)
+    flags = o.settings("bench", own) | o.settings("reading", reading)
+    config = shared.configure(flags | {"engine.budget": budget})
     from draftloop.bench import run as benchmark
 
     (print_json if as_json else print_bench)(benchmark.bench(config))

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from draftloop.cli import dry_run
 from draftloop.cli import options as o
-from draftloop.cli.output import print_json
+from draftloop.cli.output import print_dry_run, print_json
 from draftloop.config import Config
 from draftloop.errors import UserError
+from draftloop.pipelines.retention import expire, folder_model
 
 if TYPE_CHECKING:
     from draftloop.pipelines.retrain import Retrained
@@ -21,15 +21,12 @@ _MOMENT = "A time, such as 2026-03-01T12:00, or an age, such as 7d."
 
 
 def retrain(
-    shared: o.SharedFlags,
-    target: o.Target = None,
-    revision: o.Revision = None,
-    route: o.Route = None,
+    shared: o.ModelFlags,
     every: Annotated[str | None, Option(help="Repeat for ever, with a period such as 30m.")] = None,
     wait: Annotated[
         str | None, Option(help="Stay for the challenger's trial, up to 20m, say.")
     ] = None,
-    dry: dry_run.Flag = False,
+    dry: o.DryRun = False,
     as_json: o.Json = False,
 ) -> None:
     """Train on captured traffic. A version that passes the gate becomes the challenger."""
@@ -37,10 +34,9 @@ def retrain(
         "learn.every_seconds": _period("--every", every),
         "learn.wait_seconds": _period("--wait", wait),
     }
-    flags = {"target": target, "revision": revision, "route": route}
-    config = shared.configure(flags | periods, dry)
+    config = shared.configure(periods, dry)
     if dry:
-        dry_run.show_and_stop(config, ["retrain"], as_json)
+        print_dry_run(config, ["retrain"], as_json)
     if config.learn.every_seconds:
         retrain_until_stopped(config, as_json)
     else:
@@ -56,7 +52,7 @@ def retrain_until_stopped(config: Config, as_json: bool) -> None:
     from draftloop.pipelines import learner
 
     learner.lower_priority()
-    learner.retrain_every(config, config.learn.every_seconds or 0, print_retrained)
+    learner.retrain_every(config, print_retrained)
 
 
 def print_retrained(result: "Retrained") -> None:
@@ -69,9 +65,7 @@ def print_retrained(result: "Retrained") -> None:
 
 
 def forget(
-    shared: o.SharedFlags,
-    target: o.Target = None,
-    route: o.Route = None,
+    shared: o.RouteFlags,
     user: Annotated[
         str | None, Option(help="The `user` or `safety_identifier` that they gave.")
     ] = None,
@@ -81,19 +75,19 @@ def forget(
     as_json: o.Json = False,
 ) -> None:
     """Delete the captured traffic that meets every choice, and list the versions trained on it."""
-    config, named = shared.select(target, route)
+    config, named = shared.select()
     now = time.time()
-    if not (everything or route or user or before or after):
+    if not (everything or shared.route or user or before or after):
         raise UserError("Say what to forget: --route, --user, --before, --after, or --all.")
     if "" in (user, before, after):
         raise UserError("--user, --before and --after cannot be empty.")
     span = _moment("--after", after, 0.0), min(now, _moment("--before", before, now))
     from draftloop.data.traffic import Selection, user_key
     from draftloop.pipelines import forget as forgetting
-    from draftloop.pipelines.retention import expire, folder_model
 
     model = config.target and folder_model(config.target)
-    result = forgetting.forget(config, Selection(*span, user and user_key(user), named, model))
+    selection = Selection(*span, user and user_key(user), named, model)
+    result = forgetting.forget(config.locations, selection)
     expire(config)
     if as_json:
         print_json(result)

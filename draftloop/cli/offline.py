@@ -17,10 +17,8 @@ if TYPE_CHECKING:
 
 
 def generate(
-    shared: o.SharedFlags,
+    shared: o.ModelFlags,
     prompt: Annotated[str, Argument(help="A user's message.")],
-    target: o.Target = None,
-    revision: o.Revision = None,
     drafter: o.Drafter = None,
     max_tokens: o.MaxTokens = 256,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
@@ -31,12 +29,10 @@ def generate(
         bool, Option("--show-drafts", help="Colour the tokens that were accepted drafts.")
     ] = False,
     budget: o.Budget = None,
-    route: o.Route = None,
     as_json: o.Json = False,
 ) -> None:
     """Write one answer, with no server."""
-    flags = {"target": target, "revision": revision, "drafter": drafter, "route": route}
-    config = shared.configure(flags | {"engine.budget": budget})
+    config = shared.configure({"drafter": drafter, "engine.budget": budget})
     from draftloop.engine.options import Sampling
 
     draws = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
@@ -97,8 +93,7 @@ def check(
 ) -> None:
     """Prove losslessness and the fast paths on this machine. Exits 1 if a check fails."""
     flags = {"target": target, "revision": revision, "drafter": drafter, "route": route}
-    config = shared.configure(flags)
-    raise Exit(_printing(config, _check, drafter, as_json))
+    raise Exit(_printing(shared.configure(flags), _check, drafter, as_json))
 
 
 def _check(config: Config, drafter: str | None, as_json: bool) -> int:

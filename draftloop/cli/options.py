@@ -1,7 +1,7 @@
 """The flags that commands share."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import partial, wraps
 from inspect import Signature, signature
 from pathlib import Path
@@ -24,8 +24,13 @@ Prompts = Annotated[str | None, Option("--prompts", help="A file, folder, glob o
 Limit = Annotated[int | None, Option("--limit", help="Use only the first N prompts.")]
 MaxTokens = Annotated[int | None, Option("--max-tokens", help="The longest answer.")]
 Budget = Annotated[int | None, Option("--budget", help="Fixed draft nodes per request and step.")]
+DryRun = Annotated[
+    bool, Option("--dry-run", help="Print the settings, and estimates of time and disk.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON value on stdout.")]
 
+_SETTINGS = "target", "revision", "route", "home"  # flags that are named as their settings are
+_LAST = "as_json", "home", "address", "files", "sets"  # in the help
 _reading = partial(Option, rich_help_panel="Reading prompts")
 
 
@@ -45,7 +50,7 @@ class SharedFlags:
     sets: Annotated[list[str] | None, Option("--set", help="Any setting, as a.b=c.")] = None
 
     def configure(
-        self, flags: Mapping[str, Any], dry: bool = False, base: Path | None = None
+        self, flags: Mapping[str, Any] = {}, dry: bool = False, base: Path | None = None
     ) -> Config:
         """The config of a command with these `flags`. `base` is a file that all others override.
 
@@ -56,16 +61,31 @@ class SharedFlags:
             expire(config)
         return config
 
-    def select(self, target: Target, route: Route) -> tuple[Config, str | None]:
-        """The config of a command on all routes, and the route that it was limited to, if any."""
-        values = self._stated({"target": target, "route": route})
-        config = Config.checked(values)
-        return config, config.route if "route" in values else None
-
     def _stated(self, flags: Mapping[str, Any], base: Path | None = None) -> dict[str, Any]:
-        overrides = given({"home": self.home, "cluster.address": self.address, **flags})
+        own = {name: value for name, value in vars(self).items() if name in _SETTINGS}
+        overrides = given(own | {"cluster.address": self.address, **flags})
         overrides |= dict(map(parse_assignment, self.sets or []))
         return stated([*filter(None, [base]), *(self.files or [])], overrides)
+
+
+@dataclass(frozen=True)
+class RouteFlags(SharedFlags):
+    """The flags of a command on all routes, which `--target` and `--route` narrow down."""
+
+    target: Target = None
+    route: Route = None
+
+    def select(self) -> tuple[Config, str | None]:
+        """The command's config, and the route that it was limited to, if any."""
+        config = Config.checked(values := self._stated({}))
+        return config, config.route if "route" in values else None
+
+
+@dataclass(frozen=True)
+class ModelFlags(RouteFlags):
+    """The flags of a command that loads the target."""
+
+    revision: Revision = None
 
 
 @dataclass(frozen=True)
@@ -82,19 +102,24 @@ class ReadingFlags:
         False
     )
 
-    def settings(self) -> dict[str, Any]:
-        values = asdict(self) | {"skip_bad": self.skip_bad or None}
-        return {f"reading.{key}": value for key, value in values.items()}
+
+def settings(group: str, flags: object) -> dict[str, Any]:
+    """The settings that a dataclass of flags states. A switch that is off states none."""
+    return {f"{group}.{name}": value for name, value in vars(flags).items() if value is not False}
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of each dataclass parameter, as flags after the command's own."""
+    """Show Typer the fields of each dataclass parameter, as flags. Help names the model first."""
     parameters = signature(command).parameters
     groups: dict[str, Any] = {
         name: own.annotation for name, own in parameters.items() if is_dataclass(own.annotation)
     }
     flags = [own for name, own in parameters.items() if name not in groups]
     flags += [flag for group in groups.values() for flag in signature(group).parameters.values()]
+    flags = [flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags]  # so that any order will do
+    flags.sort(
+        key=lambda flag: (flag.name != "target", flag.name != "revision", flag.name in _LAST)
+    )
 
     @wraps(command)
     def call(**values: Any) -> None:

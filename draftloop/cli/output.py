@@ -1,14 +1,19 @@
 """What commands print on stdout."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import yaml
 from rich import box
 from rich.console import Console
 from rich.style import Style
 from rich.table import Table
+from typer import Exit
+
+from draftloop.config import Config
 
 
 def print_json(value: Any) -> None:
@@ -41,3 +46,25 @@ def _cell(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(value)
     return "" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
+
+
+def print_dry_run(config: Config, steps: Sequence[str], as_json: bool = False) -> None:
+    """Print the settings that a command would run with, and what it would take. Then exit."""
+    settings = json.loads(json.dumps(asdict(config), default=str))
+    for entry in settings["serve"]["keys"]:
+        entry["key"] = "(hidden)"
+    if config.bench.api_key:
+        settings["bench"]["api_key"] = "(hidden)"
+    if uri := config.registry.uri:
+        settings["registry"]["uri"] = re.sub(r"(?<=://)[^/]*@|\?.*", "", uri)
+    estimates: dict[str, Any] = {}
+    if "distill" in steps:
+        from draftloop.pipelines.estimate import estimate
+
+        estimates["distill"] = {k: round(x, 3) for k, x in asdict(estimate(config)).items()}
+    if "serve" in steps and (config.serve.capture or config.serve.learn):
+        samples = 0 if config.storage.uri else config.capture.lessons_gib
+        estimates["capture"] = {"most_gib": config.capture.traces_gib + samples}
+    plan = {"config": settings, "estimates": estimates}
+    print_json(plan) if as_json else print(yaml.safe_dump(plan, sort_keys=False), end="")
+    raise Exit

@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from draftloop.cli import dry_run
 from draftloop.cli import options as o
 from draftloop.cli.bench import print_bench
 from draftloop.cli.learning import print_retrained, retrain_until_stopped
-from draftloop.cli.output import print_json, print_table
+from draftloop.cli.output import print_dry_run, print_json, print_table
 from draftloop.cli.serve import serve_until_stopped
 from draftloop.errors import UserError
 from draftloop.serve.ports import check_port
@@ -19,10 +18,8 @@ if TYPE_CHECKING:
 
 
 def distill(
-    shared: o.SharedFlags,
+    shared: o.ModelFlags,
     reading: o.ReadingFlags,
-    target: o.Target = None,
-    revision: o.Revision = None,
     prompts: o.Prompts = None,
     drafter: Annotated[str | None, Option(help="The kind to train, A+B, or auto.")] = None,
     limit: o.Limit = None,
@@ -30,25 +27,21 @@ def distill(
     keep_answers: Annotated[
         bool, Option("--keep-answers", help="Train on the file's answers, not the target's.")
     ] = False,
-    route: o.Route = None,
-    dry: dry_run.Flag = False,
+    dry: o.DryRun = False,
     as_json: o.Json = False,
 ) -> None:
     """Train a drafter on the target's answers, and register it. Run it again to resume."""
     flags = {
-        "target": target,
-        "revision": revision,
-        "route": route,
         "training.kind": drafter,
         "distill.prompts": prompts,
         "distill.limit": limit,
         "distill.max_tokens": max_tokens,
         "distill.keep_answers": keep_answers or None,
-        **reading.settings(),
+        **o.settings("reading", reading),
     }
     config = shared.configure(flags, dry)
     if dry:
-        dry_run.show_and_stop(config, ["distill"], as_json)
+        print_dry_run(config, ["distill"], as_json)
     from draftloop.pipelines import distill as pipeline
 
     (print_json if as_json else _print_distilled)(pipeline.distill(config))
@@ -69,19 +62,18 @@ def run(
     pipeline: Annotated[Path, Argument(help="A config file that lists steps.")],
     target: o.Target = None,
     revision: o.Revision = None,
-    dry: dry_run.Flag = False,
+    dry: o.DryRun = False,
     as_json: o.Json = False,
 ) -> None:
     """Run the steps of a pipeline file, in order."""
-    flags = {"target": target, "revision": revision}
-    config = shared.configure(flags, dry, base=pipeline)
+    config = shared.configure({"target": target, "revision": revision}, dry, base=pipeline)
     if not config.steps:
         raise UserError(f"{pipeline}: it lists no steps. Add, for example, steps: [distill].")
     endless = {"serve", "retrain"} if config.learn.every_seconds else {"serve"}
     for step in endless.intersection(config.steps[:-1]):
         raise UserError(f"{pipeline}: {step} never ends, so it must be the last step.")
     if dry:
-        dry_run.show_and_stop(config, config.steps, as_json)
+        print_dry_run(config, config.steps, as_json)
     from draftloop.bench.run import bench
     from draftloop.data.prompts import read_prompts
     from draftloop.pipelines.distill import distill
@@ -114,7 +106,7 @@ def demo(shared: o.SharedFlags, as_json: o.Json = False) -> None:
     """Distill a drafter for a small model, serve it, swap it in, and let it learn."""
     from draftloop.demo.run import RECIPE, run_demo
 
-    report = run_demo(shared.configure({}, base=RECIPE))
+    report = run_demo(shared.configure(base=RECIPE))
     if as_json:
         print_json(report)
     else:

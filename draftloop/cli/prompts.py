@@ -24,7 +24,7 @@ def prompts(
     as_json: o.Json = False,
 ) -> None:
     """Show what is understood of a file of prompts."""
-    config = shared.configure(reading.settings())
+    config = shared.configure(o.settings("reading", reading))
     found = read_prompts(name, limit, config.reading, endpoint=config.storage.endpoint)
     (_print_all if as_json else _print_summary)(found)
 

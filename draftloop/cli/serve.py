@@ -5,17 +5,15 @@ from typing import Annotated
 
 from typer import Option
 
-from draftloop.cli import dry_run
 from draftloop.cli import options as o
+from draftloop.cli.output import print_dry_run
 from draftloop.config import Config
 from draftloop.pipelines.progress import console
 from draftloop.serve.ports import check_port
 
 
 def serve(
-    shared: o.SharedFlags,
-    target: o.Target = None,
-    revision: o.Revision = None,
+    shared: o.ModelFlags,
     drafter: o.Drafter = None,
     port: Annotated[int | None, Option(help="8000 by default.")] = None,
     host: Annotated[str | None, Option(help="Loopback by default.")] = None,
@@ -24,18 +22,16 @@ def serve(
     learn: Annotated[bool, Option("--learn", help="Capture, retrain and roll out.")] = False,
     api_key: Annotated[list[str] | None, Option(help="Serve only those who send it.")] = None,
     api_key_file: Annotated[str | None, Option(help="A key a line, then any route.")] = None,
-    route: o.Route = None,
-    dry: dry_run.Flag = False,
+    dry: o.DryRun = False,
 ) -> None:
     """Serve an OpenAI-compatible API, and swap in each new champion."""
-    flags = {"target": target, "revision": revision, "drafter": drafter, "route": route}
     listening = {"serve.port": port, "serve.host": host, "serve.replicas": replicas}
     listed = [{"key": key} for key in api_key] if api_key else None
     keys = {"serve.keys": listed, "serve.keys_file": api_key_file}
     learning = {"serve.capture": capture or None, "serve.learn": learn or None}
-    config = shared.configure(flags | listening | keys | learning, dry)
+    config = shared.configure({"drafter": drafter} | listening | keys | learning, dry)
     if dry:
-        dry_run.show_and_stop(config, ["serve"])
+        print_dry_run(config, ["serve"])
     serve_until_stopped(config)
 
 

@@ -1,19 +1,22 @@
-"""Commands on the registry: status, promote, rollback, report and ui."""
+"""Commands on the registry: status, promote, rollback, export, import, report and ui."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Exit, Option
 
 from draftloop import storage
 from draftloop.cli import options as o
 from draftloop.cli.output import print_json, print_table
+from draftloop.config import Locations
 from draftloop.errors import UserError
 from draftloop.pipelines.progress import console
 from draftloop.pipelines.retention import expire
@@ -23,14 +26,9 @@ from draftloop.rollout import promotion
 from draftloop.serve.ports import check_port, url
 
 
-def status(
-    shared: o.SharedFlags,
-    target: o.Target = None,
-    route: o.Route = None,
-    as_json: o.Json = False,
-) -> None:
+def status(shared: o.RouteFlags, as_json: o.Json = False) -> None:
     """List the registered versions."""
-    config, named = shared.select(target, route)
+    config, named = shared.select()
     expire(config)
     routes = find_routes(Store(config.locations), config.target, named)
     versions = [version for found in routes for version in found.versions()]
@@ -44,49 +42,32 @@ def status(
 
 
 def promote(
-    shared: o.SharedFlags,
+    shared: o.ModelFlags,
     version: Annotated[int, Argument(help="A number from draftloop status.")],
     pin: Annotated[bool, Option("--pin", help="Stop the loop until the next promote.")] = False,
-    target: o.Target = None,
-    revision: o.Revision = None,
-    route: o.Route = None,
     as_json: o.Json = False,
 ) -> None:
     """Make a version the champion. Running replicas swap it in."""
-    flags = {"target": target, "revision": revision, "route": route}
-    config = shared.configure(flags)
-    _report(promotion.promote(config, version, pin), as_json)
+    _report_champion(promotion.promote(shared.configure(), version, pin), as_json)
 
 
-def rollback(
-    shared: o.SharedFlags,
-    target: o.Target = None,
-    revision: o.Revision = None,
-    route: o.Route = None,
-    as_json: o.Json = False,
-) -> None:
+def rollback(shared: o.ModelFlags, as_json: o.Json = False) -> None:
     """Return to the previous champion."""
-    flags = {"target": target, "revision": revision, "route": route}
-    config = shared.configure(flags)
-    _report(promotion.rollback(config), as_json)
+    _report_champion(promotion.rollback(shared.configure()), as_json)
 
 
-def _report(champion: Version, as_json: bool) -> None:
-    said = (
-        f"Version {champion.version} is the champion of {champion.target} (route {champion.route})."
-    )
-    print_json(champion) if as_json else print(said)
+def _report_champion(new: Version, as_json: bool) -> None:
+    said = f"Version {new.version} is the champion of {new.target} (route {new.route})."
+    _report(new, said, as_json)
 
 
 def report(
-    shared: o.SharedFlags,
+    shared: o.RouteFlags,
     file: Annotated[Path, Argument(help="The page to write.")] = Path("draftloop-report.html"),
-    target: o.Target = None,
-    route: o.Route = None,
     as_json: o.Json = False,
 ) -> None:
     """Write a page on each route's speed, acceptance and promotions."""
-    config, named = shared.select(target, route)
+    config, named = shared.select()
     storage.check(config.storage)
     expire(config)
     from draftloop.report import figures, page
@@ -97,12 +78,12 @@ def report(
         file.expanduser().write_text(html, "utf-8", "replace")
     except OSError as error:
         raise UserError(f"{file}: {error.strerror}.") from error
-    print_json({"file": str(file), "routes": sections}) if as_json else print(file)
+    _report({"file": str(file), "routes": sections}, str(file), as_json)
 
 
 def ui(shared: o.SharedFlags, port: Annotated[int, Option(min=1, max=65535)] = 5000) -> None:
     """Serve the MLflow UI for this home, on loopback."""
-    store, host = Store(shared.configure({}).locations), "127.0.0.1"
+    store, host = Store(shared.configure().locations), "127.0.0.1"
     if store.artifacts is None:
         raise UserError("registry.uri names an MLflow server. Open that address for its UI.")
     check_port(host, port)
@@ -128,3 +109,54 @@ def ui(shared: o.SharedFlags, port: Annotated[int, Option(min=1, max=65535)] = 5
             with suppress(ProcessLookupError, subprocess.TimeoutExpired):
                 os.killpg(server.pid, number)
                 server.wait(10)
+
+
+def export(
+    shared: o.ModelFlags,
+    drafter: Annotated[str, Argument(help="champion, a version number, or a folder.")],
+    folder: Annotated[Path, Argument(help="A new folder.")],
+    format_name: Annotated[Literal["vllm", "sglang", "speculators"], Option("--format")] = "vllm",
+    as_json: o.Json = False,
+) -> None:
+    """Write a drafter for another engine, and print the command that serves it there."""
+    config = shared.configure()
+    config = replace(
+        config, target=config.target or _target_of(drafter, config.locations, config.route)
+    )
+    from draftloop.registry.portable import export_drafter
+    from draftloop.registry.resolve import find_drafter, open_target
+
+    exported = export_drafter(find_drafter(drafter, *open_target(config)), folder, format_name)
+    _report(exported, exported.command, as_json, exported.notes)
+
+
+def _target_of(drafter: str, locations: Locations, route: str) -> str:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return str(json.loads((Path(drafter).expanduser() / "config.json").read_text())["target"])
+    return promotion.only_route(locations, None, route).target
+
+
+def import_(
+    shared: o.ModelFlags,
+    folder: Annotated[str, Argument(help="A checkpoint: a folder or a hub name.")],
+    taps: Annotated[
+        str | None, Option(help="Layer boundaries, as 2,16,29, if it states none.")
+    ] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Register an EAGLE-3, DFlash, Medusa or draft model that was trained elsewhere."""
+    config = shared.configure()
+    if taps is not None and not all(tap.strip().isdecimal() for tap in taps.split(",")):
+        raise UserError(f"--taps {taps}: give whole numbers, as 2,16,29.")
+    from draftloop.pipelines.import_drafter import register_imported
+
+    result = register_imported(config, folder, tuple(map(int, taps.split(","))) if taps else None)
+    role = "the champion" if result.champion else "not promoted. Bench it, and then promote it"
+    said = f"Version {result.version}, of kind {result.kind}, is {role}."
+    _report(result, said, as_json, result.notes)
+
+
+def _report(result: Any, said: str, as_json: bool, notes: Sequence[str] = ()) -> None:
+    for note in notes:
+        console.print(note)
+    print_json(result) if as_json else print(said)

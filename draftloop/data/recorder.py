@@ -15,11 +15,11 @@ def answer(
     engine: Engine, prompts: Iterable[list[int]], sampling: Sampling, taps: Sequence[int]
 ) -> Iterator[tuple[int, Sample]]:
     """Have the target answer. Yields each prompt's index and sample, as they finish."""
-    indices: dict[Request, int] = {}
+    indices, record = dict[Request, int](), recorded_boundaries(engine.target, taps)
 
     def requests() -> Iterator[Request]:
         for index, prompt in enumerate(prompts):
-            request = _recording(engine, prompt, sampling, taps)
+            request = engine.request(prompt, sampling, None, record=record)
             indices[request] = index
             yield request
 
@@ -29,7 +29,8 @@ def answer(
 
 def reread(engine: Engine, text: list[int], prompt_length: int, taps: Sequence[int]) -> Sample:
     """Make the training sample of a finished text, by prefilling it."""
-    [request] = engine.run([_recording(engine, text[:-1], Sampling(max_tokens=1), taps)])
+    record = recorded_boundaries(engine.target, taps)
+    [request] = engine.run([engine.request(text[:-1], Sampling(max_tokens=1), None, record=record)])
     return _sample(engine.target, request, text, prompt_length)
 
 
@@ -40,12 +41,6 @@ def recorded_boundaries(target: Target, taps: Sequence[int]) -> tuple[int, ...]:
 
 def sample_of(target: Target, request: Request) -> Sample:
     return _sample(target, request, request.text, request.prompt_length)
-
-
-def _recording(
-    engine: Engine, prompt: list[int], sampling: Sampling, taps: Sequence[int]
-) -> Request:
-    return engine.request(prompt, sampling, None, record=recorded_boundaries(engine.target, taps))
 
 
 def _sample(target: Target, request: Request, text: list[int], prompt_length: int) -> Sample:

@@ -24,7 +24,6 @@ from draftloop.config import DEFAULT_ROUTE, CaptureConfig, Locations
 from draftloop.data import traffic_files as files
 from draftloop.data.traffic_files import DAMAGED, DAY, SAMPLES, TRACES
 from draftloop.errors import UserError
-from draftloop.storage.atomic import replacing
 from draftloop.storage.bucket import in_bucket
 from draftloop.storage.home import make_folder
 
@@ -71,8 +70,8 @@ def read_policy(root: Path, model: str) -> Policy | None:
 
 
 def write_policy(root: Path, model: str, policy: Policy) -> None:
-    with replacing(make_folder(root, "traffic") / f"{model}.policy.json") as scratch:
-        scratch.write_text(json.dumps({"draftloop_format": POLICY_FORMAT} | asdict(policy)))
+    path = make_folder(root, "traffic") / f"{model}.policy.json"
+    storage.write_text(path, json.dumps({"draftloop_format": POLICY_FORMAT} | asdict(policy)))
 
 
 class NotDeleted(UserError):

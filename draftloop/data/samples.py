@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from draftloop.data.traces import Trace, read_traces, split_key
 from draftloop.drafters.base import Sample
-from draftloop.storage.atomic import replacing
+from draftloop.storage import replacing
 
 _FORMAT = {"draftloop.lessons": "1"}
 

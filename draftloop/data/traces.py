@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from draftloop.errors import UserError
-from draftloop.storage.atomic import replacing
+from draftloop.storage import replacing
 
 FORMAT = 3
 _READABLE = ("1", "2", "3")  # format 1 ends at `created`, and format 2 at `passes`

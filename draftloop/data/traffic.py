@@ -24,7 +24,6 @@ from draftloop.data.samples import write_samples
 from draftloop.data.traces import DamagedTraces, Trace, read_traces, split_key, write_traces
 from draftloop.data.traffic_files import DAMAGED, DAY, SAMPLES, TRACES, samples_file
 from draftloop.drafters.base import Origin, Sample
-from draftloop.storage.atomic import replacing
 from draftloop.storage.home import make_folder
 
 log = logging.getLogger(__name__)
@@ -233,7 +232,7 @@ def delete_selected(
 
 def _bar(root: Path, selection: Selection) -> None:
     folder = make_folder(root, "traffic")
-    with storage.locked(folder / files.LOCK), replacing(folder / _FORGOTTEN) as scratch:
+    with storage.locked(folder / files.LOCK), storage.replacing(folder / _FORGOTTEN) as scratch:
         asked = [*forgotten(root), selection]
         recent = [s for s in asked[:-_SELECTIONS_KEPT] if s.before > time.time() - DAY]
         scratch.write_text(json.dumps([asdict(s) for s in recent + asked[-_SELECTIONS_KEPT:]]))

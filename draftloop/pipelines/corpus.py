@@ -28,7 +28,7 @@ from draftloop.errors import UserError
 from draftloop.models.source import Source
 from draftloop.models.target import Target
 from draftloop.registry.versions import Route
-from draftloop.storage.atomic import replacing
+from draftloop.storage import write_text
 
 SHARD_PROMPTS = 64
 
@@ -157,8 +157,7 @@ def prepare(
         if shard.traces.exists():
             read_traces(shard.traces)  # a damaged file is named now, not from inside Ray
         if not shard.ready:
-            with replacing(shard.prompts) as file:
-                file.write_text(json.dumps(prompts))
+            write_text(shard.prompts, json.dumps(prompts))
             missing_tokens += sum(
                 (len(task.prompt) + settings.max_tokens) * (1 + len(task.follow_ups)) ** 2
                 for task in tasks

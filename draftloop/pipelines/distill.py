@@ -16,10 +16,9 @@ from ray.train import TrainingFailedError
 from draftloop import storage
 from draftloop.cluster import connection
 from draftloop.cluster.placement import await_room, check_nodes, check_room
-from draftloop.cluster.remote import delegate
+from draftloop.cluster.remote import delegate, target_loader
 from draftloop.cluster.resources import Need, needs_of
-from draftloop.cluster.worker import target_loader
-from draftloop.config import Config, TrainingConfig
+from draftloop.config import Config, DistillConfig, StagesConfig, TrainingConfig
 from draftloop.data.recorder import reread
 from draftloop.data.samples import Samples, Texts, split, trim_cache
 from draftloop.drafters.base import Drafter, Metrics, Narrowed, Sample
@@ -38,12 +37,10 @@ from draftloop.registry.outage import patiently
 from draftloop.registry.resolve import open_target, usable_version
 from draftloop.registry.runs import Run, open_run
 from draftloop.registry.versions import Route
-from draftloop.storage.atomic import remove_partial_files, replacing
 from draftloop.storage.home import make_folder, make_home
 from draftloop.train.hidden_states import Streamed, hidden_state_workers
-from draftloop.train.job import Job, train
 from draftloop.train.ray_train import RayWorkers
-from draftloop.train.trainer import AUTO, drafter_kind, first_taps, settled, total_steps
+from draftloop.train.trainer import AUTO, Job, drafter_kind, first_taps, settled, total_steps, train
 from draftloop.train.zero import read_deepspeed_config
 
 _MOST_SCORED = 256  # held-out answers: more would add time, not knowledge
@@ -85,7 +82,8 @@ class Generated:
 
 def distill(config: Config, promote: bool = True) -> Distilled:
     with _prepared(config) as (config, target, route, corpus):
-        attempt, parameters = _attempt(config, route, corpus), _parameters(config, target, corpus)
+        attempt = _attempt(config.training, config.stages, route, corpus)
+        parameters = _parameters(config.distill, config.training, target, corpus)
         name = f"distill-{config.training.kind}"
         with open_run(route, name, parameters, attempt / "run_id") as run:
             with _connected(config, "distill") as private:
@@ -93,15 +91,16 @@ def distill(config: Config, promote: bool = True) -> Distilled:
                 answering, learning = _needs(config, private, ["generate"], stages)
                 workers = RayWorkers(target_loader(config, "train"), config.cluster, learning)
 
-                _generate(config, corpus, answering)
+                generate(target_loader(config, "generate"), config.cluster, corpus, *answering)
                 with _samples(config, corpus, learning) as (training, held_out, scored):
-                    recipe, views = config.training, (training, held_out)
-                    rank = partial(rank_kinds, recipe, target, views, corpus.taps, workers)
-                    recipe, speeds = _select_kind(recipe, target, rank, attempt, run)
+                    recipe, speeds = config.training, {}
+                    if recipe.kind == AUTO:
+                        inputs = recipe, target, (training, held_out), corpus.taps, workers
+                        speeds = _kind_speeds(partial(rank_kinds, *inputs), attempt, run)
+                    recipe = settled(recipe, next(iter(speeds), recipe.kind), target)
                     samples = Narrowed(training, first_taps(recipe, target), corpus.taps)
-                    candidate = _train(
-                        target, Job(samples, recipe, attempt / "train"), workers, run
-                    )
+                    job = Job(samples, recipe, attempt / "train")
+                    candidate = _train(target, job, workers, run)
             patiently("Scoring", route.champion)  # here, since a worker's warnings are not shown
             verdict = delegate(config, "evaluate", _score_and_gate, candidate, scored, corpus.taps)
             _log_scores(run, verdict)
@@ -117,7 +116,8 @@ def distill(config: Config, promote: bool = True) -> Distilled:
 def generate_only(config: Config) -> Generated:
     """The first stage. A later `distill` with the same prompts and settings finds the answers."""
     with _prepared(config) as (config, _, route, corpus), _connected(config, "generate") as private:
-        _generate(config, corpus, *_needs(config, private, ["generate"]))
+        [[need]] = _needs(config, private, ["generate"])
+        generate(target_loader(config, "generate"), config.cluster, corpus, need)
     return Generated(route.target, route.route, corpus.size, str(corpus.shards[0].traces.parent))
 
 
@@ -128,7 +128,10 @@ def _connected(config: Config, purpose: str) -> AbstractContextManager[bool]:
 @contextmanager
 def _prepared(config: Config) -> Iterator[tuple[Config, Target, Route, Corpus]]:
     """Check every setting and prompt, and hold the route's lock for the block."""
-    _check_recipe(config)
+    drafter_kind(config.training)
+    read_deepspeed_config(config.training)
+    if (workers := config.stages.train.workers) > config.training.batch_size:
+        raise UserError(f"training.batch_size: it must give a sample to each of {workers} workers.")
     storage.check(config.storage)
     target, route = open_target(config)
     # Workers run in other folders, and by then the hub's name may stand for other weights.
@@ -153,37 +156,23 @@ def _corpus(
     return prepare(tasks, settings, target, route, taps, cache, scratch)
 
 
-def _attempt(config: Config, route: Route, corpus: Corpus) -> Path:
+def _attempt(recipe: TrainingConfig, stages: StagesConfig, route: Route, corpus: Corpus) -> Path:
     """The run's folder, named by all that decides its result, so that the same command resumes."""
-    parts = config.training.deepspeed and config.stages.train.workers  # of a ZeRO checkpoint
-    recipe = _without(config.training, "checkpoint_seconds"), parts
-    return _work(route) / digest(corpus.digest, corpus.held_out_key, recipe)
-
-
-def _check_recipe(config: Config) -> None:
-    drafter_kind(config.training)
-    read_deepspeed_config(config.training)
-    if (workers := config.stages.train.workers) > config.training.batch_size:
-        raise UserError(f"training.batch_size: it must give a sample to each of {workers} workers.")
+    parts = recipe.deepspeed and stages.train.workers  # of a ZeRO checkpoint
+    deciding = _without(recipe, "checkpoint_seconds"), parts
+    return _work(route) / digest(corpus.digest, corpus.held_out_key, deciding)
 
 
 def _needs(config: Config, private: bool, *phases: list[str]) -> list[list[Need]]:
     """Each phase's resources, checked now, so that none is refused after hours of another."""
     check_nodes(config.cluster, config.locations, config.model_folders)
-    needs = [needs_of(config.stages, config.engine, stages, private) for stages in phases]
-    for together in needs + (
-        [needs_of(config.stages, config.engine, ["evaluate"], private)] if config.delegates else []
-    ):
+    checked = [*phases, ["evaluate"]] if config.delegates else phases
+    needs = [needs_of(config.stages, config.engine, stages, private) for stages in checked]
+    for together in needs:
         check_room(config.cluster, together)
         if together[0].stage == "train" and together[0].workers > 1 and together[0].each.gpus % 1:
             raise UserError(f"{together[0]}: several workers need a whole GPU each.")
-    return needs
-
-
-def _generate(config: Config, corpus: Corpus, needs: list[Need]) -> None:
-    if not all(shard.ready for shard in corpus.shards):
-        await_room(config.cluster, needs)
-    generate(target_loader(config, "generate"), config.cluster, corpus, *needs)
+    return needs[: len(phases)]
 
 
 @contextmanager
@@ -204,26 +193,16 @@ def _samples(
         yield training.stored(files), held_out.stored(files), held_out.stored(files)
 
 
-def _select_kind(
-    recipe: TrainingConfig,
-    target: Target,
-    rank: Callable[[], list[KindScore]],
-    attempt: Path,
-    run: Run,
-) -> tuple[TrainingConfig, dict[str, float]]:
-    """The recipe for one kind, and under `auto` each kind's speed. A resumed run keeps its kind."""
-    if recipe.kind != AUTO:
-        return settled(recipe, recipe.kind, target), {}
+def _kind_speeds(rank: Callable[[], list[KindScore]], attempt: Path, run: Run) -> dict[str, float]:
+    """Each kind's speed, fastest first. They are recorded, so that a resumed run keeps its kind."""
     if not (record := attempt / "audition.json").exists():
         scores = rank()
         for score in scores:
             figures = {"tokens_per_second": score.tokens_per_second} | _without(score, "kind")
             name = score.kind.replace("+", "_")
             run.log({f"audition.{name}.{key}": value for key, value in figures.items()})
-        with replacing(record) as scratch:
-            scratch.write_text(json.dumps({x.kind: x.tokens_per_second for x in scores}))
-    speeds = json.loads(record.read_text())
-    return settled(recipe, next(iter(speeds)), target), speeds
+        storage.write_text(record, json.dumps({x.kind: x.tokens_per_second for x in scores}))
+    return json.loads(record.read_text())
 
 
 def _work(route: Route) -> Path:
@@ -242,7 +221,7 @@ def _workspace(route: Route) -> Iterator[Path]:
             raise UserError(f"Another distill is running for {route}. Let it finish.") from None
         held.callback(storage.delete_folder, scratch)
         for kind in ("traces", "lessons"):
-            remove_partial_files(route.store.root / kind / route.name)
+            storage.remove_partial_files(route.store.root / kind / route.name)
         yield scratch
 
 
@@ -255,8 +234,10 @@ def _check_disk(home: Path, corpus: Corpus) -> None:
         )
 
 
-def _parameters(config: Config, target: Target, corpus: Corpus) -> dict[str, Any]:
-    options = {} if config.training.kind == AUTO else asdict(drafter_kind(config.training)[1])
+def _parameters(
+    settings: DistillConfig, recipe: TrainingConfig, target: Target, corpus: Corpus
+) -> dict[str, Any]:
+    options = {} if recipe.kind == AUTO else asdict(drafter_kind(recipe)[1])
     groups: dict[str, dict[str, Any]] = {
         "target": {
             "name": target.source.name,
@@ -264,8 +245,8 @@ def _parameters(config: Config, target: Target, corpus: Corpus) -> dict[str, Any
             "fingerprint": target.source.fingerprint,
         },
         "data": {"prompts": corpus.size, "digest": corpus.digest},
-        "distill": asdict(config.distill),
-        "training": _without(config.training, "options"),
+        "distill": asdict(settings),
+        "training": _without(recipe, "options"),
         "training.options": options | {"taps": corpus.taps},
     }
     return {f"{name}.{key}": value for name in groups for key, value in groups[name].items()}

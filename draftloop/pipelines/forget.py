@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from draftloop import storage
-from draftloop.config import Config
+from draftloop.config import Locations
 from draftloop.data import traffic
 from draftloop.data.retention import Failures, clear_retrains
 from draftloop.errors import UserError
@@ -19,15 +19,15 @@ class Forgotten:
     versions: list[Version]
 
 
-def forget(config: Config, selection: traffic.Selection) -> Forgotten:
+def forget(locations: Locations, selection: traffic.Selection) -> Forgotten:
     """Delete all the selected traffic, or raise. Only the list of versions needs the registry."""
-    storage.check(config.storage)
-    records, deleted, failures = Lineages(storage.root(config.locations)), set[str](), Failures()
+    storage.check(locations.storage)
+    records, deleted, failures = Lineages(storage.root(locations)), set[str](), Failures()
     try:
-        # A home can hold traffic from before it was given a bucket.
-        for root in {records.root, *([config.home] if (config.home / "traffic").exists() else [])}:
+        home = locations.home  # it can hold traffic from before it was given a bucket
+        for root in {records.root, *([home] if (home / "traffic").exists() else [])}:
             traffic.delete_selected(root, selection, deleted, failures)
-        clear_retrains(config.locations, failures)
+        clear_retrains(locations, failures)
     finally:  # even after Ctrl-C, since only the deleted ids lead to some versions
         with failures.noted(records.folder), records.lock():
             tainted, ids = taint(records, selection, deleted), unlisted(records.root)
@@ -38,7 +38,7 @@ def forget(config: Config, selection: traffic.Selection) -> Forgotten:
             "those files yourself, and run this again."
         )
     try:
-        versions = _versions(Store(config.locations), selection, tainted)
+        versions = _versions(Store(locations), selection, tainted)
     except Exception as error:  # each store fails in its own way
         raise UserError(
             f"{done}, but the versions trained on them cannot be listed ({error}). "

@@ -12,9 +12,9 @@ import ray.data
 from ray.exceptions import NodeDiedError, ObjectLostError, RayActorError
 
 from draftloop.cluster.logs import log
-from draftloop.cluster.placement import Watch, worker_refusals
+from draftloop.cluster.placement import Watch, await_room, worker_refusals
+from draftloop.cluster.remote import LoadTarget
 from draftloop.cluster.resources import Need
-from draftloop.cluster.worker import LoadTarget
 from draftloop.config import ClusterConfig
 from draftloop.data.recorder import answer, reread
 from draftloop.data.samples import write_samples
@@ -81,6 +81,8 @@ def perform(
 def generate(load: LoadTarget, cluster: ClusterConfig, corpus: Corpus, need: Need) -> None:
     """Answer the shards that are missing, and start again after a lost actor or node."""
     failures, pending = 0, _pending(corpus)
+    if pending:
+        await_room(cluster, [need])
     with progress("Answering prompts", corpus.size) as update:
         while True:
             update(done := corpus.size - sum(corpus.shards[index].size for index in pending))

@@ -10,7 +10,7 @@ from ray.exceptions import RayError
 
 from draftloop.cluster.logs import log
 from draftloop.cluster.placement import Watch
-from draftloop.cluster.worker import LoadTarget
+from draftloop.cluster.remote import LoadTarget
 from draftloop.config import TrainingConfig
 from draftloop.drafters.base import Narrowed
 from draftloop.engine.replay import tokens_per_step
@@ -20,9 +20,8 @@ from draftloop.pipelines.evaluation import Scorer
 from draftloop.pipelines.progress import progress
 from draftloop.registry.checkpoint import load_drafter
 from draftloop.storage.scratch import scratch_folder
-from draftloop.train.job import Job, train
 from draftloop.train.ray_train import RayWorkers
-from draftloop.train.trainer import AUTO, first_taps, settled
+from draftloop.train.trainer import AUTO, Job, first_taps, settled, train
 
 _ANSWERS = 16
 

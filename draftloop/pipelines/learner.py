@@ -6,18 +6,18 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from draftloop import storage
 from draftloop.cluster.logs import FaultLog
 from draftloop.cluster.remote import delegate
-from draftloop.config import Config
+from draftloop.config import DEFAULT_ROUTE, Config
 from draftloop.data.traffic import Entry, Traffic
+from draftloop.data.traffic_files import model_and_route
 from draftloop.models.target import Target
-from draftloop.pipelines.retention import expire, sweep, sweep_seconds
+from draftloop.pipelines.retention import Sweeper, expire, folder_model
 from draftloop.pipelines.retrain import Retrained, Retrainer
 from draftloop.registry.resolve import open_target, usable_version
-from draftloop.registry.store import model_name
 from draftloop.registry.versions import Route
 from draftloop.rollout import controller, succession
 from draftloop.rollout.triggers import due
@@ -30,14 +30,14 @@ _CHECK_SECONDS = 30
 _FIRST_REST, _LONGEST_REST = 3, 360  # polls
 
 
-def retrain(config: Config, trigger: str = "command") -> Retrained:
+def retrain(config: Config) -> Retrained:
     """One cycle now, whatever the triggers say, after any rollout move that is due."""
     drafter_kind(config.training)
     storage.check(config.storage)
     expire(config, authority=True)
     route_learner = RouteLearner(config, *open_target(config))
     route_learner.roll_out()
-    result = route_learner.retrain(trigger, config.delegates)
+    result = route_learner.retrain("command", config.delegates)
     deadline = time.monotonic() + config.learn.wait_seconds
     while route_learner.route.standing().challenger and (left := deadline - time.monotonic()) > 0:
         time.sleep(min(left, config.learn.poll_seconds))
@@ -58,14 +58,6 @@ def _cycle(config: Config, trigger: str) -> Retrained:
     return Retrainer(config, *open_target(config)).cycle(trigger)
 
 
-@dataclass
-class LastCheck:
-    """When the champion's acceptance length was last checked, and up to which request."""
-
-    at: float = -float("inf")
-    until: float = 0.0
-
-
 class RouteLearner:
     """Retrains one route when that is due, and moves its rollout along."""
 
@@ -74,26 +66,25 @@ class RouteLearner:
         self.fingerprint = target.source.fingerprint
         self._retrainer = Retrainer(config, target, route)
         self._traffic = Traffic(route.store.root, route.name)  # for the rollout's own thread
-        self._started, self._checked, self._rest_until = time.time(), LastCheck(), 0.0
+        self._started, self._rest_until = time.time(), 0.0
+        self._checked_at, self._checked_until = -float("inf"), 0.0  # by `_fallen`
         self._failures, self._divergences, self._stalled = 0, 0, False
 
     def roll_out(self) -> None:
         entries = self._traffic.entries(self.fingerprint)
         self._advance(entries)
         # A made-up route must leave nothing behind, not even a chart.
-        if self.route.route in ("default", self._config.route) or self.route.all_facts():
+        if self.route.route in (DEFAULT_ROUTE, self._config.route) or self.route.all_facts():
             controller.chart(self.route, entries)
 
     def _advance(self, entries: Sequence[Entry]) -> None:
-        served = (
-            self.fingerprint if self._traffic.newest_fingerprint() == self.fingerprint else None
-        )
-        succession.advance(self.route, self._config.learn.approval)
-        controller.advance(self.route, entries, served, self._config.learn)
+        learn, current = self._config.learn, self._traffic.newest_fingerprint() == self.fingerprint
+        succession.advance(self.route, learn.approval)
+        controller.advance(self.route, entries, self.fingerprint if current else None, learn)
 
     def retrain(self, trigger: str, elsewhere: bool = False) -> Retrained:
         recipe = self._config.training
-        rate = recipe.rate_for(self._retrainer.target.shape.hidden)
+        rate = recipe.rate_for(self._target.shape.hidden)
         gentler = replace(recipe, learning_rate=rate / 4**self._divergences)
         self._retrainer.config = replace(self._config, training=gentler)
         succession.advance(self.route, self._config.learn.approval)
@@ -158,14 +149,14 @@ class RouteLearner:
 
     def _fallen(self, champion: int | None, fresh: Sequence[Entry]) -> bool:
         """Whether the champion's acceptance has fallen. It replays: load lowers live figures."""
-        settings, last = self._config.learn, self._checked
-        unseen = [entry for entry in fresh if entry.created > last.until]
+        settings = self._config.learn
+        unseen = [entry for entry in fresh if entry.created > self._checked_until]
         enough = (
             len(fresh) * settings.held_out >= settings.least_answers and len(unseen) >= _CHECKED
         )
-        if not (champion and enough) or time.monotonic() - last.at < _CHECK_SECONDS:
+        if not (champion and enough) or time.monotonic() - self._checked_at < _CHECK_SECONDS:
             return False
-        self._checked = LastCheck(time.monotonic(), unseen[-1].created)
+        self._checked_at, self._checked_until = time.monotonic(), unseen[-1].created
         promised = float(self.route.facts(champion).get("tokens_per_step", 0))
         if (drafter := usable_version(champion, self._target, self.route)) is None:
             return False
@@ -182,19 +173,16 @@ class Learner:
         self.fault_log = FaultLog()
         self._config, (self._target, self._route) = config, open_target(config)
         self._fingerprints = {self._target.source.fingerprint}  # that have been looked into
+        self._model = folder_model(self._route.target)
         self._route_learners: dict[str, RouteLearner] = {}
-        self._closed, self._listing = threading.Event(), threading.Lock()
+        self._listing = threading.Lock()
 
     def start(self) -> None:
         """Start rollout, retraining and retention on a thread each, so none waits for another."""
         threading.Thread(target=self._repeat, args=(self.roll_out,), daemon=True).start()
         threading.Thread(target=self._retrain_at_low_priority, daemon=True).start()
-        threading.Thread(
-            target=_sweep_until, args=(self._config, self._closed), daemon=True
-        ).start()
-
-    def close(self) -> None:
-        self._closed.set()
+        own = self._config  # this node may have no replica to apply retention
+        Sweeper(own.locations, own.capture, own.target, own.serve.poll_seconds).start()
 
     def roll_out(self) -> None:
         for route_learner in self._current():
@@ -209,17 +197,12 @@ class Learner:
 
     def _current(self) -> list[RouteLearner]:
         with self._listing, self.fault_log.survived("Listing the routes"):
-            folders = Traffic.all(self._route.store.root)
-            stored = {traffic.folder.name for traffic in folders}
-            self._route_learners = {
-                k: x for k, x in self._route_learners.items() if x.route.name in stored
-            }
-            for traffic in folders:
-                name = traffic.folder.name.rpartition(".")[2]
-                ours = traffic.folder.name == model_name(self._route.target, name)
-                if ours:
-                    self._notice_new_weights(traffic.newest_fingerprint())
-                if ours and name not in self._route_learners:
+            named = {model_and_route(x.folder.name): x for x in Traffic.all(self._route.store.root)}
+            ours = {name: x for (model, name), x in named.items() if model == self._model}
+            self._route_learners = {k: x for k, x in self._route_learners.items() if k in ours}
+            for name, traffic in ours.items():
+                self._notice_new_weights(traffic.newest_fingerprint())
+                if name not in self._route_learners:
                     route = self._route.sibling(name)
                     self._route_learners[name] = RouteLearner(self._config, self._target, route)
         return list(self._route_learners.values())
@@ -241,18 +224,19 @@ class Learner:
         self._repeat(self.retrain_where_due)
 
     def _repeat(self, task: Callable[[], None]) -> None:
-        while not self._closed.wait(self._config.learn.poll_seconds):
+        while True:
+            time.sleep(self._config.learn.poll_seconds)
             task()
 
 
-def retrain_every(config: Config, seconds: float, report: Callable[[Retrained], None]) -> None:
-    """Retrain every period, for ever, and roll out in between. Each period reloads the target."""
+def retrain_every(config: Config, report: Callable[[Retrained], None]) -> None:
+    """Retrain every `learn.every_seconds`, and roll out in between. Each reloads the target."""
     drafter_kind(config.training)
     storage.check(config.storage)
     fault_log, route_learner = FaultLog(), RouteLearner(config, *open_target(config))
-    threading.Thread(target=_sweep_until, args=(config, threading.Event()), daemon=True).start()
+    Sweeper(config.locations, config.capture, config.target, config.serve.poll_seconds).start()
     while True:
-        next_one = time.monotonic() + seconds
+        next_one = time.monotonic() + (config.learn.every_seconds or 0)
         with fault_log.survived("Retraining"):
             target, route = open_target(config)
             if target.source.fingerprint != route_learner.fingerprint:
@@ -263,15 +247,6 @@ def retrain_every(config: Config, seconds: float, report: Callable[[Retrained], 
             time.sleep(min(left, config.learn.poll_seconds))
             with fault_log.survived("The rollout"):
                 route_learner.roll_out()
-
-
-def _sweep_until(config: Config, closed: threading.Event) -> None:
-    """Run retention until `closed` is set, since this node may have no replica to do it."""
-    fault_log = FaultLog()
-    while not closed.is_set():
-        with fault_log.survived("Retention"):
-            sweep(config)
-        closed.wait(sweep_seconds(config))
 
 
 def lower_priority() -> None:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from filelock import Timeout
 
 from draftloop import storage
-from draftloop.cluster.worker import target_loader
+from draftloop.cluster.remote import target_loader
 from draftloop.config import Config
 from draftloop.data.activity import Courtesy
 from draftloop.data.recorder import reread
@@ -44,8 +44,7 @@ from draftloop.rollout.controller import GATED
 from draftloop.rollout.succession import SUCCESSOR, Place, champions, clean_versions
 from draftloop.rollout.taint import ensure_record, sources
 from draftloop.storage.home import make_folder
-from draftloop.train.job import Job, train
-from draftloop.train.trainer import first_taps, settled, total_steps
+from draftloop.train.trainer import Job, first_taps, settled, total_steps, train
 
 if TYPE_CHECKING:
     from draftloop.train.ray_train import RayWorkers

@@ -16,7 +16,6 @@ from typing import NamedTuple
 from draftloop import storage
 from draftloop.errors import UserError
 from draftloop.registry.versions import Route
-from draftloop.storage.atomic import replacing
 from draftloop.storage.home import make_folder
 
 FORMAT = 2
@@ -79,12 +78,11 @@ class Lineages:
             return None
 
     def write(self, key: str, lineage: Lineage) -> None:
-        with replacing(make_folder(self.root, "lineage") / f"{key}.json") as scratch:
-            scratch.write_text(json.dumps({"draftloop_format": FORMAT} | asdict(lineage)))
+        path = make_folder(self.root, "lineage") / f"{key}.json"
+        storage.write_text(path, json.dumps({"draftloop_format": FORMAT} | asdict(lineage)))
 
     def taint(self, key: str) -> None:
-        with replacing(self.folder / f"{key}.tainted") as scratch:
-            scratch.write_text("")
+        storage.write_text(self.folder / f"{key}.tainted", "")
 
     def tainted(self, key: str) -> bool:
         """Whether that version, or one of its ancestors, learned from text that was forgotten."""

@@ -11,8 +11,9 @@ from draftloop.errors import UserError
 from draftloop.models.source import Source
 from draftloop.models.target import Target
 from draftloop.registry.checkpoint import load_drafter
+from draftloop.registry.standing import CHAMPION
 from draftloop.registry.store import Store
-from draftloop.registry.versions import CHAMPION, Route, Unreachable
+from draftloop.registry.versions import Route, Unreachable
 
 log = logging.getLogger(__name__)
 

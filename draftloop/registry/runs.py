@@ -15,7 +15,7 @@ from draftloop.registry import outage
 from draftloop.registry.standing import TAG
 from draftloop.registry.store import Store
 from draftloop.registry.versions import Route
-from draftloop.storage.atomic import replacing
+from draftloop.storage import write_text
 
 log = logging.getLogger(__name__)
 
@@ -117,8 +117,7 @@ def open_run(route: Route, name: str, parameters: Mapping[str, Any], marker: Pat
 
 def _keep_unsent(run: Run, marker: Path, backlog: Path) -> None:
     if run.unsent and marker.exists():
-        with replacing(backlog) as scratch:
-            scratch.write_text(json.dumps({run.id: run.unsent}))
+        write_text(backlog, json.dumps({run.id: run.unsent}))
     elif backlog.exists():
         backlog.unlink()
 
@@ -153,6 +152,5 @@ def _start(route: Route, name: str, parameters: Mapping[str, Any], marker: Path,
                 "Start it with --artifacts-destination."
             )
         client.log_batch(run_id, params=[Param(k, str(value)) for k, value in parameters.items()])
-        with replacing(marker) as scratch:
-            scratch.write_text(run_id)
+        write_text(marker, run_id)
     return run_id

@@ -4,17 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import Any, Self
 
-from draftloop.config import DEFAULT_ROUTE
-
 CHAMPION, CHALLENGER, PINNED = "champion", "challenger", "pinned"  # aliases
 PREVIOUS = "previous"  # the arm that a new champion is watched against
 CANARY, WATCH = "canary", "watch"  # tags of the registered model
 TAG = "draftloop."
-
-
-def fallback_order(route: str) -> list[str]:
-    """The routes whose champion may serve `route`: with none of its own, it uses the default's."""
-    return [route] if route == DEFAULT_ROUTE else [route, DEFAULT_ROUTE]
 
 
 @dataclass(frozen=True)

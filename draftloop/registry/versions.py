@@ -9,11 +9,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from draftloop.config import target_name
+from draftloop.config import DEFAULT_ROUTE, target_name
 from draftloop.errors import UserError
 from draftloop.registry import weights
 from draftloop.registry.outage import is_outage, reason
-from draftloop.registry.standing import CHAMPION, TAG, Standing, Trial, fallback_order
+from draftloop.registry.standing import CHAMPION, TAG, Standing, Trial
 from draftloop.registry.store import Store, model_name, unless_missing
 from draftloop.storage.scratch import scratch_folder
 
@@ -60,36 +60,31 @@ class Route:
 
     def with_fallback(self) -> list["Route"]:
         """This route, and then any whose champion serves it while it has none."""
-        return [self, *map(self.sibling, fallback_order(self.route)[1:])]
+        return [self] if self.route == DEFAULT_ROUTE else [self, self.sibling(DEFAULT_ROUTE)]
 
     def standing(self) -> Standing:
         return Standing.of(model) if (model := self._model()) else Standing()
 
     def all_facts(self) -> dict[int, dict[str, str]]:
         """Each version's tags, without their prefix."""
-        found = self._entries()
-        return {int(x.version): {k.removeprefix(TAG): v for k, v in x.tags.items()} for x in found}
+        return {int(entry.version): _facts(entry.tags) for entry in self._entries()}
 
     def facts(self, version: int) -> dict[str, str]:
         """A version's tags, without their prefix. A deleted version has none."""
         return self.all_facts().get(version, {})
 
     def versions(self) -> list[Version]:
-        model = self._model()
-        if model is None:
-            return []
-        versions = []
-        for entry in self._search():
-            number, score = int(entry.version), entry.tags.get(TAG + "tokens_per_step")
-            aliases = sorted(alias for alias, held in model.aliases.items() if int(held) == number)
-            kind, decision = entry.tags.get(TAG + "kind"), entry.tags.get(TAG + "decision")
-            if rollout := entry.tags.get(TAG + "rollout"):
+        held, versions = model.aliases if (model := self._model()) else {}, []
+        for number, facts in sorted(self.all_facts().items()):
+            aliases = sorted(alias for alias, version in held.items() if int(version) == number)
+            score = float(facts["tokens_per_step"]) if "tokens_per_step" in facts else None
+            kind, decision = facts.get("kind"), facts.get("decision")
+            if rollout := facts.get("rollout"):
                 decision = f"{decision}; {rollout}"
-            score = None if score is None else float(score)
             versions.append(
                 Version(self.target, self.route, number, kind, aliases, score, decision)
             )
-        return sorted(versions, key=lambda version: version.version)
+        return versions
 
     def register(self, folder: Path, run_id: str, facts: Mapping[str, Any]) -> int:
         """Store a run's checkpoint as a new version, with `facts` as its tags.
@@ -173,22 +168,18 @@ class Route:
 
     def promote(self, version: int) -> None:
         with self.store.writing():
-            self._set_champions([*self._earlier_champions(version), version])
+            self._set_champions([*self.champions(other_than=version), version])
 
     def depose(self, successor: int | None) -> None:
         """Replace the champion, so that no rollback returns to it."""
         with self.store.writing():
             deposed = self.champion()
-            earlier = [v for v in self._earlier_champions(deposed) if v != successor]
+            earlier = [v for v in self.champions(other_than=deposed) if v != successor]
             if successor in self.all_facts():
                 self._set_champions([*earlier, int(successor or 0)])
             else:
                 self.set_alias(CHAMPION, None)
                 self.store.client.set_registered_model_tag(self.name, _HISTORY, json.dumps(earlier))
-
-    def champions(self) -> list[int]:
-        """The versions that have been champion and still exist, oldest first."""
-        return self._earlier_champions(None)
 
     def set_alias(self, alias: str, version: int | None) -> None:
         with self.store.writing():
@@ -223,7 +214,7 @@ class Route:
             weights.free(self.store, entry)
 
     def previous_champion(self) -> int:
-        earlier = self._earlier_champions(self.champion())
+        earlier = self.champions(other_than=self.champion())
         if not earlier:
             raise UserError(f"{self} has no earlier champion to go back to.")
         return earlier[-1]
@@ -232,14 +223,15 @@ class Route:
         """Return to the previous champion. Doing it again goes further back."""
         with self.store.writing():
             previous = self.previous_champion()
-            self._set_champions(self._earlier_champions(self.champion()))
+            self._set_champions(self.champions(other_than=self.champion()))
             return previous
 
-    def _earlier_champions(self, other_than: int | None) -> list[int]:
+    def champions(self, other_than: int | None = None) -> list[int]:
+        """The versions that have been champion and still exist, oldest first."""
         model = self._model()
         history = json.loads(model.tags.get(_HISTORY, "[]")) if model else []
         history.append(self.champion())  # the alias may have been moved in MLflow's UI
-        present = {entry.version for entry in self.versions()} - {other_than}
+        present = self.all_facts().keys() - {other_than}
         newest_first = dict.fromkeys(number for number in reversed(history) if number in present)
         return list(newest_first)[::-1]
 
@@ -255,9 +247,8 @@ class Route:
         return model and _readable(model)
 
     def _entries(self) -> list[Any]:
-        return [] if self._model() is None else self._search()
-
-    def _search(self) -> list[Any]:
+        if self._model() is None:
+            return []
         return list(_all_pages(self.store.client.search_model_versions, f"name='{self.name}'"))
 
     def _entry_of(self, run_id: str) -> Any:
@@ -303,6 +294,11 @@ def standings(store: Store, target: str) -> dict[str, Standing]:
 
 def _tags(facts: Mapping[str, Any]) -> dict[str, str]:
     return {TAG + key: str(value) for key, value in facts.items() if value is not None}
+
+
+def _facts(tags: Mapping[str, str]) -> dict[str, str]:
+    """Our own tags. An operator may add others, such as `stage`."""
+    return {key.removeprefix(TAG): value for key, value in tags.items() if key.startswith(TAG)}
 
 
 def _all_pages(search: Any, query: str | None) -> Iterator[Any]:

@@ -8,9 +8,9 @@ from draftloop.data.traffic import Entry
 from draftloop.registry.runs import open_run
 from draftloop.registry.standing import CANARY, CHALLENGER, CHAMPION, PINNED, WATCH, Standing, Trial
 from draftloop.registry.versions import Route
-from draftloop.rollout.policy import Move, next_move
+from draftloop.rollout.policy import RIVAL_CHANGED, Move, next_move
 from draftloop.rollout.promotion import promote_challenger, set_stage
-from draftloop.storage.atomic import replacing
+from draftloop.storage import write_text
 
 GATED = "gated"  # a version's `stage` from its registration until it is made challenger
 _HELD = "awaiting approval"
@@ -48,20 +48,13 @@ def _make(move: Move, route: Route, standing: Standing) -> None:
         case "hold":
             set_stage(route, version, _HELD, move.reason)
         case "drop":
-            if standing.challenger == version:
+            if standing.challenger == version or route.facts(version).get("stage") != "dropped":
                 set_stage(route, version, "dropped", move.reason)
-                route.set_alias(CHALLENGER, None)
-            elif route.facts(version).get("stage") != "dropped":
-                set_stage(route, version, "dropped", move.reason)
-            route.set_trial(CANARY, None)
         case "promote":
             promote_challenger(route, version, standing.champion, move.reason)
         case "promoted by hand":
             if route.facts(version).get("stage") != "promoted":
                 set_stage(route, version, "promoted", "an operator made it champion")
-            if standing.challenger == version:
-                route.set_alias(CHALLENGER, None)
-            route.set_trial(CANARY, None)
         case "keep":
             if move.reason:
                 set_stage(route, version, "kept", move.reason)
@@ -69,6 +62,10 @@ def _make(move: Move, route: Route, standing: Standing) -> None:
         case "roll back":
             set_stage(route, version, "rolled back", move.reason)
             route.depose(standing.watch.rival if standing.watch else None)
+    if move.action in ("drop", "promoted by hand"):  # either ends the canary
+        if standing.challenger == version:
+            route.set_alias(CHALLENGER, None)
+        route.set_trial(CANARY, None)
 
 
 def _challenge_with_newest(route: Route) -> None:
@@ -80,9 +77,7 @@ def _challenge_with_newest(route: Route) -> None:
         if facts[newest].get("compared_with") == (standing.champion and str(standing.champion)):
             route.set_alias(CHALLENGER, newest)
         else:
-            set_stage(
-                route, newest, "dropped", "the champion that it was compared with has changed"
-            )
+            set_stage(route, newest, "dropped", RIVAL_CHANGED)
 
 
 def _set_aside(route: Route, fingerprint: str) -> None:
@@ -125,5 +120,4 @@ def chart(route: Route, entries: Sequence[Entry]) -> None:
                 "live_version": max(entry.version or 0 for entry in point),
             }
             run.log(metrics, int(count), until)
-    with replacing(cursor) as scratch:
-        scratch.write_text(f"{until} {count}")
+    write_text(cursor, f"{until} {count}")

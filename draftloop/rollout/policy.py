@@ -16,6 +16,7 @@ from draftloop.data.traffic import Entry
 from draftloop.registry.standing import CHALLENGER, CHAMPION, PREVIOUS, Standing, Trial
 from draftloop.rollout.statistics import Ratio, unpaired, while_drafting
 
+RIVAL_CHANGED = "the champion that it was compared with has changed"
 _SURE = 0.99  # to end a trial early: it is looked at many times
 _LIKELY = 0.9  # to end it once it has had its requests
 _TOLERANCE = 0.95  # the gate has shown a gain, which few requests or a heavy load may hide
@@ -48,7 +49,7 @@ def _canary(standing: Standing, entries: Sequence[Entry], config: LearnConfig) -
     if trial is None:
         return None if challenger is None else Move("start", challenger)
     if trial.rival != standing.champion:
-        return Move("drop", trial.version, "the champion that it was compared with has changed")
+        return Move("drop", trial.version, RIVAL_CHANGED)
 
     wanted = config.canary_requests
     own, theirs = _arms(entries, trial, CHALLENGER, trial.version)
@@ -65,9 +66,9 @@ def _canary(standing: Standing, entries: Sequence[Entry], config: LearnConfig) -
             return Move("drop", trial.version, "in a day, too little was drafted to judge it")
         return None
     reason = f"its live speed is {ratio} times the champion's"
-    return Move(
-        ("hold" if config.approval else "promote") if won else "drop", trial.version, reason
-    )
+    if not won:
+        return Move("drop", trial.version, reason)
+    return Move("hold" if config.approval else "promote", trial.version, reason)
 
 
 def _has_won(ratio: Ratio, progress: float) -> bool | None:

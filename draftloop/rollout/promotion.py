@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 
 from draftloop import storage
-from draftloop.config import Config
+from draftloop.config import Config, Locations
 from draftloop.errors import UserError
 from draftloop.registry.standing import PINNED, WATCH, Trial
 from draftloop.registry.store import Store
@@ -31,7 +31,7 @@ def promote_challenger(route: Route, version: int, champion: int | None, reason:
 def promote(config: Config, version: int, pin: bool) -> Version:
     """The `promote` command."""
     storage.check(config.storage)
-    route = only_route(config)
+    route = only_route(config.locations, config.target, config.route)
     _check(version, route, config)
     route.protect()
     with route.store.writing():
@@ -44,7 +44,7 @@ def promote(config: Config, version: int, pin: bool) -> Version:
 def rollback(config: Config) -> Version:
     """The `rollback` command."""
     storage.check(config.storage)
-    route = only_route(config)
+    route = only_route(config.locations, config.target, config.route)
     previous = route.previous_champion()
     try:
         _check(previous, route, config)
@@ -60,14 +60,14 @@ def rollback(config: Config) -> Version:
     return _entry(route, version)
 
 
-def only_route(config: Config) -> Route:
-    routes = find_routes(Store(config.locations), config.target, config.route)
+def only_route(locations: Locations, target: str | None, route: str) -> Route:
+    routes = find_routes(Store(locations), target, route)
     if not routes:
-        whose = f" for {config.target}" if config.target else ""
-        where = "registry.uri" if config.registry.uri else config.home
-        raise UserError(f"No drafter is registered{whose} on route {config.route} in {where}.")
+        whose = f" for {target}" if target else ""
+        where = "registry.uri" if locations.registry.uri else locations.home
+        raise UserError(f"No drafter is registered{whose} on route {route} in {where}.")
     if len(routes) > 1:
-        targets = ", ".join(route.target for route in routes)
+        targets = ", ".join(found.target for found in routes)
         raise UserError(f"Several targets have drafters ({targets}). Pass --target.")
     return routes[0]
 

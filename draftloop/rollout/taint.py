@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from draftloop.config import DEFAULT_ROUTE
 from draftloop.data.traffic import Entry, Selection, forgotten
 from draftloop.data.traffic_files import model_and_route
 from draftloop.registry.lineage import (
@@ -19,9 +20,10 @@ from draftloop.registry.lineage import (
     sender_mark,
 )
 from draftloop.registry.versions import Route
-from draftloop.storage.atomic import replacing
+from draftloop.storage import write_text
 
 TAINTED = "tainted"  # a version's tag, once `forget` has listed it
+_UNLISTED = "traffic/unlisted"
 
 
 def sources(key: str, entries: Sequence[Entry]) -> dict[str, Source]:
@@ -83,17 +85,16 @@ def is_tainted(route: Route, version: int, facts: Mapping[str, str]) -> bool:
 def unlisted(root: Path) -> set[str]:
     """The ids of forgotten traces that the registry has yet to be asked about."""
     try:
-        return set((root / "traffic" / "unlisted").read_text().split())
+        return set((root / _UNLISTED).read_text().split())
     except FileNotFoundError:
         return set()
 
 
 def set_unlisted(root: Path, ids: set[str]) -> None:
-    if not ids:
-        (root / "traffic" / "unlisted").unlink(missing_ok=True)
-        return
-    with replacing(root / "traffic" / "unlisted") as scratch:
-        scratch.write_text("\n".join(ids))
+    if ids:
+        write_text(root / _UNLISTED, "\n".join(ids))
+    else:
+        (root / _UNLISTED).unlink(missing_ok=True)
 
 
 def _selected(key: str, lineage: Lineage, selection: Selection) -> set[str]:
@@ -110,5 +111,5 @@ def _selected(key: str, lineage: Lineage, selection: Selection) -> set[str]:
 def _may_mean(selection: Selection, lineage: Lineage) -> bool:
     """Whether a selection could cover a lost record's text. Any route may inherit `default`'s."""
     model, route = model_and_route(lineage.route)
-    ours = selection.model in (None, model) and selection.route in (None, route, "default")
+    ours = selection.model in (None, model) and selection.route in (None, route, DEFAULT_ROUTE)
     return ours and selection.after <= lineage.until

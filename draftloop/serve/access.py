@@ -10,7 +10,7 @@ from pathlib import Path
 
 from starlette.exceptions import HTTPException
 
-from draftloop.config import ROUTE_PATTERN, ApiKey, ServeConfig
+from draftloop.config import DEFAULT_ROUTE, ROUTE_PATTERN, ApiKey, ServeConfig
 from draftloop.errors import RequestError, UserError
 
 HEADER = "X-Draftloop-Route"
@@ -42,7 +42,7 @@ def _parse(text: str, where: str) -> list[ApiKey]:
     keys = []
     for number, line in enumerate(text.splitlines(), 1):
         if (words := line.split()) and not line.lstrip().startswith("#"):
-            if not re.fullmatch(ROUTE_PATTERN, " ".join(words[1:]) or "default"):
+            if not re.fullmatch(ROUTE_PATTERN, " ".join(words[1:]) or DEFAULT_ROUTE):
                 raise UserError(f"{where}, line {number}: give a key, or a key and a route.")
             keys.append(ApiKey(key=words[0], route=words[1] if words[1:] else None))
     if not keys:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import fastapi
 from fastapi.responses import JSONResponse, Response
@@ -16,13 +16,11 @@ from draftloop.errors import RequestError
 from draftloop.serve import limits
 from draftloop.serve.access import client_of, key_of
 from draftloop.serve.access_log import note_refusal, request_id
-from draftloop.serve.body import Body
 from draftloop.serve.endpoint import Endpoint, UnknownModel
 from draftloop.serve.metrics import Snapshot, exposition
 from draftloop.serve.protocols.openai import ChatCompletion, Completion, error_body
 from draftloop.serve.protocols.tokenize import Detokenize, Tokenize
 
-B = TypeVar("B", bound=Body)
 _SMALL_BODY = 1 << 16  # a larger one is parsed on a thread
 _MOST_LARGE = 16  # bodies that /tokenize and /detokenize hold at once
 
@@ -60,9 +58,9 @@ def build_api(endpoint: Endpoint, fleet: Fleet) -> fastapi.FastAPI:
         async def complete(http: fastapi.Request) -> Response:
             client = client_of(http.headers, keys, default_route)
             endpoint.check_room()
-            return await endpoint.complete(
-                await _parse(kind, http), client, request_id(http.headers)
-            )
+            small = len(raw := await _read(http)) < _SMALL_BODY
+            body = kind.parse(raw) if small else await asyncio.to_thread(kind.parse, raw)
+            return await endpoint.complete(body, client, request_id(http.headers))
 
         return complete
 
@@ -135,11 +133,6 @@ def build_api(endpoint: Endpoint, fleet: Fleet) -> fastapi.FastAPI:
     for kind in (HTTPException, RequestError, ClientDisconnect, EngineFailed, Exception):
         api.add_exception_handler(kind, refuse)
     return api
-
-
-async def _parse(kind: type[B], http: fastapi.Request) -> B:
-    raw = await _read(http)
-    return kind.parse(raw) if len(raw) < _SMALL_BODY else await asyncio.to_thread(kind.parse, raw)
 
 
 async def _read(http: fastapi.Request) -> bytes:

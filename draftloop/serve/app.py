@@ -20,16 +20,17 @@ from draftloop.backends.native import EngineFailed
 from draftloop.cluster import connection
 from draftloop.cluster.logs import log_to_file, redact_tracebacks
 from draftloop.cluster.placement import await_room, check_nodes, check_room, refusal_in
+from draftloop.cluster.remote import worker_config
 from draftloop.cluster.resources import Need, share
 from draftloop.cluster.threads import apart
-from draftloop.cluster.worker import worker_config
-from draftloop.config import Config, ServeConfig
+from draftloop.config import Config, ServeConfig, StagesConfig
 from draftloop.engine.capacity import context_length, memory_share
+from draftloop.engine.config import EngineConfig
 from draftloop.errors import UserError
 from draftloop.models.hub import resolve_revision
 from draftloop.pipelines.learner import Learner
 from draftloop.registry.resolve import open_target, resolve_drafter
-from draftloop.registry.versions import CHAMPION
+from draftloop.registry.standing import CHAMPION
 from draftloop.serve import access_log
 from draftloop.serve.access import with_all_keys
 from draftloop.serve.api import build_api
@@ -64,9 +65,7 @@ class Replica:
         self._endpoint = apart(Endpoint, config)
         self._context = context = serve.get_replica_context()
         self._name = context.replica_id.unique_id
-        self._metrics_store = MetricsStore(
-            context.app_name, self._name, self._endpoint.metrics.snapshot
-        )
+        self._metrics_store = MetricsStore(context.app_name, self._name, self._endpoint.metrics)
         redact_tracebacks()
 
     def __del__(self) -> None:
@@ -133,7 +132,7 @@ def application(config: Config) -> serve.Application:
     if config.serve.learn and config.drafter != CHAMPION:
         raise UserError("--learn serves what it learns, so the drafter must be champion.")
     fewest, most = config.serve.replica_range
-    needs = _needs(config)
+    needs = _needs(config.serve, config.stages, config.engine)
     resources = needs[0].each
     storage.check(config.storage)
     if ray.is_initialized():
@@ -164,13 +163,13 @@ def application(config: Config) -> serve.Application:
     return deployment.bind(config, learning.bind(config))
 
 
-def _needs(config: Config) -> list[Need]:
+def _needs(settings: ServeConfig, stages: StagesConfig, engine: EngineConfig) -> list[Need]:
     """Resources for the fewest replicas and any learner, which by default reserves no cores."""
-    (fewest, most), stages = config.serve.replica_range, config.stages
-    part = share(config.engine, most)
-    if not config.serve.learn:
+    fewest, most = settings.replica_range
+    part = share(engine, most)
+    if not settings.learn:
         return [Need("serve", fewest, part.unless(stages.serve))]
-    part = replace(part, gpus=share(config.engine, most + 1).gpus)
+    part = replace(part, gpus=share(engine, most + 1).gpus)
     learner = replace(part, cpus=0).unless(stages.retrain)
     return [Need("serve", fewest, part.unless(stages.serve)), Need("retrain", 1, learner)]
 
@@ -210,10 +209,10 @@ def _deployed(config: Config, purpose: str) -> Iterator[None]:
         app = application(config)
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         if not private:
-            await_room(config.cluster, _needs(config)[:1])
+            await_room(config.cluster, _needs(config.serve, config.stages, config.engine)[:1])
         running = False
         try:
-            _run(app, config)
+            _run(app, config.serve.host, config.serve.port)
             running = True
             yield
         finally:
@@ -225,9 +224,9 @@ def _deployed(config: Config, purpose: str) -> Iterator[None]:
             _disconnect()  # or Serve would take the next private Ray for this one
 
 
-def _run(app: serve.Application, config: Config) -> None:
+def _run(app: serve.Application, host: str, port: int) -> None:
     serve.start(
-        http_options={"host": config.serve.host, "port": config.serve.port},
+        http_options={"host": host, "port": port},
         logging_config={"log_level": "ERROR"},
         controller_options={"runtime_env": {"env_vars": CONTROLLER_ENVIRONMENT}},
     )

@@ -90,12 +90,8 @@ class Capture:
         taps = champion.taps if champion is not None and champion.trainable else self._first_taps
         keeping_up = self._keeps_samples and self._inbox.qsize() < 4 * _BATCH
         size = 4 * prompt_length * (len(taps) + 1) * self._engine.target.shape.hidden
-        record = (
-            recorded_boundaries(self._engine.target, taps)
-            if keeping_up and size < _MOST_SAMPLE_BYTES
-            else ()
-        )
-        return Ticket(arm, taps, record)
+        records = keeping_up and size < _MOST_SAMPLE_BYTES
+        return Ticket(arm, taps, recorded_boundaries(self._engine.target, taps) if records else ())
 
     def offer(self, request: Request, ticket: Ticket) -> None:
         if request.finish_reason in ("stop", "length"):

@@ -84,13 +84,13 @@ class Endpoint:
         self.watcher.start(config.serve.poll_seconds)
         self.engine_thread = EngineThread(self.engine, config.serve.stall_seconds)
         self._compiler = Compiler(Grammars(self.source))
-        self.eraser = Eraser(config, self.source.name, self._forget)
+        kept, pause = (config.locations, config.capture), config.serve.poll_seconds
+        self.eraser = Eraser(*kept, self.source.name, pause, self._forget)
         self.known_routes = KnownRoutes(config.serve, config.drafter, route)
         self.capture = None
         if config.serve.capture or config.serve.learn:
-            settings = config.locations, config.capture, config.training
             on_drop = self.metrics.dropped_captures.inc
-            self.capture = Capture(*settings, self.engine, on_drop, self.known_routes)
+            self.capture = Capture(*kept, config.training, self.engine, on_drop, self.known_routes)
         self._jobs = WeakSet[Job]()  # weak, since a stream that never starts never ends either
         self._created = int(time.time())
 
@@ -195,9 +195,8 @@ class Endpoint:
                 async for update in updates:
                     request, now = job.requests[update.choice], time.perf_counter()
                     if request not in first:
-                        self.metrics.first_token.observe(
-                            first.setdefault(request, now) - job.arrived
-                        )
+                        first[request] = now
+                        self.metrics.first_token.observe(now - job.arrived)
                     elif interval < math.inf:
                         self.metrics.between_chunks.observe(now - latest[request])
                     latest[request] = now

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter as Tally
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
@@ -118,15 +118,11 @@ class Metrics:
             counter(route, facts["drafter"], str(facts["version"] or "")).inc(amount)
 
     def snapshot(self) -> Snapshot:
-        return [
-            [
-                x.name,
-                x.documentation,
-                x.type,
-                [s[:3] for s in x.samples if "_created" not in s.name],
-            ]
-            for x in self._registry.collect()
-        ]
+        families = []
+        for family in self._registry.collect():
+            samples = [sample[:3] for sample in family.samples if "_created" not in sample.name]
+            families.append([family.name, family.documentation, family.type, samples])
+        return families
 
 
 def added_up(live: list[Snapshot], retired: Iterable[Snapshot] = ()) -> Snapshot:
@@ -136,10 +132,9 @@ def added_up(live: list[Snapshot], retired: Iterable[Snapshot] = ()) -> Snapshot
     for snapshot in (*live, *counts):
         for name, meaning, kind, samples in snapshot:
             sums = families.setdefault((name, meaning, kind), Tally())
+            among = len(live) if name == _AVERAGED else 1
             for sample, labels, value in samples:
-                sums[sample, tuple(labels.items())] += (
-                    value / len(live) if name == _AVERAGED else value
-                )
+                sums[sample, tuple(labels.items())] += value / among
     return [
         [*family, [(sample, dict(labels), value) for (sample, labels), value in sums.items()]]
         for family, sums in families.items()
@@ -149,15 +144,13 @@ def added_up(live: list[Snapshot], retired: Iterable[Snapshot] = ()) -> Snapshot
 def exposition(snapshot: Snapshot, route: str | None = None) -> bytes:
     """Prometheus's text format. With `route`, no other route's series."""
 
-    def shown(labels: Mapping[str, str]) -> bool:
-        return route is None or labels.get("route", route) == route
-
     class Collector:
         def collect(self) -> Iterator[Metric]:
             for name, meaning, kind, samples in snapshot:
                 family = Metric(name, meaning, kind)
-                for sample in filter(lambda sample: shown(sample[1]), samples):
-                    family.add_sample(*sample)
+                for sample, labels, value in samples:
+                    if route is None or labels.get("route", route) == route:
+                        family.add_sample(sample, labels, value)
                 yield family
 
     return generate_latest(Collector())

@@ -3,12 +3,11 @@
 import json
 import threading
 import time
-from collections.abc import Callable
 
 from ray.experimental import internal_kv
 
 from draftloop.cluster.logs import FaultLog
-from draftloop.serve.metrics import Snapshot, added_up
+from draftloop.serve.metrics import Metrics, Snapshot, added_up
 
 _PERIOD = 5.0  # the most seconds of counts that a killed replica takes with it
 _SILENT = 3 * _PERIOD
@@ -16,8 +15,8 @@ _NAMESPACE = "draftloop"
 
 
 class MetricsStore:
-    def __init__(self, app: str, replica: str, snapshot: Callable[[], Snapshot]) -> None:
-        self._prefix, self._snapshot = f"{app}/".encode(), snapshot
+    def __init__(self, app: str, replica: str, metrics: Metrics) -> None:
+        self._prefix, self._metrics = f"{app}/".encode(), metrics
         self._key = self._prefix + replica.encode()
         self._retired: Snapshot = []  # the sum of those that said goodbye
         self._counted: set[bytes] = set()
@@ -30,7 +29,7 @@ class MetricsStore:
     def publish(self, last: bool = False) -> None:
         with self._lock:
             if not self._closed.is_set():
-                entry = json.dumps([time.time(), last, self._snapshot()])
+                entry = json.dumps([time.time(), last, self._metrics.snapshot()])
                 internal_kv._internal_kv_put(self._key, entry, namespace=_NAMESPACE)
             if last:
                 self._closed.set()
@@ -38,13 +37,10 @@ class MetricsStore:
     def total(self) -> Snapshot:
         live, silent = list[Snapshot](), list[Snapshot]()
         with self._lock:
-            for key in (
-                set(internal_kv._internal_kv_list(self._prefix, namespace=_NAMESPACE))
-                - self._counted
-            ):
-                when, last, snapshot = json.loads(
-                    internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
-                )
+            keys = internal_kv._internal_kv_list(self._prefix, namespace=_NAMESPACE)
+            for key in set(keys) - self._counted:
+                entry = internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
+                when, last, snapshot = json.loads(entry)
                 if last:
                     self._retired = added_up([], [self._retired, snapshot])
                     self._counted.add(key)

@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from draftloop.storage import bucket
 from draftloop.storage.bucket import in_bucket
-from draftloop.storage.home import PRIVATE_FILE, private_file
+from draftloop.storage.home import PRIVATE_FILE, keep_private, private_file, private_folder
 from draftloop.storage.lease import SECONDS, leased
 from draftloop.storage.scratch import scratch_folder
 
@@ -86,9 +86,9 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
         return []
 
 
-def _objects(folder: Path) -> dict[str, dict[str, Any]]:
+def _objects(folder: Any) -> dict[str, dict[str, Any]]:
     try:
-        listed = filesystem(folder).ls(key(folder), detail=True)
+        listed = folder.fs.ls(folder.path, detail=True)
     except FileNotFoundError:
         return {}
     return {name: entry for entry in listed if (name := entry["name"].rpartition("/")[2])}
@@ -121,22 +121,47 @@ def delete_folder(folder: Path) -> None:
 
 
 @contextmanager
-def fetched(folder: Path) -> Iterator[Path]:
+def fetched(folder: Any) -> Iterator[Path]:
     """The folder itself, or a copy of its files on this node."""
     if not in_bucket(folder):
         yield folder
         return
     with scratch_folder() as copy:
-        for file in listing(folder):
-            filesystem(file).get_file(key(file), str(copy / file.name))
+        for name in names(folder):
+            folder.fs.get_file((folder / name).path, str(copy / name))
         yield copy
 
 
-def filesystem(path: Any) -> Any:
-    """The fsspec filesystem of a path in a bucket."""
-    return path.fs
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a scratch path, which becomes the private file `path` once the block has finished.
+
+    So a crash leaves the old file or the new one, and never a part.
+    """
+    if in_bucket(path):  # where an object appears whole or not at all
+        place: Any = path
+        with scratch_folder() as folder:
+            yield folder / path.name
+            place.fs.put_file(str(folder / path.name), place.path)
+        return
+    scratch = private_folder(path.parent) / f".{path.name}.{os.getpid()}.partial"
+    try:
+        scratch.touch(PRIVATE_FILE)
+        yield scratch
+        keep_private(scratch)  # some writers replace the file that they are given
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
 
 
-def key(path: Any) -> str:
-    """The name of a path in a bucket, as its fsspec filesystem takes it."""
-    return str(path.path)
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Clear up after writers that were killed. No other may be at work in `folder`."""
+    if in_bucket(folder):
+        return
+    for path in (*folder.glob(".*.partial"), *folder.glob(".tmp*")):  # ours, and safetensors'
+        path.unlink()

@@ -62,12 +62,11 @@ def delete_under(folder: Any) -> None:
         call("delete_object", folder / kept.removeprefix(folder.path).lstrip("/"))
 
 
-def check(root: Path) -> None:
+def check(root: Any) -> None:
     probe = root / f".probe-{uuid.uuid4().hex}"
-    place: Any = probe
     try:
-        name, _, key = place.path.partition("/")
-        place.fs.call_s3("list_objects_v2", Bucket=name, Prefix=key)  # a write may create a bucket
+        name, _, key = probe.path.partition("/")
+        probe.fs.call_s3("list_objects_v2", Bucket=name, Prefix=key)  # a write may create a bucket
         call("put_object", probe, Body=b"first")
         obeyed = not (put_if(probe, None, b"second") or put_if(probe, '"0"', b"third"))
         call("delete_object", probe)

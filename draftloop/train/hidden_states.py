@@ -9,8 +9,8 @@ from typing import Any
 import ray
 
 from draftloop.cluster.placement import await_actors, holding
+from draftloop.cluster.remote import LoadTarget
 from draftloop.cluster.resources import Need
-from draftloop.cluster.worker import LoadTarget
 from draftloop.config import ClusterConfig
 from draftloop.data.recorder import reread
 from draftloop.data.samples import Place, Texts, trace_at

@@ -22,11 +22,10 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.queue import Empty, Queue
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from draftloop import storage
 from draftloop.cluster.placement import Watch
+from draftloop.cluster.remote import LoadTarget
 from draftloop.cluster.resources import Need
 from draftloop.cluster.threads import in_background
-from draftloop.cluster.worker import LoadTarget
 from draftloop.config import ClusterConfig
 from draftloop.drafters.base import Metrics
 from draftloop.drafters.parts.losses import pooled
@@ -36,9 +35,8 @@ from draftloop.storage.bucket import in_bucket
 from draftloop.storage.home import keep_private, private_folder
 from draftloop.storage.scratch import scratch_folder
 from draftloop.train.hidden_states import Streamed
-from draftloop.train.job import DRAFTER, Job, OnStep
 from draftloop.train.stepping import Stepper, rank_and_size
-from draftloop.train.trainer import Trainer
+from draftloop.train.trainer import DRAFTER, Job, OnStep, Trainer
 from draftloop.train.zero import Zero, read_deepspeed_config
 
 STATE = "trainer.safetensors"
@@ -111,12 +109,12 @@ class RayWorkers:
         return job.folder / Path(last.path).name / DRAFTER
 
 
-def _storage(folder: Path) -> dict[str, Any]:
+def _storage(folder: Any) -> dict[str, Any]:
     """Where Ray Train keeps the run that is named after `folder`."""
     if not in_bucket(folder):
         return {"storage_path": str(private_folder(folder).parent)}
-    filesystem = PyFileSystem(FSSpecHandler(storage.filesystem(folder)))
-    return {"storage_path": storage.key(folder.parent), "storage_filesystem": filesystem}
+    filesystem = PyFileSystem(FSSpecHandler(folder.fs))
+    return {"storage_path": folder.parent.path, "storage_filesystem": filesystem}
 
 
 def _work(arguments: dict[str, Any]) -> None:

@@ -1,10 +1,14 @@
-"""The training loop. A step depends on its number alone, so a resumed run repeats no work."""
+"""The training loop, and `train`, which runs it in this process or on Ray Train's workers.
+
+A step depends on its number alone, so a resumed run repeats no work.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sized
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,19 +16,26 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from draftloop.config import TrainingConfig
+from draftloop.data.activity import Courtesy
 from draftloop.data.samples import Samples
 from draftloop.drafters.base import Drafter, Metrics, Narrowed, Sample
 from draftloop.drafters.kinds import KINDS, kind_named
 from draftloop.drafters.parts.losses import pooled
 from draftloop.errors import UserError
 from draftloop.models.target import Target
+from draftloop.registry.checkpoint import load_drafter, save_drafter
 from draftloop.train.stepping import Stepper, rank_and_size, under
+
+if TYPE_CHECKING:
+    from draftloop.train.ray_train import RayWorkers
 
 _WARMUP_STEPS = 5
 _DECAY_SHARE = 0.7  # of the run, at its end
 AUTO = "auto"
+DRAFTER = "drafter"  # the folder of a job's result
 
 MakeStepper = Callable[[Drafter, TrainingConfig], Stepper]
+OnStep = Callable[[int, Metrics], None]
 
 
 def drafter_kind(config: TrainingConfig) -> tuple[type[Drafter], Drafter.Config]:
@@ -148,3 +159,32 @@ def _write(tensors: dict[str, Tensor], path: Path) -> None:
 
 def _read(path: Path) -> dict[str, Tensor]:
     return {name: value.clone() for name, value in load_file(path).items()}
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to train. It holds no weights and no text, so it is cheap to send to a worker."""
+
+    samples: Samples | Narrowed
+    recipe: TrainingConfig
+    folder: Path  # for everything that training writes
+    start: Path | None = None  # the checkpoint to continue, or None for a new drafter
+    focus: float = 0.0
+    courtesy: Courtesy | None = None  # given way to after each step
+
+    def trainer(self, target: Target, stepper: MakeStepper = Stepper) -> Trainer:
+        start = load_drafter(self.start, target) if self.start else None
+        return Trainer(target, self.samples, self.recipe, start, self.focus, stepper)
+
+
+def train(target: Target, job: Job, on_step: OnStep, workers: "RayWorkers | None" = None) -> Path:
+    """Train on `workers`, or else in this process. Returns the drafter's checkpoint."""
+    if workers:
+        return workers.fit(job, on_step)
+    trainer = job.trainer(target)
+    for metrics in trainer.run():
+        on_step(trainer.step, metrics)
+        if job.courtesy:
+            job.courtesy.give_way()
+    save_drafter(trainer.drafter, job.folder / DRAFTER)
+    return job.folder / DRAFTER

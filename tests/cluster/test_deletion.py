@@ -11,10 +11,10 @@ from draftloop.config import load_config
 from draftloop.data.retention import NotDeleted
 from draftloop.data.traces import Trace
 from draftloop.data.traffic import Selection, Traffic, forget
-from draftloop.pipelines.retention import sweep
 from draftloop.registry.lineage import Lineage, Lineages, Source
 from draftloop.rollout.taint import taint
 from tests.cluster import servers
+from tests.data.sweeps import sweep
 
 pytestmark = pytest.mark.cluster
 

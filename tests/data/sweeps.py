@@ -1,4 +1,5 @@
 from draftloop.data.retention import Failures, Sweep
+from draftloop.pipelines import retention
 
 
 def trim(traffic, settings):
@@ -6,3 +7,7 @@ def trim(traffic, settings):
     failures = Failures()
     Sweep(traffic.folder.parent.parent, settings, failures).run([traffic.folder])
     failures.check()
+
+
+def sweep(config):
+    retention.sweep(config.locations, config.capture, config.target)

@@ -18,7 +18,8 @@ from draftloop.data.traffic import Selection, Traffic, delete_selected
 from draftloop.data.traffic_files import DAY, samples_file, traces_name
 from draftloop.errors import UserError
 from draftloop.pipelines.forget import forget
-from draftloop.pipelines.retention import expire, sweep
+from draftloop.pipelines.retention import expire
+from tests.data.sweeps import sweep
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -205,9 +206,9 @@ def test_forget_reports_what_it_could_not_delete_and_deletes_the_rest(
     victim = samples_file(files[0], (2,)) if samples else files[0]
     with monkeypatch.context() as patch, pytest.raises(UserError, match=victim.name):
         refuse(patch, method, victim)
-        forget(settings(tmp_path), Selection(0, time.time(), "ann"))
+        forget(settings(tmp_path).locations, Selection(0, time.time(), "ann"))
     assert [file.exists() for file in (victim, *files[1:])] == [True, False, False]
-    forget(settings(tmp_path), Selection(0, time.time(), "ann"))
+    forget(settings(tmp_path).locations, Selection(0, time.time(), "ann"))
     assert not list(tmp_path.glob("traffic/*/f-*"))
 
 
@@ -221,7 +222,7 @@ def test_a_folder_that_cannot_be_read_does_not_pass_for_an_empty_one(tmp_path, m
 
     monkeypatch.setattr(os, "scandir", scandir)
     with pytest.raises(UserError, match="Permission denied"):
-        forget(settings(tmp_path), Selection(0, time.time()))
+        forget(settings(tmp_path).locations, Selection(0, time.time()))
 
 
 def test_forget_reaches_the_samples_of_a_running_retrain_and_of_a_killed_one(tmp_path):
@@ -230,9 +231,9 @@ def test_forget_reaches_the_samples_of_a_running_retrain_and_of_a_killed_one(tmp
     for file in samples:
         file.touch()
     with Traffic(tmp_path, "m.default").retraining(0):
-        forget(settings(tmp_path), Selection(0, time.time(), "ann"))
+        forget(settings(tmp_path).locations, Selection(0, time.time(), "ann"))
     assert [file.exists() for file in samples] == [False, True]
-    forget(settings(tmp_path), Selection(0, time.time(), "nobody"))
+    forget(settings(tmp_path).locations, Selection(0, time.time(), "nobody"))
     assert not work.exists()
 
 

@@ -20,7 +20,7 @@ from tests.stores import register
 
 def forgetting(config, user=None, **choices):
     selection = replace(Selection(0, time.time(), user and user_key(user)), **choices)
-    return [(entry.route, entry.version) for entry in forget(config, selection).versions]
+    return [(entry.route, entry.version) for entry in forget(config.locations, selection).versions]
 
 
 def released(route, useless, ids):

@@ -230,7 +230,7 @@ def full_disk(patch, learner, config):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    patch.setattr("draftloop.train.job.save_drafter", full)
+    patch.setattr("draftloop.train.trainer.save_drafter", full)
     return "No space left"
 
 
@@ -325,8 +325,8 @@ def test_forget_deletes_traces_and_samples_and_names_the_versions(
     assert not [path for file in touched for path in store.folder.glob(f"{file.stem}*")]
 
     middle = store.entries(fingerprint)[29].created
-    assert forget(config, Selection(0, time.time(), route="other")).traces == 0
-    assert forget(config, Selection(0, middle, route="default")).traces == 30
+    assert forget(config.locations, Selection(0, time.time(), route="other")).traces == 0
+    assert forget(config.locations, Selection(0, middle, route="default")).traces == 30
 
 
 def test_a_version_whose_traces_were_forgotten_in_training_is_not_registered(
@@ -335,7 +335,7 @@ def test_a_version_whose_traces_were_forgotten_in_training_is_not_registered(
     gate = retrain.gate
 
     def forgetting(*arguments):
-        forget(config, Selection(0, time.time(), user_key("ann")))
+        forget(config.locations, Selection(0, time.time(), user_key("ann")))
         return gate(*arguments)
 
     monkeypatch.setattr(retrain, "gate", forgetting)
@@ -355,8 +355,8 @@ def test_forget_deletes_while_the_registry_is_down_and_lists_later(
         pytest.raises(draftloop.UserError, match="10 traces are deleted"),
     ):
         patch.setattr("draftloop.pipelines.forget.find_routes", lambda *_: 1 / 0)
-        forget(config, selection)
-    assert [entry.version for entry in forget(config, selection).versions] == [1]
+        forget(config.locations, selection)
+    assert [entry.version for entry in forget(config.locations, selection).versions] == [1]
     assert not leftover.exists()
 
 
@@ -367,7 +367,7 @@ def test_after_forget_a_clean_version_replaces_the_champion_though_it_is_slower(
     route.promote(learned(route, checkpoint, ["ann"], until=time.time()))
     learned(route, checkpoint, ["bob"], parent=(route, 2), until=time.time())
     route.set_alias(CHALLENGER, 3)
-    listed = forget(config, Selection(0, time.time(), user_key("ann"))).versions
+    listed = forget(config.locations, Selection(0, time.time(), user_key("ann"))).versions
     assert [entry.version for entry in listed] == [2, 3]
     route_learner.roll_out()
     assert (route.standing(), stage(route, 3)) == (Standing(champion=2), "dropped")
@@ -389,7 +389,7 @@ def test_a_route_does_not_inherit_what_default_learned_from_forgotten_text(
     sql = route.sibling("sql")
     Traffic(config.home, route.name).folder.rename(Traffic(config.home, sql.name).folder)
     route.promote(learned(route, checkpoint, ["eve"]))
-    forget(config, Selection(0, time.time(), user_key("eve")))
+    forget(config.locations, Selection(0, time.time(), user_key("eve")))
     result = RouteLearner(config, target, sql).retrain("test")
     assert (result.version, result.parent, result.champion) == (1, None, True)
 
@@ -400,7 +400,7 @@ def test_a_version_whose_parent_was_tainted_in_training_is_not_registered(
     route.promote(learned(route, checkpoint, ["eve"]))
 
     def forgetting(*_):
-        forget(config, Selection(0, time.time(), user_key("eve")))
+        forget(config.locations, Selection(0, time.time(), user_key("eve")))
         return checkpoint
 
     monkeypatch.setattr(retrain.Retrainer, "_train", forgetting)

@@ -88,3 +88,11 @@ def test_a_damaged_database_is_named(tmp_path):
     (tmp_path / "mlflow.db").write_text("not a database" * 100)
     with pytest.raises(UserError, match=r"mlflow\.db: cannot open"):
         find_routes(Store(Config(home=tmp_path).locations))
+
+
+def test_an_operators_own_tags_are_not_taken_for_ours(route, checkpoint):
+    version = register(route, checkpoint, stage="rejected")
+    for name in "stage", "tainted":
+        route.store.client.set_model_version_tag(route.name, str(version), name, "theirs")
+    assert route.facts(version)["stage"] == "rejected"
+    assert "tainted" not in route.facts(version)

@@ -18,13 +18,12 @@ from draftloop.data.traffic import Selection, Traffic, user_key
 from draftloop.drafters.base import Origin
 from draftloop.drafters.kinds import kind_named
 from draftloop.engine.engine import Engine
-from draftloop.pipelines.retention import sweep
 from draftloop.serve import capture
 from draftloop.serve.capture import Capture, Ticket
 from draftloop.serve.eraser import Eraser
 from draftloop.serve.registry_watcher import KnownRoutes
 from tests import live, tiny
-from tests.data.sweeps import trim
+from tests.data.sweeps import sweep, trim
 from tests.processes import call, wait_until
 from tests.serve.running import running
 from tests.stores import register
@@ -234,9 +233,8 @@ def test_a_replica_erases_what_is_forgotten_or_old_even_with_no_traces(config):
     ):
         traffic.forget(config.home, selection)
     assert len(traffic.forgotten(config.home)) == 4  # a replica may not have seen the first yet
-    settings = {"serve": replace(config.serve, poll_seconds=0.02)}
-    settings["capture"] = CaptureConfig(retention_days=60 / 86400)
-    eraser = Eraser(replace(config, **settings), config.target, erase)
+    brief = CaptureConfig(retention_days=60 / 86400)
+    eraser = Eraser(config.locations, brief, config.target, 0.02, erase)
     wait_until(lambda: set(held) == {"bob"})
     eraser.close()
 

@@ -8,7 +8,7 @@ import tempfile
 import pytest
 
 from draftloop.data.activity import Heartbeat
-from draftloop.storage.atomic import replacing
+from draftloop.storage import replacing
 from draftloop.storage.home import make_folder, make_home, private_file
 from draftloop.storage.scratch import remove_abandoned_scratch, scratch_folder
 from tests.processes import open_to_others
