@@ -53,5 +53,5 @@ class CpuKernels(Kernels):
         kv = cache.numpy()
         dim = kv.shape[-1]
         heads = qkv.numpy().reshape(qkv.shape[0], -1, dim)
-        mixed = attention.attend(heads, rotations.numpy(), kv, window, self._threads, *rows.arrays)
+        mixed = attention.attend(heads, rotations.numpy(), kv, window, self._threads, rows.arrays)
         return torch.from_numpy(mixed)

@@ -193,17 +193,11 @@ def attend(
     kv: np.ndarray,  # [2, kv_heads, slots, dim]
     window: int,
     threads: int,
-    positions: np.ndarray,
-    slots: np.ndarray,
-    prefix: np.ndarray,
-    branch: np.ndarray,
-    owner: np.ndarray,
-    pages: np.ndarray,
+    rows: RowArrays,
 ) -> np.ndarray:
     count, heads, dim = len(qkv), qkv.shape[1] - 2 * kv.shape[1], qkv.shape[2]
     queries = np.empty((count, heads, dim), np.float32)
     board, out = team.new_board(2, threads), np.empty((count, heads * dim), np.float32)
     for thread in numba.prange(threads):
-        rows = RowArrays(positions, slots, prefix, branch, owner, pages)
         _share(team.join(board, thread), qkv, rotations, kv, rows, window, queries, out)
     return out

@@ -84,10 +84,8 @@ def multiply(
         panel = panels + task % count * size
         first, end = band * len(x) // bands, (band + 1) * len(x) // bands
         # Each tile fetches its share of the next panel, so memory never waits for arithmetic.
-        ahead, pace = (
-            panel + (size if end - first > 1 else FAR),
-            _parts(PANEL_ROW_BYTES, end - first),
-        )
+        ahead = panel + (size if end - first > 1 else FAR)
+        pace = _parts(PANEL_ROW_BYTES, end - first)
         for tile in range(first, end):
             top, bottom = tile * height, min(rows, (tile + 1) * height)
             for row in range(top, bottom):

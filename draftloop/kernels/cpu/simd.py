@@ -156,10 +156,7 @@ def splat(typing: Any, scalar: Any, width: Any) -> Any:
 
 @intrinsic
 def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return emit_multiply_add(builder, *args)
-
-    return a(a, b, c), emit
+    return a(a, b, c), lambda context, builder, signature, args: emit_multiply_add(builder, *args)
 
 
 @intrinsic
@@ -215,10 +212,8 @@ def dots(typing: Any, query: Any, keys: Any, starts: Any, first: Any, width: Any
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lanes, table = (
-            width.literal_value,
-            context.make_array(starts)(context, builder, args[2]).data,
-        )
+        lanes = width.literal_value
+        table = context.make_array(starts)(context, builder, args[2]).data
         begins = [
             builder.load(builder.gep(table, [builder.add(args[3], I64(i))])) for i in range(DOTS)
         ]

@@ -5,7 +5,7 @@ from cold memory, while the other threads slept.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numba
 import numpy as np
@@ -57,11 +57,11 @@ def _attend(
     rotations: np.ndarray,
     kv: np.ndarray,
     rows: RowArrays,
-    by_head: np.ndarray,
     buffers: Buffers,
     scratch: attention.Scratch,
 ) -> None:
     (count, heads, dim), kv_heads = buffers.queries.shape, kv.shape[1]
+    by_head = buffers.qkv.reshape(count, -1, dim)
     for row in team.tasks(member, count):
         own, rotation = by_head[row], rotations[rows.positions[row]]
         for head in range(heads + kv_heads if layer["q_norm"] else 0):
@@ -107,17 +107,7 @@ def _share(
         inputs = normed if at else wide
         _norm(member, x, hidden, layer["input_norm"], eps, inputs)
         multiply(member, inputs, x.shape[1], layer["qkv"], layer["qkv_bias"], nothing, qkv)
-        _attend(
-            member,
-            layer,
-            eps,
-            rotations,
-            cache[at],
-            rows,
-            qkv.reshape(len(x), -1, queries.shape[2]),
-            buffers,
-            scratch,
-        )
+        _attend(member, layer, eps, rotations, cache[at], rows, buffers, scratch)
         multiply(member, attended, queries[0].size, layer["out"], layer["out_bias"], before, middle)
         _norm(member, middle, hidden, layer["middle_norm"], eps, normed)
         multiply(member, normed, hidden, layer["gate_up"], layer["gate_up_bias"], nothing, gate_up)
@@ -145,12 +135,7 @@ def _run(
     rotations: np.ndarray,
     cache: np.ndarray,
     out: np.ndarray,
-    positions: np.ndarray,
-    slots: np.ndarray,
-    prefix: np.ndarray,
-    branch: np.ndarray,
-    owner: np.ndarray,
-    pages: np.ndarray,
+    rows: RowArrays,
 ) -> None:
     (count, hidden), kv_heads, dim = residual.shape, cache.shape[2], cache.shape[4]
     board = team.new_board(_PHASES * len(layers), threads)
@@ -160,10 +145,7 @@ def _run(
     wide, normed = new_tiles(count, x.shape[1]), new_tiles(count, hidden)
     attended = new_tiles(count, heads * dim)
     for thread in numba.prange(threads):
-        member, rows = (
-            team.join(board, thread),
-            RowArrays(positions, slots, prefix, branch, owner, pages),
-        )
+        member = team.join(board, thread)
         buffers = Buffers(qkv, queries, attended, middle, normed, gate_up, activated)
         _share(member, layers, eps, x, residual, wide, rotations, cache, rows, buffers, out)
 
@@ -181,25 +163,18 @@ class FusedStack:
         self._layers = layers  # they own the memory that the table points to
         record = np.dtype([(name, np.int64) for name in LayerWeights._fields])
         self._table = np.array([tuple(map(_entry, layer)) for layer in layers], record)
-        first = layers[0]
-        self._qkv, self._out, down = (
-            cast(PackedMatrix, x) for x in (first.qkv, first.out, first.down)
-        )
-        self._eps, self._intermediate, self._threads = eps, down.inputs, threads
+        first: Any = layers[0]  # its matrices are `PackedMatrix`es
+        self._qkv, self._out, self._intermediate = first.qkv, first.out, first.down.inputs
+        self._eps, self._threads = eps, threads
 
     def __call__(self, x: Tensor, rotations: Tensor, cache: Tensor, rows: Rows) -> Sequence[Tensor]:
-        inputs, kv, hidden = (
-            np.ascontiguousarray(x.numpy(), np.float32),
-            cache.numpy(),
-            self._out.outputs,
-        )
-        if inputs.shape != (len(rows.arrays.slots), self._qkv.inputs) or len(kv) != len(
-            self._table
-        ):
+        inputs, kv = np.ascontiguousarray(x.numpy(), np.float32), cache.numpy()
+        hidden, expected = self._out.outputs, (len(rows.arrays.slots), self._qkv.inputs)
+        if inputs.shape != expected or len(kv) != len(self._table):
             raise ValueError(f"rows of {inputs.shape} and a cache of {kv.shape} do not fit")
         out = torch.empty(len(kv), len(inputs), hidden, dtype=torch.float32)
         sizes = self._out.inputs // kv.shape[-1], self._intermediate, self._threads
         residual = np.ascontiguousarray(inputs[:, -hidden:])
-        arrays = inputs, residual, rotations.numpy(), kv, out.numpy(), *rows.arrays
+        arrays = inputs, residual, rotations.numpy(), kv, out.numpy(), rows.arrays
         _run(self._table, self._eps, *sizes, *arrays)
         return out.unbind()

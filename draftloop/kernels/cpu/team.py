@@ -14,10 +14,11 @@ from numba import types
 from numba.core import cgutils
 
 from draftloop.kernels.cpu.compiling import inner
-from draftloop.kernels.cpu.simd import I32, I64, intrinsic
+from draftloop.kernels.cpu.simd import I64, intrinsic
 
 _LINE = 8  # counters are a cache line apart
 _PATIENCE = 2000  # turns of waiting, before the core is offered to other processes
+_give_way: Any = types.ExternalFunction("sched_yield", types.int32())
 
 
 class Member(NamedTuple):
@@ -87,24 +88,11 @@ def _read(typing: Any, counter: Any) -> Any:
     return types.int64(counter), emit
 
 
-def _call(builder: Any, name: str, result: Any) -> None:
-    builder.call(
-        cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, []), name), []
-    )
-
-
 @intrinsic
 def _pause(typing: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         if binding.get_process_triple().startswith("x86"):
-            _call(builder, "llvm.x86.sse2.pause", ir.VoidType())
-
-    return types.void(), emit
-
-
-@intrinsic
-def _give_way(typing: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        _call(builder, "sched_yield", I32)
+            nothing, name = ir.FunctionType(ir.VoidType(), []), "llvm.x86.sse2.pause"
+            builder.call(cgutils.get_or_insert_function(builder.module, nothing, name), [])
 
     return types.void(), emit
