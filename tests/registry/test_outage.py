@@ -40,7 +40,7 @@ class Distillation:
 
         patch.setattr(pipeline.connection, "connect", lambda *_: nullcontext(True))
         patch.setattr(pipeline, "_needs", lambda *_: [[None], [None]])
-        patch.setattr(pipeline, "_generate", lambda *_: None)
+        patch.setattr(pipeline, "generate", lambda *_: None)
         patch.setattr(pipeline, "await_room", lambda *_: None)
         patch.setattr(pipeline, "_samples", lambda *_: nullcontext([samples[:2]] * 3))
         patch.setattr(pipeline, "total_steps", lambda *_: STEPS)
