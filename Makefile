@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 TESTING := .venv/.testing
+VLLM_ENV ?= .venv/vllm
 
-.PHONY: install demo test test-clients test-cluster lint
+.PHONY: install demo test test-clients test-cluster test-vllm lint
 
 install: $(INSTALLED)
 
@@ -30,6 +31,12 @@ test-cluster: .venv/.cluster
 .venv/.cluster: $(INSTALLED) scripts/install_cluster.sh
 	sh scripts/install_cluster.sh
 	touch $@
+
+# The real vLLM on the CPU, likewise on loopback. It has an environment of its own: VLLM_ENV.
+test-vllm: $(INSTALLED)
+	sh scripts/install_vllm.sh "$(VLLM_ENV)"
+	VLLM_ENV="$(abspath $(VLLM_ENV))" HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 \
+		unshare --map-root-user --net sh -c 'ip link set lo up && exec $(BIN)/pytest -m vllm $(ONLY)'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

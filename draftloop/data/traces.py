@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from draftloop.errors import UserError
-from draftloop.storage.atomic import replacing
+from draftloop.storage import replacing
 
 FORMAT = 4
 _READABLE = ("1", "2", "3", "4")  # 1 ends at `created`, 2 at `passes`, and 3 at `drafted_steps`

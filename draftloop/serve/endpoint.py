@@ -28,13 +28,12 @@ from draftloop.models.source import Source
 from draftloop.registry.resolve import open_target
 from draftloop.serve.access import Client
 from draftloop.serve.access_log import note_answers
-from draftloop.serve.admission import bounded, queue_is_full
 from draftloop.serve.capture import Capture, Ticket
 from draftloop.serve.eraser import Eraser
-from draftloop.serve.known_routes import KnownRoutes
+from draftloop.serve.limits import bounded, queue_is_full
 from draftloop.serve.metrics import Metrics
 from draftloop.serve.protocols.openai import ChatCompletion, Generation, error_body
-from draftloop.serve.registry_watcher import RegistryWatcher
+from draftloop.serve.registry_watcher import KnownRoutes, RegistryWatcher
 from draftloop.serve.reply import Reply
 from draftloop.serve.structured import Compiler
 
@@ -85,13 +84,13 @@ class Endpoint:
         self.watcher.start(config.serve.poll_seconds)
         self.engine_thread = EngineThread(self.engine, config.serve.stall_seconds)
         self._compiler = Compiler(Grammars(self.source))
-        self.eraser = Eraser(config, self.source.name, self._forget)
+        kept, pause = (config.locations, config.capture), config.serve.poll_seconds
+        self.eraser = Eraser(*kept, self.source.name, pause, self._forget)
         self.known_routes = KnownRoutes(config.serve, config.drafter, route)
         self.capture = None
         if config.serve.capture or config.serve.learn:
-            settings = config.locations, config.capture, config.training
             on_drop = self.metrics.dropped_captures.inc
-            self.capture = Capture(*settings, self.engine, on_drop, self.known_routes)
+            self.capture = Capture(*kept, config.training, self.engine, on_drop, self.known_routes)
         self._jobs = WeakSet[Job]()  # weak, since a stream that never starts never ends either
         self._created = int(time.time())
 
@@ -196,9 +195,8 @@ class Endpoint:
                 async for update in updates:
                     request, now = job.requests[update.choice], time.perf_counter()
                     if request not in first:
-                        self.metrics.first_token.observe(
-                            first.setdefault(request, now) - job.arrived
-                        )
+                        first[request] = now
+                        self.metrics.first_token.observe(now - job.arrived)
                     elif interval < math.inf:
                         self.metrics.between_chunks.observe(now - latest[request])
                     latest[request] = now
