@@ -59,8 +59,9 @@ def measure(target: str, size: float, top_logprobs: int) -> None:
         peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         stored = sum(file.stat().st_size for file in home.rglob("*") if file.is_file())
         print(
-            f"log {log.stat().st_size / 1e6:.0f} MB, {traces} traces, stored {stored / 1e6:.1f} MB, "
-            f"peak RSS {peak / 1e6:.0f} MB, CPU {usage.ru_utime + usage.ru_stime:.0f} s",
+            f"log {log.stat().st_size / 1e6:.0f} MB, {traces} traces,",
+            f"stored {stored / 1e6:.1f} MB, peak RSS {peak / 1e6:.0f} MB,",
+            f"CPU {usage.ru_utime + usage.ru_stime:.0f} s",
             flush=True,
         )
 
@@ -69,7 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", required=True)
     parser.add_argument("--gb", type=float, default=1.0)
-    parser.add_argument("--top-logprobs", type=int, default=3)
+    parser.add_argument("--top-logprobs", type=int, default=10)
     options = parser.parse_args()
     for size in 1, options.gb * 1e9:
         measure(options.target, size, options.top_logprobs)

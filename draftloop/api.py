@@ -55,8 +55,7 @@ def ingest(
 
     names = [str(x) for x in ([logs] if isinstance(logs, str | Path) else logs)]
     aliases = [models] if isinstance(models, str) else models
-    flags = {"target": target and str(target), "route": route, "home": home}
-    return pipeline.ingest(_configure(flags, config, settings), names, aliases)
+    return pipeline.ingest(_configure(target, route, home, config, settings), names, aliases)
 
 
 def retrain(

@@ -9,20 +9,16 @@ from draftloop.cli.output import print_json
 
 
 def ingest(
-    shared: o.SharedFlags,
+    shared: o.ModelFlags,
     reading: o.ReadingFlags,
     logs: Annotated[list[str], Argument(help="Files, folders or globs, also under s3://.")],
-    target: o.Target = None,
-    revision: o.Revision = None,
-    route: o.Route = None,
     models: Annotated[
         list[str] | None, Option("--model", help="The target's name in the log. Repeatable.")
     ] = None,
     as_json: o.Json = False,
 ) -> None:
     """Store request logs as captured traffic, for retrain to learn from."""
-    flags = {"target": target, "revision": revision, "route": route}
-    config = shared.configure(flags | reading.settings())
+    config = shared.configure(o.settings("reading", reading))
     from draftloop.pipelines import ingest as pipeline
 
     result = pipeline.ingest(config, logs, models or ())

@@ -16,7 +16,6 @@ from pathlib import Path
 
 from draftloop import storage
 from draftloop.config import CaptureConfig, Config, ReadingConfig
-from draftloop.data.policy import Policy, read_policy, write_policy
 from draftloop.data.prompt_files.records import BadRecord, BadRecords, Record
 from draftloop.data.prompt_files.sources import records
 from draftloop.data.request_logs import ledger as ledgers
@@ -25,6 +24,7 @@ from draftloop.data.request_logs.layouts import Logged
 from draftloop.data.request_logs.ledger import Ledger
 from draftloop.data.request_logs.staging import Staging
 from draftloop.data.request_logs.tokens import tokens_of
+from draftloop.data.retention import Policy, read_policy, write_policy
 from draftloop.data.traces import Trace
 from draftloop.data.traffic import Selection, Traffic, user_key
 from draftloop.data.traffic_files import DAY

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 from filelock import Timeout
 
-from draftloop import storage
+from draftloop import ingest, storage
 from draftloop.data.prompts import read_prompts
 from draftloop.data.traces import Trace
 from draftloop.data.traffic import Selection, Traffic, forget
@@ -20,6 +20,7 @@ from draftloop.storage import lease
 from draftloop.storage.bucket import put_if
 from draftloop.storage.lease import confirm_all, leased
 from tests.cluster import manifests, servers
+from tests.data import logs
 from tests.data.sweeps import trim
 from tests.processes import DRAFTLOOP, started
 
@@ -127,6 +128,14 @@ def test_traffic_in_a_bucket_is_read_set_aside_forgotten_and_trimmed(shared):
     assert forget(root, Selection(0, now, "a")) == {"a"}
     trim(traffic, config.capture)
     assert [entry.id for entry in traffic.entries("f")] == ["b"]
+
+
+def test_a_log_is_ingested_into_a_bucket_once_whichever_node_reads_it(
+    shared, target_folder, tmp_path
+):
+    file, log = shared()[0], logs.write(tmp_path / "log.jsonl", [logs.pair()])
+    added = [ingest(log, target_folder, config=file, home=tmp_path / x).traces for x in "ab"]
+    assert added == [1, 0]
 
 
 def test_prompts_are_read_from_a_bucket(bucket):

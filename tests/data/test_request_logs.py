@@ -301,6 +301,8 @@ def test_a_request_with_nothing_to_learn_is_skipped_for_its_reason(record, reaso
         ({"prompt_token_ids": [1, 999], "token_ids": [1, 2]}, "not among the"),
         ({"prompt_token_ids": [1], "token_ids": [1.5]}, "list of token ids"),
         (pair() | {"timestamp": "03/04/2026"}, "'timestamp' is not a time"),
+        (pair() | {"timestamp": "46091.5"}, "'timestamp' is not a time"),
+        (pair() | {"request": '{"messages": ['}, "'request' is not a JSON object"),
         (pair(said="a\udc80"), "Unicode"),
     ],
 )

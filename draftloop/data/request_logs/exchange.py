@@ -61,10 +61,8 @@ class Exchange:
     @cached_property
     def id(self) -> int:
         """The same in every copy of the record. It fits SQLite's integers."""
-        facts: list[object] = [self.response_id, self.created, self.answer.index]
-        if self.response_id and self.created:  # then two logs of one request need not agree on more
-            facts += [self.answer.said]
-        else:
-            facts += [self.models, self.senders, self.text]
-        digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()
+        facts: list[object] = [self.response_id, self.created, self.answer.index, self.text]
+        if not (self.response_id and self.created):  # else two logs of it need not agree on these
+            facts += [self.models, self.senders]
+        digest = hashlib.sha256(json.dumps(facts).encode()).digest()
         return int.from_bytes(digest[:8]) >> 1

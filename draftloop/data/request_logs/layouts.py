@@ -124,6 +124,10 @@ class Logged:
         if ids := answer.prompt_tokens or token_ids(self.request, PROMPT_IDS):
             return ids, answer
         if not self.asks:
+            if name := next((x for x in _REQUESTS if x in self.fields), None):
+                raise BadRecord(
+                    f"'{name}' is not a JSON object with messages, a prompt or an input"
+                )
             raise BadRecord(
                 "it has a response, but no request. For a batch's output, name its input file too"
             )
@@ -225,8 +229,10 @@ def _time(fields: Json) -> float | None:
             seconds = _iso_time(name, value)
         while 1e11 < seconds < 1e20:
             seconds /= 1000
-        if 1e9 < seconds < 1e11:  # less is a duration, or a placeholder
+        if 1e9 < seconds < 1e11:
             return seconds
+        if 2e4 < seconds < 1e5 and name != "time":  # a spreadsheet's days. Others are placeholders
+            raise _not_a_time(name)
     return None
 
 
@@ -234,7 +240,9 @@ def _iso_time(name: str, value: Any) -> float:
     try:
         moment = datetime.fromisoformat(str(value).strip().replace(" UTC", "Z"))
     except ValueError:
-        raise BadRecord(
-            f"'{name}' is not a time. Write it as 2026-03-01T12:00:00Z, or in seconds since 1970"
-        ) from None
+        raise _not_a_time(name) from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _not_a_time(name: str) -> BadRecord:
+    return BadRecord(f"'{name}' is not a time such as 2026-03-01T12:00:00Z, or seconds since 1970")

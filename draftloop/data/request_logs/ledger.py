@@ -16,7 +16,6 @@ from draftloop import storage
 from draftloop.data.traffic import Traffic
 from draftloop.data.traffic_files import LOCK
 from draftloop.errors import UserError
-from draftloop.storage.atomic import remove_partial_files, replacing
 from draftloop.storage.home import make_folder
 
 FORMAT = 1
@@ -82,7 +81,7 @@ class Ledger:
 
     def _save(self) -> None:
         self._database.commit()
-        with replacing(self._path) as scratch:
+        with storage.replacing(self._path) as scratch:
             shutil.copyfile(self._copy, scratch)
 
 
@@ -92,7 +91,7 @@ def opened(root: Path, traffic: Traffic, fingerprint: str, scratch: Path) -> Ite
     folder = make_folder(root, "traffic", "ingested")
     path, copy = folder / "requests.db", scratch / "requests.db"
     with storage.locked(folder / LOCK):
-        remove_partial_files(folder)
+        storage.remove_partial_files(folder)
         with suppress(FileNotFoundError), path.open("rb") as stored, copy.open("wb") as copied:
             shutil.copyfileobj(stored, copied)
         with closing(sqlite3.connect(copy)) as database:
