@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from draftloop import storage
@@ -53,15 +54,15 @@ def _require_gpu(device: str, stage: str) -> None:
 
 def target_loader(config: Config, stage: str) -> LoadTarget:
     """A function for a stage's workers to call: it gives the target and its engine settings."""
+    return partial(_load, config, stage)
 
-    def load() -> tuple["Target", EngineConfig]:
-        from draftloop.models.source import Source
-        from draftloop.models.target import Target
 
-        engine = worker_config(config, stage).engine
-        return Target(Source(config.need_target(), config.revision), engine), engine
+def _load(config: Config, stage: str) -> tuple["Target", EngineConfig]:
+    from draftloop.models.source import Source
+    from draftloop.models.target import Target
 
-    return load
+    engine = worker_config(config, stage).engine
+    return Target(Source(config.need_target(), config.revision), engine), engine
 
 
 def delegate(config: Config, stage: str, function: Callable[..., T], *arguments: Any) -> T:
