@@ -63,6 +63,7 @@ class FakeUpstream:
         self.engine, self.key, self.draft_tokens = engine, key, draft_tokens
         self.version = {"vllm": "0.36.0", "sglang": "1.0.1"}[engine]
         self.plugin = True
+        self.access = routes.Access(None, guarded=True)  # read at the start
         self.reports_acceptance = True  # --per-request-spec-decode-metrics
         self.failing_swaps = False
         self.redirect = None  # a root URL to send every request to
@@ -94,7 +95,7 @@ class FakeUpstream:
         """Start afresh: on the same port as before, with the first drafter and no counts."""
         self.totals, self._started, self._slot, self._session = Counter(), time.time(), None, None
         if self._first:
-            self._slot, self._weights = self._first_slot(), self._first / "model.safetensors"
+            self._slot, self._weights = self.first_slot(), self._first / "model.safetensors"
             self._model.load(self._slot.config, self._weights.read_bytes())
         listener = socket.create_server(("127.0.0.1", self.port), backlog=2048)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -130,7 +131,7 @@ class FakeUpstream:
         self._slot = replace(self._slot, label=label)
         self.swaps.append(label)
 
-    def _first_slot(self):
+    def first_slot(self):
         slot = DrafterSlot.of_export(self._first, self.draft_tokens)
         sizes = slot.config.get("transformer_layer_config") or slot.config
         return Slot(
@@ -167,7 +168,7 @@ class FakeUpstream:
         app.add_route("/health", lambda _: PlainTextResponse(""))
         if self.engine == "vllm":
             app.add_route("/version", lambda _: JSONResponse({"version": self.version}))
-            routes.attach(app, routes.Routes(self, routes.Access(None, guarded=True)).answer)
+            routes.attach(app, routes.Routes(self, self.access).answer)
         else:
             app.add_route("/server_info", self._server_info)
             app.add_route("/model_info", self._server_info)

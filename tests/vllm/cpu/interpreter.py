@@ -1,16 +1,20 @@
-"""Makes Triton's interpreter faster. vLLM's own kernels still run in it, unchanged."""
+"""Makes Triton's interpreter faster. vLLM's acceptance and sampling kernels run in it unchanged."""
 
 import dataclasses
 
+import plain_kernels
+from triton import next_power_of_2
 from triton.runtime import interpreter
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils import rejection_sample
+
+WIDE = 2**18
 
 
 def widen_blocks(launcher):
     """The interpreter pays per block, so the sampling kernels get the vocabulary in one."""
     code = launcher.__code__
-    constants = (65536 if type(x) is int and x in (1024, 8192) else x for x in code.co_consts)
+    constants = (WIDE if type(x) is int and x in (1024, 8192) else x for x in code.co_consts)
     launcher.__code__ = code.replace(co_consts=tuple(constants))
 
 
@@ -22,8 +26,18 @@ def patch_once(function, patch=interpreter._patch_lang, patched=set()):  # noqa:
     return interpreter._LangPatchScope()
 
 
+def run(self, *values, grid, warmup, interpret=interpreter.InterpretedFunction.run, **named):
+    arguments = dict(zip(self.arg_names, values, strict=False))
+    arguments |= {name: x for name, x in named.items() if name in self.arg_names}
+    if arguments.get("BLOCK_SIZE") == WIDE:
+        arguments["BLOCK_SIZE"] = next_power_of_2(arguments["vocab_size"])
+    if not warmup and plain_kernels.can_run(self.fn, arguments):
+        return plain_kernels.run(self.fn, grid(arguments) if callable(grid) else grid, arguments)
+    return interpret(self, grid=grid, warmup=warmup, **arguments)
+
+
 widen_blocks(gumbel_sample)
 widen_blocks(rejection_sample)
-interpreter._patch_lang = patch_once
+interpreter._patch_lang, interpreter.InterpretedFunction.run = patch_once, run
 builder = interpreter.interpreter_builder
 builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # as on a GPU
