@@ -26,7 +26,7 @@ def records(target: str, top_logprobs: int) -> Iterator[str]:
     top = [{"token": f" {x}", "logprob": -1.234567, "bytes": [*f" {x}".encode()]} for x in WORDS]
     for number in range(sys.maxsize):
         asked, said = (chooser.choices(WORDS, k=count) for count in (120, 60))
-        choice = {"message": {"role": "assistant", "content": " ".join(said)}}
+        choice: dict[str, object] = {"message": {"role": "assistant", "content": " ".join(said)}}
         if top_logprobs:
             listed = [top[WORDS.index(x)] | {"top_logprobs": top[:top_logprobs]} for x in said]
             choice["logprobs"] = {"content": listed}

@@ -170,7 +170,7 @@ class Reader:
 
     def _stage(self, exchange: Exchange) -> None:
         model, known = self._models.label(exchange.models), self._ledger.look_up(exchange.id)
-        user, *others = [*map(user_key, exchange.senders)] or [None]
+        senders = [*map(user_key, exchange.senders)]
         facts = Trace(
             text=[],
             prompt_length=0,
@@ -179,8 +179,8 @@ class Reader:
             # `forget` reaches no time in the future, and an undated request keeps its first date.
             created=min(exchange.created or math.inf, known.seen or self.now),
             id=self._ledger.trace_id(exchange.id),
-            user=user,
-            other_senders=[*filter(None, others)],
+            user=senders[0] if senders else None,
+            other_senders=senders[1:],
         )
         if any(_bars(selection, facts, exchange.created is None) for selection in self._barred):
             raise Skip(Reason.FORGOTTEN)

@@ -131,10 +131,11 @@ def test_traffic_in_a_bucket_is_read_set_aside_forgotten_and_trimmed(shared):
 
 
 def test_a_log_is_ingested_into_a_bucket_once_whichever_node_reads_it(
-    shared, target_folder, tmp_path
+    bucket, target_folder, tmp_path
 ):
-    file, log = shared()[0], logs.write(tmp_path / "log.jsonl", [logs.pair()])
-    added = [ingest(log, target_folder, config=file, home=tmp_path / x).traces for x in "ab"]
+    log = logs.write(tmp_path / "log.jsonl", [logs.pair()])
+    settings = {"storage.uri": "s3://draftloop/ingested", "storage.endpoint": servers.S3}
+    added = [ingest(log, target_folder, home=tmp_path / x, settings=settings).traces for x in "ab"]
     assert added == [1, 0]
 
 
