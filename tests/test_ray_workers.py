@@ -23,7 +23,7 @@ from draftloop.train.ray_train import _train
 
 WORKERS = {
     "generate": lambda config: Answerer(target_loader(config, "generate"), None),
-    "taps": lambda config: HiddenStateWorker(target_loader(config, "taps"), ()),
+    "taps": lambda config: HiddenStateWorker(target_loader(config, "taps"), None, ()),
     "train": lambda config: _train(target_loader(config, "train"), None, None, print),
     "train ": lambda config: score_kind(target_loader(config, "train"), None, None, None),
     "evaluate": lambda config: Delegate().call(str, config, "evaluate"),

@@ -64,6 +64,8 @@ def _random_weight(name: str, size: tuple[int, ...], noise: torch.Generator) -> 
 class RandomSource(Source):
     """Makes each tensor on the device when it is asked for. It has no files and no tokenizer."""
 
+    stored_bytes = 0  # its shape was chosen to fit
+
     def __init__(self, name: str, shape: Shape, device: torch.device) -> None:
         self.name, self.shape = name, shape
         self.architecture, self.native, self.ties_head = "llama", True, False

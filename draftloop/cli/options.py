@@ -24,6 +24,13 @@ Prompts = Annotated[str | None, Option("--prompts", help="A file, folder, glob o
 Limit = Annotated[int | None, Option("--limit", help="Use only the first N prompts.")]
 MaxTokens = Annotated[int | None, Option("--max-tokens", help="The longest answer.")]
 Budget = Annotated[int | None, Option("--budget", help="Fixed draft nodes per request and step.")]
+Upstreams = Annotated[
+    list[str] | None,
+    Option("--upstream", help="The URL of your vLLM or SGLang. Repeat it for more."),
+]
+Extractor = Annotated[
+    str | None, Option("--extractor", help="The URL of a vLLM that extracts hidden states.")
+]
 DryRun = Annotated[
     bool, Option("--dry-run", help="Print the settings, and estimates of time and disk.")
 ]

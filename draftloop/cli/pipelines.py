@@ -27,6 +27,8 @@ def distill(
     keep_answers: Annotated[
         bool, Option("--keep-answers", help="Train on the file's answers, not the target's.")
     ] = False,
+    upstreams: o.Upstreams = None,
+    extractor: o.Extractor = None,
     dry: o.DryRun = False,
     as_json: o.Json = False,
 ) -> None:
@@ -37,6 +39,8 @@ def distill(
         "distill.limit": limit,
         "distill.max_tokens": max_tokens,
         "distill.keep_answers": keep_answers or None,
+        "backend.upstreams": upstreams or None,
+        "backend.extractor": extractor,
         **o.settings("reading", reading),
     }
     config = shared.configure(flags, dry)

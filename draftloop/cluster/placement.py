@@ -73,7 +73,8 @@ def worker_refusals() -> Iterator[None]:
 
 def refusal_in(traceback: str) -> str | None:
     """The message of the last `UserError` in a traceback's text."""
-    refusals = re.findall(rf"{UserError.__module__}\.UserError: (.+)", traceback)
+    kinds = r"draftloop\.(?:errors\.UserError|backends\.upstream\.\w+)"
+    refusals = re.findall(rf"{kinds}: (.+(?:\n  \w.+)?)", traceback)  # a command may follow it
     return refusals[-1] if refusals else None
 
 

@@ -148,10 +148,11 @@ def product(hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tokens)
 
 
 class TransformersHead:
-    """A fallback model's head. Raises a ValueError unless it gives the whole model's logits.
+    """A transformers model's head. Raises a ValueError unless it gives the whole model's logits.
 
     Architectures scale, cap or bias their logits in many ways, and state that only in `forward`.
-    So that is what runs here, in a copy of the model whose layers hand back their input.
+    So that is what runs here, in a copy of the model whose layers hand back their input. A model
+    without its layers cannot be compared.
     """
 
     def __init__(self, model: Any) -> None:
@@ -160,7 +161,8 @@ class TransformersHead:
         for layers in self._model.base_model, self._model.get_decoder():
             layers.forward = _skip_layers
         self._linear = self._model.get_output_embeddings()
-        self._compare(model)
+        if not any(x.is_meta for x in model.parameters()):
+            self._compare(model)
 
     def __call__(self, hidden: Tensor, tokens: Tokens) -> Tensor:
         linear = self._linear

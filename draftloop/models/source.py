@@ -4,7 +4,7 @@ import glob
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
@@ -15,12 +15,18 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from draftloop.errors import RequestError, UserError
-from draftloop.models.architectures import ARCHITECTURES, native_architecture, read_shape
+from draftloop.models.architectures import (
+    ARCHITECTURES,
+    engine_refusal,
+    native_architecture,
+    quantization,
+    read_shape,
+)
 from draftloop.models.decoder import tensor_sizes
 from draftloop.models.hub import SETTINGS, download, list_files, local_folder
 from draftloop.models.layers.decoder_layer import DecoderLayer
 from draftloop.models.text import BROKEN
-from draftloop.models.weight_files import check_whole_model, find_weight_files
+from draftloop.models.weight_files import check_whole_model, find_weight_files, is_outer
 from draftloop.models.weights import Weights
 
 _BYTES = {letter: byte for byte, letter in bytes_to_unicode().items()}
@@ -38,7 +44,12 @@ _SAMPLING_OPTIONS = (
 
 
 class Source:
-    """Finds a model by hub name or folder, and refuses one that would be run wrongly."""
+    """Finds a model by hub name or folder, and refuses one that would be read wrongly.
+
+    One that our engine cannot run has a `refusal`. Its layers are neither fetched nor read.
+    """
+
+    refusal: str | None = None
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         local = local_folder(name, revision)
@@ -49,35 +60,39 @@ class Source:
             files = [x.name for x in local.iterdir()] if local else list_files(name, self.folder)
             check_whole_model(files)
             self._read_settings()
-            stated = getattr(self._config, "transformers_weights", None)
-            names, self.variant = find_weight_files(self.folder, files, stated)
+            stated = getattr(self.config, "transformers_weights", None)
+            names, self.variant = find_weight_files(self.folder, files, stated, bool(self.refusal))
         except Exception as error:  # a damaged file surfaces as many types
             raise UserError(f"{name}: cannot load this model: {error}") from error
         if not local:
             download(name, [glob.escape(x) for x in names], self.revision, progress=True)
-        self.weights = Weights(self.name, [self.folder / x for x in names])
+        self.weights = Weights(self.name, [self.folder / x for x in names], bool(self.refusal))
+        if self.weights.quantized and not self.refusal:
+            self.refusal = f"it is quantized ({self.weights.quantized})"
         if self.native:
             sizes = tensor_sizes(self.shape, self.layers())
-            self.weights.match(sizes, self._config.tie_word_embeddings)
+            sizes = {name: x for name, x in sizes.items() if is_outer(name) or not self.refusal}
+            self.weights.match(sizes, self.config.tie_word_embeddings)
         self.dtype, self.mixed = self.weights.dtype, self.weights.mixed
         self._spellings: dict[int, bytes] = {}
 
     def _read_settings(self) -> None:
-        self._config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-        self.architecture: str = self._config.model_type
-        self.native, self.shape = bool(native_architecture(self._config)), read_shape(self._config)
+        self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        self.architecture: str = self.config.model_type
+        self.native, self.shape = bool(native_architecture(self.config)), read_shape(self.config)
+        self.refusal = engine_refusal(self.config)
         self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
         if (self.folder / GENERATION_CONFIG_NAME).exists():
             generation = GenerationConfig.from_pretrained(self.folder)
         else:
-            generation = GenerationConfig.from_model_config(self._config)
-        self.end_tokens = _end_tokens(generation, self._config, self.tokenizer)
+            generation = GenerationConfig.from_model_config(self.config)
+        self.end_tokens = _end_tokens(generation, self.config, self.tokenizer)
         self.generation_defaults = _sampling_defaults(generation)
 
     def layers(self) -> list[DecoderLayer]:
         """A native model's layers, with no weights yet."""
         with torch.device("meta"):
-            return ARCHITECTURES[self.architecture](self._config).layers(self.shape)
+            return ARCHITECTURES[self.architecture](self.config).layers(self.shape)
 
     @cached_property
     def ties_head(self) -> bool:
@@ -86,11 +101,17 @@ class Source:
 
     def settings(self) -> dict[str, Any]:
         """What its config.json means, with every default."""
-        return json.loads(self._config.to_json_string(use_diff=False))
+        return json.loads(self.config.to_json_string(use_diff=False))
 
     def need_native(self, reason: str) -> None:
         if not self.native:
             raise UserError(f"{self.name}: {reason}, which needs a Llama, Mistral or Qwen.")
+        if self.refusal:
+            raise UserError(f"{self.name}: {reason}, which cannot be read: {self.refusal}.")
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.weights.count * self.dtype.itemsize
 
     def tensor(self, name: str) -> torch.Tensor:
         return self.weights.tensor(name)
@@ -109,10 +130,15 @@ class Source:
     @cached_property
     def fingerprint(self) -> str:
         """Identifies the shape, vocabulary and weights, wherever the files are kept."""
-        digest = hashlib.sha256()
-        for part in self._identity():
-            digest.update(part)
-        return digest.hexdigest()[:32]
+        return _digest(self._identity())
+
+    @cached_property
+    def fit(self) -> str:
+        """Identifies the tokenizer and shape: all that a drafter needs to be the same."""
+        # Stored drafters hold this hash too. It has no MLP width, which a quantizer may pad.
+        shape = self.shape
+        sizes = shape.vocab, shape.hidden, shape.layers, shape.heads, shape.kv_heads, shape.head_dim
+        return _digest([json.dumps([sizes, sorted(self.tokenizer.get_vocab().items())]).encode()])
 
     def _identity(self) -> Iterator[bytes]:
         # Stored drafters hold this hash, so what goes into it may never change.
@@ -121,10 +147,13 @@ class Source:
         yield json.dumps([shape[key] for key in [*sizes, "norm_eps", "rope_theta"]]).encode()
         yield json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()
         if self.shape.rope_frequencies:
-            rope = self._config.rope_parameters
+            rope = self.config.rope_parameters
             yield json.dumps([rope["rope_type"], float(rope.get("factor") or 1)]).encode()
+        if self.refusal:  # only its outer weights are at hand
+            yield json.dumps(quantization(self.config), sort_keys=True, default=str).encode()
         # Nor may a folder's hash lose the unused tensors of its other model*.safetensors.
-        beside = [] if self.revision else sorted(self.folder.glob("model*.safetensors"))
+        whole_folder = not (self.revision or self.refusal)
+        beside = sorted(self.folder.glob("model*.safetensors")) if whole_folder else []
         yield from self.weights.samples(beside)
 
     def encode(
@@ -170,6 +199,10 @@ class Source:
     @cached_property
     def _lead(self) -> list[int]:
         return self.encode("a", add_special_tokens=False)
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:32]
 
 
 def _sampling_defaults(generation: GenerationConfig) -> dict[str, Any]:

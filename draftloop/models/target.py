@@ -1,9 +1,12 @@
 """The model being served, on a device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from draftloop.errors import UserError
@@ -13,6 +16,8 @@ from draftloop.kernels.rows import PAGE_SIZE
 from draftloop.models.decoder import EMBEDDING, FINAL_NORM, HEAD, Decoder
 from draftloop.models.fallback import FallbackRunner, Tokens, TransformersHead, load_model, product
 from draftloop.models.graphs import checked_graphs
+from draftloop.models.memory import free_bytes
+from draftloop.models.outer import final_norm, without_layers
 from draftloop.models.runner import NativeRunner, Runner
 from draftloop.models.source import Source
 
@@ -61,14 +66,14 @@ class Target:
     def embedding(self) -> Tensor:
         """[vocab, hidden]."""
         if not self.source.native:
-            return self.fallback.get_input_embeddings().weight.data
+            return self._outer.get_input_embeddings().weight.data
         return self.source.tensor(EMBEDDING).to(self.device)
 
     @cached_property
     def head_weight(self) -> Tensor:
         """[vocab, hidden]."""
         if not self.source.native:
-            return self.fallback.get_output_embeddings().weight.data
+            return self._outer.get_output_embeddings().weight.data
         return self.embedding if self.source.ties_head else self.source.tensor(HEAD).to(self.device)
 
     @cached_property
@@ -85,17 +90,54 @@ class Target:
         """The last hidden states after the final norm, which transformers has already applied."""
         return self.decoder.norm(last_boundary) if self.source.native else last_boundary
 
+    def normed(self, states: Tensor) -> Tensor:
+        """The final norm, in float32, of the last layer's output that another engine computed."""
+        x = states.to("cpu", torch.float32)
+        if self.source.native:
+            return F.rms_norm(x, x.shape[1:], self.final_gain.to(x), self.shape.norm_eps)
+        return self._transformers_norm(x)
+
     def logits(self, hidden: Tensor, tokens: Tokens = slice(None)) -> Tensor:
         """[rows, tokens] in float32, from `head_input`, with any bias, scaling or soft cap."""
         if self.source.native:
             return product(hidden, self.head_weight, None, tokens)
         return self._transformers_head(hidden, tokens)
 
+    def check_logits(self) -> None:
+        """Refuse to train for a model whose own logits are not what `logits` gives."""
+        if not self.source.native:
+            with self._for_training():
+                TransformersHead(self.fallback)
+
     @cached_property
     def _transformers_head(self) -> TransformersHead:
-        model = self.fallback
+        with self._for_training():
+            return TransformersHead(self._outer)
+
+    @cached_property
+    def _transformers_norm(self) -> torch.nn.Module:
+        with self._for_training():
+            return final_norm(self.source, self._outer)
+
+    @cached_property
+    def _outer(self) -> Any:
+        """A transformers model with an embedding and a head. It has layers if they are loaded."""
+        if self._loaded:
+            return self.fallback
         try:
-            return TransformersHead(model)
+            with self._for_training():
+                return without_layers(self.source, self.device)
+        except UserError:
+            if self.obstacle():
+                raise
+        return self.fallback  # transformers knows more spellings of a checkpoint than we do
+
+    @contextmanager
+    def _for_training(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
         except Exception as error:  # each architecture fails in its own way
             raise UserError(
                 f"{self.source.name}: no drafter can be trained for this"
@@ -104,6 +146,7 @@ class Target:
 
     @cached_property
     def decoder(self) -> Decoder:
+        self.check_runnable()
         decoder = Decoder(self.shape, self.source.layers())
         weights = {name: self.source.tensor(f"model.{name}") for name in decoder.state_dict()}
         decoder.load_state_dict(weights, assign=True)
@@ -113,11 +156,31 @@ class Target:
 
     @cached_property
     def fallback(self) -> Any:
+        self.check_runnable()
         return load_model(self.source, self.kernels)
+
+    @property
+    def _loaded(self) -> bool:
+        return "decoder" in vars(self) or "fallback" in vars(self)
+
+    def obstacle(self, here: bool = True) -> str | None:
+        """Why our engine cannot run this model: on any machine, or `here`, for lack of memory."""
+        if self.source.refusal or self._loaded or not here:
+            return self.source.refusal
+        size, free = self.source.stored_bytes / 2**30, free_bytes(self.device) / 2**30
+        lack = f"its weights take {size:.1f} GiB, and {free:.1f} are free on the {self.device.type}"
+        return lack if size > free else None
+
+    def check_runnable(self, here: bool = True) -> None:
+        if obstacle := self.obstacle(here):
+            raise UserError(
+                f"{self.source.name}: our engine cannot run this model: {obstacle}. Serve it with "
+                "vLLM, and pass that server as --upstream. Drafters can still be trained for it."
+            )
 
     def load(self) -> None:
         """Load every weight now, so that the memory that is left can be measured."""
-        for part in ("embedding", "decoder", "head") if self.source.native else ("fallback",):
+        for part in ("decoder", "embedding", "head") if self.source.native else ("fallback",):
             getattr(self, part)
 
     def runner(self, cache: Tensor) -> Runner:

@@ -19,6 +19,7 @@ from transformers.utils import (
 _BY_PRECEDENCE = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
 _VARIANT = re.compile(r"model\.(\w+)\.safetensors|model\.safetensors\.index\.(\w+)\.json")
 _SHARD = re.compile(r".*-\d+-of-\d+\.(safetensors|bin)")
+_IN_LAYER = re.compile(r"\.\d+\.")
 _RANKS_SHARD = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors")
 
 
@@ -34,12 +35,17 @@ def check_whole_model(files: Collection[str]) -> None:
         raise ValueError(f"it has no {CONFIG_NAME}, so it is not in the format of transformers")
 
 
+def is_outer(tensor: str) -> bool:
+    """Whether a tensor lies outside the layers, as the embedding, final norm and head do."""
+    return not _IN_LAYER.search(tensor)
+
+
 def find_weight_files(
-    folder: Path, files: Collection[str], stated: str | None = None
+    folder: Path, files: Collection[str], stated: str | None = None, outer_only: bool = False
 ) -> tuple[list[str], str | None]:
     """The weights among `files`, relative to `folder`, and their variant, such as "fp16".
 
-    Only the indexes need be in `folder` yet.
+    Only the indexes need be in `folder` yet. `outer_only` leaves out shards of nothing but layers.
     `stated` is the config's `transformers_weights`. Raises a ValueError with the reason.
     """
     if any(map(_RANKS_SHARD.fullmatch, files)):
@@ -50,7 +56,7 @@ def find_weight_files(
     entry, variant = stated or next((x for x in _BY_PRECEDENCE if x in files), None), None
     if entry is None:
         entry, variant = _only_variant(files)
-    names = _shards(folder / _inside(entry)) if entry.endswith(".json") else [entry]
+    names = _shards(folder / _inside(entry), outer_only) if entry.endswith(".json") else [entry]
     return [_inside(name) for name in names], variant
 
 
@@ -66,9 +72,10 @@ def _only_variant(files: Collection[str]) -> tuple[str, str]:
     raise ValueError(f"found no weights: it has none of {', '.join(_BY_PRECEDENCE)}")
 
 
-def _shards(index: Path) -> list[str]:
+def _shards(index: Path, outer_only: bool) -> list[str]:
     try:
-        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        places = json.loads(index.read_bytes())["weight_map"].items()
+        return sorted({file for tensor, file in places if is_outer(tensor) or not outer_only})
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"its index, {index.name}, is damaged ({error!r})") from error
 

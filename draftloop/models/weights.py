@@ -14,6 +14,7 @@ from torch import Tensor
 
 from draftloop.errors import UserError
 from draftloop.models.decoder import EMBEDDING, HEAD
+from draftloop.models.weight_files import is_outer
 
 _FLOATS = {
     "BF16": torch.bfloat16,
@@ -22,6 +23,14 @@ _FLOATS = {
     "F64": torch.float64,
 }
 _BASE_MODEL = "model."
+_WRAPPERS = (
+    "model",
+    "language_model",
+    "transformer",
+    "gpt_neox",
+)  # that a checkpoint may add or omit
+_RENAMED = {"embed_out": "lm_head"}  # by transformers, as it loads
+_PACKED = ".qweight", ".weight_packed"  # what GPTQ, AWQ and compressed-tensors store for a weight
 
 
 class Stored(NamedTuple):
@@ -73,25 +82,28 @@ def _in_pickle(file: Path) -> Iterator[Stored]:
 
 
 class Weights:
-    """The tensors of the model called `model`. Refuses those that would be run wrongly."""
+    """The tensors of the model called `model`. Refuses those that would be read wrongly."""
 
-    def __init__(self, model: str, files: list[Path]) -> None:
+    def __init__(self, model: str, files: list[Path], outer_only: bool = False) -> None:
+        """With `outer_only`, or if some weight is `quantized`, the layers' tensors are left out."""
         self._model, self.files = model, files
         self._stored = list_tensors(files)
         self._may_tie = False
-        weights = {name: x for name, x in self._stored.items() if name.endswith("weight")}
-        if not weights:
-            raise UserError(f"{model}: found no weights in its files.")
-        for name, stored in weights.items():
-            if stored.dtype not in _FLOATS:
-                raise UserError(f"{model}: it is quantized: {name} is {stored.dtype}.")
-        largest = _FLOATS[max(weights.values(), key=lambda x: math.prod(x.size)).dtype]
+        self.quantized = _quantized(self._stored.values())
+        if outer_only or self.quantized:
+            self._stored = {name: x for name, x in self._stored.items() if is_outer(name)}
+        weights = [x for x in self._stored.values() if x.key.endswith("weight")]
+        if not (floats := [x for x in weights if x.dtype in _FLOATS]):
+            raise UserError(f"{model}: found no float weights in its files.")
+        largest = _FLOATS[max(floats, key=lambda x: math.prod(x.size)).dtype]
         self.dtype = torch.float32 if largest == torch.float64 else largest
         self.mixed = False  # whether some matrix of our decoder's has a type other than `dtype`
 
     def match(self, sizes: Mapping[str, tuple[int, ...]], tied: bool) -> None:
         """Find our decoder's tensors, of these `sizes`. `tied` is `tie_word_embeddings`."""
         stored, self._may_tie = self._stored, tied
+        for name in filter(is_outer, sizes):
+            self.outer_key(name)
         for name in sizes:
             # A base model is saved without the prefix, and a wrapped one with a second.
             spellings = {name, name.removeprefix(_BASE_MODEL), _BASE_MODEL + name}
@@ -117,6 +129,22 @@ class Weights:
 
     def tensor(self, name: str) -> Tensor:
         return self._find(name).read()
+
+    def outer_key(self, name: str) -> str | None:
+        """The stored name of a tensor outside the layers. A quantized one is refused."""
+        module = _unwrapped(name).rpartition(".")[0]
+        own = {_unwrapped(key): x for key, x in self._stored.items() if is_outer(key)}
+        if how := _quantized(x for key, x in own.items() if key.rpartition(".")[0] == module):
+            raise UserError(
+                f"{self._model}: training reads its embedding and head, and one is quantized: "
+                f"{how}. Pass the unquantized model as --target. Its drafters fit this copy too."
+            )
+        found = self._stored.get(name) or own.get(_unwrapped(name))
+        return found.key if found else None
+
+    def outer(self, name: str) -> Tensor:
+        """A tensor outside the layers, by the name that transformers gives it."""
+        return self.tensor(self.outer_key(name) or name)
 
     @cached_property
     def tied(self) -> bool:
@@ -148,6 +176,18 @@ class Weights:
         ours = all(x.key in found and found[x.key].file == x.file for x in self._stored.values())
         used = {x.key for x in self._stored.values()}
         return {key: x for key, x in found.items() if ours and key not in used}
+
+
+def _quantized(tensors: Iterable[Stored]) -> str | None:
+    """What shows that some of these are quantized, if any are."""
+    for x in tensors:
+        if x.key.endswith(_PACKED) or (x.key.endswith("weight") and x.dtype not in _FLOATS):
+            return f"{x.key} is {x.dtype}"
+    return None
+
+
+def _unwrapped(name: str) -> str:
+    return ".".join(_RENAMED.get(part, part) for part in name.split(".") if part not in _WRAPPERS)
 
 
 def _sample(tensor: Tensor) -> bytes:

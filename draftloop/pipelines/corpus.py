@@ -19,10 +19,8 @@ from draftloop.config import DistillConfig, ReadingConfig
 from draftloop.data.prompt_files.records import BadRecord
 from draftloop.data.prompts import Prompt, read_as
 from draftloop.data.samples import holds_samples
-from draftloop.data.traces import read_traces, split_key
+from draftloop.data.traces import Trace, read_traces, split_key
 from draftloop.drafters.base import Sample
-from draftloop.engine.capacity import context_length
-from draftloop.engine.config import EngineConfig
 from draftloop.engine.options import Sampling
 from draftloop.errors import UserError
 from draftloop.models.source import Source
@@ -64,7 +62,7 @@ class Task:
     def load(cls, stored: Any) -> Self:
         return cls(**stored) if isinstance(stored, dict) else cls(stored)
 
-    def followed(self, sample: Sample, source: Source) -> Self:
+    def followed(self, sample: Sample | Trace, source: Source) -> Self:
         said = [t for t in sample.text[sample.prompt_length :] if t not in source.end_tokens]
         question, *later = self.follow_ups
         messages = [
@@ -87,6 +85,9 @@ class Shard:
     def ready(self) -> bool:
         return self.traces.exists() and (self.samples is None or holds_samples(self.samples))
 
+    def tasks(self) -> list[Task]:
+        return list(map(Task.load, json.loads(self.prompts.read_text())))
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -105,6 +106,17 @@ class Corpus:
     def digest(self) -> str:
         return digest([shard.traces.stem for shard in self.shards])
 
+    def pending(self) -> list[int]:
+        """The shards that are not ready. Equal ones share their files, so only one is listed."""
+        return sorted({s.traces: i for i, s in enumerate(self.shards) if not s.ready}.values())
+
+    def without_samples(self) -> Self:
+        """The corpus for a stage that writes only traces."""
+        return replace(self, shards=[replace(shard, samples=None) for shard in self.shards])
+
+    def trace(self, text: list[int], prompt_length: int) -> Trace:
+        return Trace(text, prompt_length, json.dumps(asdict(self.sampling)), self.route)
+
 
 def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
@@ -113,13 +125,12 @@ def digest(*parts: Any) -> str:
 def read_tasks(
     settings: DistillConfig,
     reading: ReadingConfig,
-    target: Target,
-    engine: EngineConfig,
+    source: Source,
+    context: int,
     endpoint: str | None,
 ) -> Iterator[Task]:
     """The prompts to distill on, tokenised and checked."""
-    context = context_length(target, engine)
-    task_of = partial(Task.of, source=target.source, settings=settings, context=context)
+    task_of = partial(Task.of, source=source, settings=settings, context=context)
     return read_as(task_of, settings.prompts, settings.limit, reading, endpoint=endpoint)
 
 
@@ -156,6 +167,8 @@ def prepare(
         )
         if shard.traces.exists():
             read_traces(shard.traces)  # a damaged file is named now, not from inside Ray
+        elif shard.samples:
+            shard.samples.unlink(missing_ok=True)  # of earlier, deleted traces
         if not shard.ready:
             write_text(shard.prompts, json.dumps(prompts))
             missing_tokens += sum(

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -19,19 +19,20 @@ from draftloop.cluster.placement import await_room, check_nodes, check_room
 from draftloop.cluster.remote import delegate, target_loader
 from draftloop.cluster.resources import Need, needs_of
 from draftloop.config import Config, DistillConfig, StagesConfig, TrainingConfig
-from draftloop.data.recorder import reread
+from draftloop.data.hidden_states import hidden_states
 from draftloop.data.samples import Samples, Texts, split, trim_cache
 from draftloop.drafters.base import Drafter, Metrics, Narrowed, Sample
-from draftloop.engine.engine import Engine
 from draftloop.engine.replay import Acceptance, acceptance_by_position, tokens_per_step
 from draftloop.errors import UserError
 from draftloop.models.target import Target
 from draftloop.pipelines.corpus import Corpus, digest, prepare, read_tasks
 from draftloop.pipelines.evaluation import Contender, Scorer
 from draftloop.pipelines.gate import ANY_GAIN, Decision, gate
-from draftloop.pipelines.generate import generate
+from draftloop.pipelines.generate import generate, store_samples
 from draftloop.pipelines.kind_selection import KindScore, candidates, rank_kinds
 from draftloop.pipelines.progress import progress
+from draftloop.pipelines.suppliers import Suppliers
+from draftloop.pipelines.upstream_answers import answer_on_servers
 from draftloop.registry.checkpoint import load_drafter
 from draftloop.registry.outage import patiently
 from draftloop.registry.resolve import open_target, usable_version
@@ -81,17 +82,20 @@ class Generated:
 
 
 def distill(config: Config, promote: bool = True) -> Distilled:
-    with _prepared(config) as (config, target, route, corpus):
+    with _prepared(config, trains=True) as (config, target, route, corpus, suppliers):
         attempt = _attempt(config.training, config.stages, route, corpus)
         parameters = _parameters(config.distill, config.training, target, corpus)
         name = f"distill-{config.training.kind}"
         with open_run(route, name, parameters, attempt / "run_id") as run:
             with _connected(config, "distill") as private:
                 stages = ["train", "taps"] if config.streams_taps else ["train"]
-                answering, learning = _needs(config, private, ["generate"], stages)
+                *answering, learning = _needs(config, private, *_first_phases(config), stages)
                 workers = RayWorkers(target_loader(config, "train"), config.cluster, learning)
 
-                generate(target_loader(config, "generate"), config.cluster, corpus, *answering)
+                _answer(config, corpus, suppliers, answering[0])
+                if suppliers.apart and not config.streams_taps:
+                    load, extractor = target_loader(config, "taps"), config.backend.extractor
+                    store_samples(load, extractor, config.cluster, corpus, *answering[-1])
                 with _samples(config, corpus, learning) as (training, held_out, scored):
                     recipe, speeds = config.training, {}
                     if recipe.kind == AUTO:
@@ -115,10 +119,29 @@ def distill(config: Config, promote: bool = True) -> Distilled:
 
 def generate_only(config: Config) -> Generated:
     """The first stage. A later `distill` with the same prompts and settings finds the answers."""
-    with _prepared(config) as (config, _, route, corpus), _connected(config, "generate") as private:
-        [[need]] = _needs(config, private, ["generate"])
-        generate(target_loader(config, "generate"), config.cluster, corpus, need)
+    with _prepared(config, trains=False) as (config, _, route, corpus, suppliers):
+        if suppliers.servers:
+            _answer(config, corpus, suppliers, [])
+        else:
+            with _connected(config, "generate") as private:
+                _answer(config, corpus, suppliers, *_needs(config, private, ["generate"]))
     return Generated(route.target, route.route, corpus.size, str(corpus.shards[0].traces.parent))
+
+
+def _answer(config: Config, corpus: Corpus, suppliers: Suppliers, needs: list[Need]) -> None:
+    if servers := suppliers.servers:
+        source, workers = suppliers.target.source, config.stages.generate.workers
+        answer_on_servers(servers, source, corpus, suppliers.context, workers)
+    else:
+        corpus = corpus.without_samples() if suppliers.apart else corpus
+        generate(target_loader(config, "generate"), config.cluster, corpus, *needs)
+
+
+def _first_phases(config: Config) -> list[list[str]]:
+    """The stages that may need Ray workers before training, one after the other."""
+    if config.backend.upstreams:
+        return [["taps"]]
+    return [["generate"], ["taps"]] if config.backend.extractor else [["generate"]]
 
 
 def _connected(config: Config, purpose: str) -> AbstractContextManager[bool]:
@@ -126,8 +149,10 @@ def _connected(config: Config, purpose: str) -> AbstractContextManager[bool]:
 
 
 @contextmanager
-def _prepared(config: Config) -> Iterator[tuple[Config, Target, Route, Corpus]]:
-    """Check every setting and prompt, and hold the route's lock for the block."""
+def _prepared(
+    config: Config, trains: bool
+) -> Iterator[tuple[Config, Target, Route, Corpus, Suppliers]]:
+    """Check every setting, server and prompt, and hold the route's lock for the block."""
     drafter_kind(config.training)
     read_deepspeed_config(config.training)
     if (workers := config.stages.train.workers) > config.training.batch_size:
@@ -140,18 +165,34 @@ def _prepared(config: Config) -> Iterator[tuple[Config, Target, Route, Corpus]]:
     if config.training.kind == AUTO:
         config = replace(config, training=replace(config.training, candidates=tuple(kinds)))
     taps = tuple(sorted({tap for own in kinds.values() for tap in own}))
-    with _workspace(route) as scratch:
-        corpus = _corpus(config, target, route, taps, scratch)
+    if config.backend.extractor:  # its clients compute nothing but the final norm
+        clients = replace(config.stages.taps, gpus=config.stages.taps.gpus or 0)
+        config = replace(config, stages=replace(config.stages, taps=clients))
+    with _workspace(route) as scratch, closing(Suppliers(config, target)) as suppliers:
+        scored = _champions_taps(target, route) if trains and suppliers.apart else ()
+        if trains:
+            suppliers.check_extractor(sorted({*taps, *scored}))
+        corpus = _corpus(config, suppliers, route, taps, scratch)
+        if corpus.without_samples().pending():
+            suppliers.check_answers()
+        if trains and (config.streams_taps or corpus.pending() or not {*scored} <= {*taps}):
+            suppliers.check_prefill(sorted({*taps, *scored}))
         if not config.storage.uri:
             _check_disk(config.home, corpus)
-        yield config, target, route, corpus
+        yield config, target, route, corpus, suppliers
+
+
+def _champions_taps(target: Target, route: Route) -> tuple[int, ...]:
+    """The gate needs these too, and their lack should not come to light after training."""
+    _, champion = _champion(target, route)
+    return champion.taps if champion else ()
 
 
 def _corpus(
-    config: Config, target: Target, route: Route, taps: tuple[int, ...], scratch: Path
+    config: Config, suppliers: Suppliers, route: Route, taps: tuple[int, ...], scratch: Path
 ) -> Corpus:
-    settings = config.distill
-    tasks = read_tasks(settings, config.reading, target, config.engine, config.storage.endpoint)
+    settings, target, context = config.distill, suppliers.target, suppliers.context
+    tasks = read_tasks(settings, config.reading, target.source, context, config.storage.endpoint)
     cache = None if config.streams_taps else config.home / "lessons" / route.name
     return prepare(tasks, settings, target, route, taps, cache, scratch)
 
@@ -185,8 +226,8 @@ def _samples(
     if not (training and held_out):
         raise UserError("Too few answers are longer than one token: there is nothing to draft.")
     if config.streams_taps:
-        load = target_loader(config, "taps")
-        with hidden_state_workers(load, config.cluster, corpus.taps, *needs) as workers:
+        load, extractor = target_loader(config, "taps"), config.backend.extractor
+        with hidden_state_workers(load, extractor, config.cluster, corpus.taps, *needs) as workers:
             yield Streamed(training, workers), Streamed(held_out, workers), held_out
     else:
         files = {shard.traces: shard.samples for shard in corpus.shards if shard.samples}
@@ -276,13 +317,15 @@ def _score_and_gate(
     target, route = open_target(config)
 
     def samples(wanted: tuple[int, ...], title: str) -> Iterator[Sample]:
-        if isinstance(held_out, Samples) and set(wanted) <= set(taps):
-            source = iter(Narrowed(held_out, wanted, taps))
-        else:
-            engine = Engine(target, config.engine)
-            source = (reread(engine, x.text, x.prompt_length, wanted) for x in held_out)
-        with progress(title, min(len(held_out), _MOST_SCORED)) as update:
-            for done, sample in enumerate(islice(source, _MOST_SCORED), 1):
+        with ExitStack() as opened:
+            update = opened.enter_context(progress(title, min(len(held_out), _MOST_SCORED)))
+            if isinstance(held_out, Samples) and set(wanted) <= set(taps):
+                source: Iterator[Sample] = islice(Narrowed(held_out, wanted, taps), _MOST_SCORED)
+            else:
+                states = hidden_states(target, config.engine, config.backend.extractor, wanted)
+                texts = ((x.text, x.prompt_length) for x in held_out)
+                source = opened.enter_context(closing(states)).samples(islice(texts, _MOST_SCORED))
+            for done, sample in enumerate(source, 1):
                 yield sample
                 update(done)
 

@@ -2,14 +2,21 @@
 
 import math
 import time
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
 
+from draftloop.backends.pool import Pool, concurrently
 from draftloop.cluster.remote import delegate
 from draftloop.config import Config
-from draftloop.data.recorder import answer, reread
+from draftloop.data.hidden_states import hidden_states
+from draftloop.data.recorder import answer
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
+from draftloop.models.target import Target
 from draftloop.pipelines.corpus import read_tasks, token_bytes
+from draftloop.pipelines.suppliers import Suppliers
+from draftloop.pipelines.upstream_answers import AT_ONCE
 from draftloop.registry.resolve import open_target
 from draftloop.train.trainer import Trainer, first_taps, total_steps
 
@@ -29,32 +36,41 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Pace:
-    """Seconds per token of prefill, of decoding and of training."""
+    """Seconds per token of prefill, of decoding, of hidden states alone, and of training."""
 
     prompt_token: float
     answer_token: float
+    states_token: float
     training_token: float
 
 
 def estimate(config: Config) -> Estimate:
     target, settings, stages = open_target(config)[0], config.distill, config.stages
     taps = first_taps(config.training, target)
+    with closing(Suppliers(config, target)) as suppliers:
+        suppliers.check_extractor(taps)
+        suppliers.check_answers()
+        suppliers.check_prefill(taps)
+    at_once = AT_ONCE * len(config.backend.upstreams) or config.engine.max_requests
     timed: list[list[int]] = []
     prompts = prefilled = written = 0
     for task in read_tasks(
-        settings, config.reading, target, config.engine, config.storage.endpoint
+        settings, config.reading, target.source, suppliers.context, config.storage.endpoint
     ):
         turns = 1 + len(task.follow_ups)
         prompts, prefilled = prompts + turns, prefilled + turns * len(task.prompt) + len(task.kept)
         written += 0 if task.kept else turns * settings.max_tokens
-        if len(timed) < config.engine.max_requests:
+        if len(timed) < at_once:
             timed.append(task.prompt)
     pace = delegate(config, "evaluate", _time_stages, timed, taps)
     tokens, samples = prefilled + written, range(math.ceil(prompts * (1 - settings.held_out)))
     epochs = total_steps(samples, config.training) * config.training.batch_size / prompts
-    streaming = pace.prompt_token / stages.taps.workers if config.streams_taps else 0.0
+    states = pace.states_token / stages.taps.workers
+    streaming = states if config.streams_taps else 0.0
     answering = prefilled * pace.prompt_token + written * pace.answer_token
     training = epochs * tokens * max(streaming, pace.training_token / stages.train.workers)
+    if suppliers.apart and not config.streams_taps:
+        training += tokens * states
     size = token_bytes(target, taps, config.streams_taps)
     minutes = answering / stages.generate.workers / 60, training / 60
     return Estimate(prompts, tokens, tokens * size / 2**30, *minutes)
@@ -62,21 +78,52 @@ def estimate(config: Config) -> Estimate:
 
 def _time_stages(config: Config, prompts: list[list[int]], taps: tuple[int, ...]) -> Pace:
     target, longest = open_target(config)[0], config.distill.max_tokens
-    engine, seconds = Engine(target, replace(config.engine, prefix_gib=0)), []
-    engine.warm_up(None)
-    for tokens in 1, min(longest, 1 + _TIMED_TOKENS):
-        start = time.perf_counter()
-        list(answer(engine, prompts, Sampling(max_tokens=tokens, ignore_eos=True), taps))
-        seconds.append(time.perf_counter() - start)
-    prompt_token = seconds[0] / sum(map(len, prompts))
-    answer_token = max(prompt_token, (seconds[1] - seconds[0]) / (tokens - 1) / len(prompts))
+    time_answers = _time_servers if config.backend.upstreams else _time_engine
+    answering = time_answers(config, target, prompts)
 
     filler = [token % target.shape.vocab for token in range(longest)]
     batch = prompts[: config.training.batch_size]
-    samples = [reread(engine, prompt + filler, len(prompt), taps) for prompt in batch]
+    with closing(hidden_states(target, config.engine, config.backend.extractor, taps)) as states:
+        start = time.perf_counter()
+        samples = list(states.samples((prompt + filler, len(prompt)) for prompt in batch))
+        seconds = time.perf_counter() - start
     ends = [
         time.perf_counter()
         for _ in Trainer(target, samples, replace(config.training, steps=_TIMED_STEPS)).run()
     ]
     step = (ends[-1] - ends[0]) / (_TIMED_STEPS - 1)
-    return Pace(prompt_token, answer_token, step / sum(len(x.text) for x in samples))
+    tokens = sum(len(x.text) for x in samples)
+    return Pace(*answering, seconds / tokens, step / tokens)
+
+
+def _time_engine(config: Config, target: Target, prompts: list[list[int]]) -> tuple[float, float]:
+    engine = Engine(target, replace(config.engine, prefix_gib=0))
+    engine.warm_up(None)
+    return _time_answers(lambda how: list(answer(engine, prompts, how, ())), prompts, config)
+
+
+def _time_servers(config: Config, target: Target, prompts: list[list[int]]) -> tuple[float, float]:
+    with Pool(config.backend.upstreams, target.source.name) as servers:
+
+        def answer_all(sampling: Sampling) -> None:
+            def complete(prompt: list[int]) -> list[int]:
+                return servers.call(lambda server: server.complete(prompt, sampling))
+
+            list(concurrently(complete, prompts, len(prompts)))
+
+        return _time_answers(answer_all, prompts, config)
+
+
+def _time_answers(
+    answer_all: Callable[[Sampling], object], prompts: list[list[int]], config: Config
+) -> tuple[float, float]:
+    """Seconds per token of the prompts, and per token of their answers."""
+    seconds = []
+    for tokens in 1, min(config.distill.max_tokens, 1 + _TIMED_TOKENS):
+        start = time.perf_counter()
+        answer_all(Sampling(max_tokens=tokens, ignore_eos=True))
+        seconds.append(time.perf_counter() - start)
+    prompt_token = seconds[0] / sum(map(len, prompts))
+    # A server's prefix cache holds the prompts the second time, so that is all decoding.
+    decoding = seconds[1] - (0 if config.backend.upstreams else seconds[0])
+    return prompt_token, max(prompt_token, decoding / (tokens - 1) / len(prompts))

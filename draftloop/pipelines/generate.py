@@ -1,11 +1,10 @@
-"""The target answers a corpus under Ray Data, leaving traces and samples."""
+"""Ray Data's passes over a corpus: the target answers it, or its traces become samples."""
 
-import json
 import logging
 import warnings
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import ray.data
@@ -16,9 +15,10 @@ from draftloop.cluster.placement import Watch, await_room, worker_refusals
 from draftloop.cluster.remote import LoadTarget
 from draftloop.cluster.resources import Need
 from draftloop.config import ClusterConfig
+from draftloop.data.hidden_states import hidden_states
 from draftloop.data.recorder import answer, reread
 from draftloop.data.samples import write_samples
-from draftloop.data.traces import Trace, read_traces, write_traces
+from draftloop.data.traces import read_traces, write_traces
 from draftloop.drafters.base import Sample
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
@@ -38,6 +38,7 @@ class Answerer:
         (target, settings), self.corpus = load(), corpus
         # No prompt is asked twice, so little more than a shared opening is worth keeping.
         self.engine = Engine(target, replace(settings, prefix_gib=settings.prefix_gib or 0.02))
+        target.check_logits()
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         corpus = self.corpus
@@ -48,15 +49,24 @@ class Answerer:
             traces = read_traces(shard.traces)
             samples = [reread(self.engine, t.text, t.prompt_length, taps) for t in traces]
         else:
-            tasks = list(map(Task.load, json.loads(shard.prompts.read_text())))
-            samples = perform(tasks, self.engine, sampling, taps)
-            settings = json.dumps(asdict(sampling))
-            traces = [Trace(new.text, new.prompt_length, settings, corpus.route) for new in samples]
-            if shard.samples:
-                shard.samples.unlink(missing_ok=True)  # of earlier, deleted traces
-            write_traces(shard.traces, traces)
+            samples = perform(shard.tasks(), self.engine, sampling, taps)
+            write_traces(shard.traces, [corpus.trace(x.text, x.prompt_length) for x in samples])
         if shard.samples:
             write_samples(shard.samples, samples)
+        return {"prompts": shard.size}
+
+
+class SampleWriter:
+    """Stores the samples of shards that have their traces, as the `taps` stage."""
+
+    def __init__(self, load: LoadTarget, corpus: Corpus, extractor: str | None) -> None:
+        self.states, self.corpus = hidden_states(*load(), extractor, corpus.taps), corpus
+
+    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+        shard = self.corpus.shards[row["shard"]]
+        if shard.samples and not shard.ready:
+            texts = ((trace.text, trace.prompt_length) for trace in read_traces(shard.traces))
+            write_samples(shard.samples, list(self.states.samples(texts)))
         return {"prompts": shard.size}
 
 
@@ -79,42 +89,57 @@ def perform(
 
 
 def generate(load: LoadTarget, cluster: ClusterConfig, corpus: Corpus, need: Need) -> None:
-    """Answer the shards that are missing, and start again after a lost actor or node."""
-    failures, pending = 0, _pending(corpus)
+    """Have our engine answer the shards that are missing, and keep its hidden states."""
+    _each_shard("Answering prompts", Answerer, (load, corpus), cluster, corpus, need)
+
+
+def store_samples(
+    load: LoadTarget, extractor: str | None, cluster: ClusterConfig, corpus: Corpus, need: Need
+) -> None:
+    """Compute the samples that are missing, from traces that are all there."""
+    arguments = load, corpus, extractor
+    _each_shard("Computing hidden states", SampleWriter, arguments, cluster, corpus, need)
+
+
+def _each_shard(
+    title: str,
+    actor: type,
+    arguments: tuple[Any, ...],
+    cluster: ClusterConfig,
+    corpus: Corpus,
+    need: Need,
+) -> None:
+    """Give each unready shard to an `actor`, and start again after a lost actor or node."""
+    failures, pending = 0, corpus.pending()
     if pending:
         await_room(cluster, [need])
-    with progress("Answering prompts", corpus.size) as update:
+    with progress(title, corpus.size) as update:
         while True:
             update(done := corpus.size - sum(corpus.shards[index].size for index in pending))
-            counts = _answered(load, cluster, corpus, pending, need)
+            counts = _finished(actor, arguments, cluster, pending, need)
             try:
                 with worker_refusals(), closing(counts):
                     for count in counts:
                         update(done := done + count)
                 return
             except (RayActorError, ObjectLostError, NodeDiedError):
-                before, pending = pending, _pending(corpus)
+                before, pending = pending, corpus.pending()
                 if (failures := failures + 1 if pending == before else 0) == _MOST_FAILURES:
                     raise
-                log.warning("An actor was lost. %d shards are left to answer.", len(pending))
+                log.warning("An actor was lost. %d shards are left.", len(pending))
 
 
-def _pending(corpus: Corpus) -> list[int]:
-    """The shards still to answer. Equal ones share their files, so only one of them is listed."""
-    return sorted({s.traces: i for i, s in enumerate(corpus.shards) if not s.ready}.values())
-
-
-def _answered(
-    load: LoadTarget, cluster: ClusterConfig, corpus: Corpus, shards: list[int], need: Need
+def _finished(
+    actor: type, arguments: tuple[Any, ...], cluster: ClusterConfig, shards: list[int], need: Need
 ) -> Generator[int, None, None]:
-    """Answer those shards, yielding how many prompts each held."""
+    """Do those shards, yielding how many prompts each held."""
     if not shards:
         return
     _quieten()
     rows = [{"shard": index} for index in shards]
     answered = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
-        Answerer,
-        fn_constructor_args=(load, corpus),
+        actor,
+        fn_constructor_args=arguments,
         max_restarts=0,  # Ray warns that it may lose a restarted actor's arguments
         compute=ray.data.ActorPoolStrategy(size=min(need.workers, len(rows))),
         **need.each.options,

@@ -8,9 +8,8 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,7 +19,7 @@ from draftloop import storage
 from draftloop.cluster.remote import target_loader
 from draftloop.config import Config
 from draftloop.data.activity import Courtesy
-from draftloop.data.recorder import reread
+from draftloop.data.hidden_states import hidden_states, within
 from draftloop.data.retention import RETRAIN_GIB
 from draftloop.data.samples import Samples, holds_samples, write_samples
 from draftloop.data.traces import read_traces
@@ -28,7 +27,6 @@ from draftloop.data.traffic import Entry, Traffic
 from draftloop.data.traffic_files import RETRAIN_LOCK, retrain_folder, samples_file
 from draftloop.drafters.base import Drafter, Metrics
 from draftloop.drafters.kinds import KINDS
-from draftloop.engine.engine import Engine
 from draftloop.engine.replay import tokens_per_step
 from draftloop.errors import UserError
 from draftloop.models.target import Target
@@ -234,18 +232,28 @@ class Retrainer:
 
     def samples(self, entries: Sequence[Entry], taps: tuple[int, ...]) -> Samples:
         """The training samples of those traces, rebuilding any that are not cached."""
+        missing = []
         for file in dict.fromkeys(entry.file for entry in entries):
             if holds_samples(cached := self._samples_file(file, taps)):
                 os.utime(cached)  # so that the cache drops others first
-                continue
-            rebuilt = []
-            for trace in read_traces(file):
-                rebuilt.append(reread(self._engine, trace.text, trace.prompt_length, taps))
-                self._courtesy.give_way()
-            with self.traffic.lock():
-                if file.exists():  # it may have been forgotten meanwhile
-                    write_samples(cached, rebuilt)
+            else:
+                missing.append(file)
+        if missing:
+            self._rebuild(missing, taps)
         return Samples([(self._samples_file(entry.file, taps), entry.row) for entry in entries])
+
+    def _rebuild(self, files: Sequence[Path], taps: tuple[int, ...]) -> None:
+        """Make the samples that the replicas did not hand over, or that the cache has dropped."""
+        engine, extractor = self.config.engine, self.config.backend.extractor
+        with closing(hidden_states(self.target, engine, extractor, taps)) as states:
+            for file in files:
+                rebuilt = []
+                for sample in states.samples(within(x, states.context) for x in read_traces(file)):
+                    rebuilt.append(sample)
+                    self._courtesy.give_way()
+                with self.traffic.lock():
+                    if file.exists():  # it may have been forgotten meanwhile
+                        write_samples(self._samples_file(file, taps), rebuilt)
 
     def _samples_file(self, traces: Path, taps: tuple[int, ...]) -> Path:
         """Where a trace file's samples are cached. With a bucket, that is in the workspace."""
@@ -257,11 +265,6 @@ class Retrainer:
         with self._workspace() if self.route.store.shared else nullcontext():
             samples = self.samples(entries, self._taps(drafter))
             return tokens_per_step(self._scorer.replay(drafter, samples))
-
-    @cached_property
-    def _engine(self) -> Engine:
-        """Rebuilds samples that the replicas did not hand over, or that the cache has dropped."""
-        return Engine(self.target, replace(self.config.engine, max_requests=1, prefix_gib=0))
 
     def _record_lineage(self, training_set: TrainingSet, ancestor: str | None) -> str:
         """Store the lineage and return its key. A `forget` either comes first, or finds it."""

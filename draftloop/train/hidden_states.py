@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -12,24 +11,21 @@ from draftloop.cluster.placement import await_actors, holding
 from draftloop.cluster.remote import LoadTarget
 from draftloop.cluster.resources import Need
 from draftloop.config import ClusterConfig
-from draftloop.data.recorder import reread
+from draftloop.data.hidden_states import hidden_states
 from draftloop.data.samples import Place, Texts, trace_at
 from draftloop.drafters.base import Sample
-from draftloop.engine.engine import Engine
 
 _AHEAD = 4  # samples under way, per worker and reader
 
 
 class HiddenStateWorker:
-    def __init__(self, load: LoadTarget, taps: tuple[int, ...]) -> None:
-        target, settings = load()
-        self._engine = Engine(target, replace(settings, max_requests=1, prefix_gib=0))
-        self._taps = taps
+    def __init__(self, load: LoadTarget, extractor: str | None, taps: tuple[int, ...]) -> None:
+        self._states = hidden_states(*load(), extractor, taps)
 
     def sample(self, place: Place) -> tuple[Any, ...]:
         """The sample of a trace, as arrays, which the object store passes on with no pickling."""
         trace = trace_at(place)
-        return reread(self._engine, trace.text, trace.prompt_length, self._taps).as_arrays()
+        return self._states.sample(trace.text, trace.prompt_length).as_arrays()
 
 
 class Streamed:
@@ -68,16 +64,20 @@ class Streamed:
 
 @contextmanager
 def hidden_state_workers(
-    load: LoadTarget, cluster: ClusterConfig, taps: tuple[int, ...], trainers: Need, need: Need
+    load: LoadTarget,
+    extractor: str | None,
+    cluster: ClusterConfig,
+    taps: tuple[int, ...],
+    trainers: Need,
+    need: Need,
 ) -> Iterator[list[Any]]:
     """Yields the actors. One that is lost comes back, and makes again what it was asked for."""
-    actor: Any = ray.remote(**need.each.options, max_restarts=8, max_task_retries=8)(
-        HiddenStateWorker
-    )
+    options = need.each.options | {"max_concurrency": _AHEAD * trainers.workers if extractor else 1}
+    actor: Any = ray.remote(**options, max_restarts=8, max_task_retries=8)(HiddenStateWorker)
     workers = []
     try:
         with holding(cluster, [trainers]):  # or the workers could leave no node with room for one
-            workers = [actor.remote(load, taps) for _ in range(need.workers)]
+            workers = [actor.remote(load, extractor, taps) for _ in range(need.workers)]
             await_actors(cluster, need, workers)
         yield workers
     finally:

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from draftloop.errors import UserError
 from draftloop.models.memory import free_host_bytes
 from draftloop.models.source import Source
+from tests import tiny
 
 
 def test_the_fingerprint_follows_the_weights_not_the_folder(target, other_target, tmp_path):
@@ -35,7 +36,7 @@ def test_a_model_that_would_be_misread_is_refused(target_folder, tmp_path, chang
     path = shutil.copytree(target_folder, tmp_path / "model") / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     with pytest.raises(UserError, match=cause):
-        Source(str(path.parent))
+        tiny.load(path.parent).load()
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json"])
@@ -60,6 +61,16 @@ def test_quantized_weights_are_refused_though_the_config_hides_it(target_folder,
     save_file(tensors | {"lm_head.weight": tensors["lm_head.weight"].to(torch.int8)}, path)
     with pytest.raises(UserError, match=r"quantized: lm_head\.weight is I8"):
         Source(str(path.parent))
+
+
+def test_quantized_layers_are_not_run_though_the_config_hides_it(target_folder, tmp_path):
+    path = shutil.copytree(target_folder, tmp_path / "model") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    name = "model.layers.3.mlp.up_proj.weight"
+    save_file(tensors | {name: tensors[name].to(torch.int8)}, path)
+    target = tiny.load(path.parent)
+    with pytest.raises(UserError, match=f"quantized .{name} is I8"):
+        target.load()
 
 
 @pytest.mark.parametrize(

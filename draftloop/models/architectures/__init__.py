@@ -1,4 +1,4 @@
-"""The architectures that the native decoder runs, and what the transformers fallback refuses."""
+"""The architectures that the native decoder runs, and which models are refused."""
 
 import inspect
 from typing import Any
@@ -22,6 +22,12 @@ ARCHITECTURES = {
     "qwen2": Qwen2,
     "qwen3": Qwen3,
 }  # by model_type
+# vLLM's own models for these give no hidden states. Its transformers back end does.
+VLLM_UNTAPPED = {
+    *("gemma2", "gemma3_text", "mixtral", "gpt2", "opt", "falcon", "cohere", "cohere2"),
+    *("glm4", "glm4_moe", "exaone4", "nemotron", "ernie4_5_moe"),
+}
+_QUANTIZATION = "quantization_config", "quantization"
 _OTHER_STATE = ("kv_lora_rank", "state_size", "mamba_d_state", "lru_width", "rescale_every")
 
 
@@ -32,18 +38,34 @@ def native_architecture(config: Any) -> Architecture | None:
 
 
 def read_shape(config: Any) -> Shape:
-    """The model's shape. Raises a ValueError, with the reason, if it would be run wrongly."""
-    for key in ("quantization_config", "quantization"):
-        if scheme := getattr(config, key, None):
-            method = scheme.get("quant_method", key) if isinstance(scheme, dict) else scheme
-            raise ValueError(f"it is quantized ({method}), and only float weights are supported")
+    """The model's shape. Raises a ValueError, with the reason, if no drafter can be made for it."""
     if not getattr(config.get_text_config(), "is_causal", True):
         raise ValueError("its config sets is_causal to false, so each token sees later ones")
     if architecture := native_architecture(config):
         return architecture.shape()
-    if fault := _fallback_fault(config):
-        raise ValueError(f"its architecture, '{config.model_type}', is not supported: {fault}")
-    return common_shape(config.get_text_config())
+    unsupported = f"its architecture, '{config.model_type}', is not supported"
+    if fault := _not_causal(config):
+        raise ValueError(f"{unsupported}: {fault}")
+    try:
+        return common_shape(config.get_text_config())
+    except AttributeError as error:  # it lacks a size that a drafter's layers take from it
+        raise ValueError(f"{unsupported}: {_fallback_fault(config) or error}") from error
+
+
+def quantization(config: Any) -> Any:
+    """The quantization scheme that the config states, if any."""
+    places = config, config.get_text_config()
+    schemes = (getattr(x, key, None) for x in places for key in _QUANTIZATION)
+    return next(filter(None, schemes), None)
+
+
+def engine_refusal(config: Any) -> str | None:
+    """Why our engine would run this model wrongly. Drafters can still be trained for it."""
+    if scheme := quantization(config):
+        method = scheme.get("quant_method", "by its config") if isinstance(scheme, dict) else scheme
+        return f"it is quantized ({method})"
+    fault = None if native_architecture(config) else _fallback_fault(config)
+    return fault and f"it is a '{config.model_type}' model, and {fault}"
 
 
 def cache_argument(model: type) -> str | None:
@@ -52,9 +74,18 @@ def cache_argument(model: type) -> str | None:
     return next((name for name in ("cache", "past_key_values") if name in accepted), None)
 
 
-def _fallback_fault(config: Any) -> str | None:
-    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+def _not_causal(config: Any) -> str | None:
+    own = config if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else config.get_text_config()
+    if config.is_encoder_decoder or type(own) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return "it is not a causal language model"
+    saved = config.architectures or [""]
+    multimodal = config.get_text_config() is not config and saved[0].endswith("Generation")
+    return None if multimodal else _saved_otherwise(config)
+
+
+def _saved_otherwise(config: Any) -> str | None:
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return "its language model is only a part of it"
     model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     text = config.get_text_config()
     # Transformers may pick another causal class than the saved one, such as Ministral's.
@@ -63,6 +94,14 @@ def _fallback_fault(config: Any) -> str | None:
         classes.add(MODEL_MAPPING_NAMES.get(config.model_type, ""))  # it lacks only the head
     if config.architectures and classes.isdisjoint(config.architectures):
         return f"it was saved as {config.architectures[0]}, not as {model.__name__}"
+    return None
+
+
+def _fallback_fault(config: Any) -> str | None:
+    if fault := _saved_otherwise(config):
+        return fault
+    model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    text = config.get_text_config()
     kinds = set(getattr(text, "layer_types", None) or ()) - {FULL, SLIDING}
     kinds |= set(getattr(text, "attention_layers", None) or ()) - {"global"}
     if kinds:

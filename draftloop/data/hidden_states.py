@@ -1,0 +1,75 @@
+"""From token ids to a training sample, by our engine or by an extracting vLLM."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from draftloop.backends.extractor import Extractor, start_command
+from draftloop.data.recorder import reread
+from draftloop.data.traces import Trace
+from draftloop.drafters.base import Sample
+from draftloop.engine.config import EngineConfig
+from draftloop.engine.engine import Engine
+from draftloop.errors import UserError
+from draftloop.models.target import Target
+
+Text = tuple[list[int], int]  # a prompt and its answer, and the prompt's length
+
+
+class HiddenStates(Protocol):
+    """A source of the target's hidden states at certain taps."""
+
+    context: int  # the longest text that it takes
+
+    def sample(self, text: list[int], prompt_length: int) -> Sample: ...
+
+    def samples(self, texts: Iterable[Text]) -> Iterator[Sample]:
+        """The sample of each text, in order. It may work on several at once."""
+
+    def close(self) -> None: ...
+
+
+class Prefill:
+    """Hidden states from our own engine."""
+
+    def __init__(self, target: Target, config: EngineConfig, taps: Sequence[int]) -> None:
+        self._engine = Engine(target, replace(config, max_requests=1, prefix_gib=0))
+        self._taps, self.context = taps, self._engine.context
+        target.check_logits()
+
+    def sample(self, text: list[int], prompt_length: int) -> Sample:
+        return reread(self._engine, text, prompt_length, self._taps)
+
+    def samples(self, texts: Iterable[Text]) -> Iterator[Sample]:
+        return (self.sample(*text) for text in texts)
+
+    def close(self) -> None:
+        del self._engine  # and its KV cache
+
+
+def hidden_states(
+    target: Target, engine: EngineConfig, extractor: str | None, taps: Sequence[int]
+) -> HiddenStates:
+    """The `extractor` at that URL, or our engine if there is none."""
+    if extractor:
+        return Extractor(extractor, target, taps)
+    check_prefill(target, taps)
+    return Prefill(target, engine, taps)
+
+
+def check_prefill(target: Target, taps: Sequence[int], here: bool = True) -> None:
+    """Unless our engine can give the hidden states, say how to start an extractor that does."""
+    if obstacle := target.obstacle(here):
+        raise UserError(
+            f"{target.source.name}: training needs its hidden states, and our engine cannot run "
+            f"it: {obstacle}. Start a vLLM that extracts them, with any flags that the model "
+            "needs, and pass --extractor http://127.0.0.1:8100:\n"
+            f"  {start_command(target.source, taps)}"
+        )
+
+
+def within(trace: Trace, context: int) -> Text:
+    """The trace's text, cut to `context`: at the answer's end, and then at the prompt's start."""
+    end = min(len(trace.text), max(context, trace.prompt_length + context // 2))
+    start = max(0, end - context)
+    return trace.text[start:end], trace.prompt_length - start

@@ -1,0 +1,46 @@
+"""The user's own servers answer a corpus, leaving its traces."""
+
+from contextlib import closing
+from functools import partial
+from itertools import chain, islice
+
+from draftloop.backends.pool import Pool, concurrently
+from draftloop.data.traces import Trace, write_traces
+from draftloop.models.source import Source
+from draftloop.pipelines.corpus import Corpus, Task
+from draftloop.pipelines.progress import progress
+
+AT_ONCE = 64  # requests per server, for each of `stages.generate.workers`
+_AHEAD = 3  # times as many may finish while the oldest is still being answered
+
+
+def answer_on_servers(
+    servers: Pool, source: Source, corpus: Corpus, context: int, workers: int
+) -> None:
+    """Answer the shards that have no traces. Each is written whole, so a stopped run resumes."""
+    corpus, at_once = corpus.without_samples(), AT_ONCE * workers * len(servers.clients)
+    shards = [corpus.shards[index] for index in corpus.pending()]
+    tasks = chain.from_iterable(shard.tasks() for shard in shards)
+    ask = partial(_converse, servers, source, corpus, context)
+    with (
+        progress("Answering prompts", corpus.size) as update,
+        closing(concurrently(ask, tasks, at_once, _AHEAD * at_once)) as answered,
+    ):
+        update(done := corpus.size - sum(shard.size for shard in shards))
+        for shard in shards:
+            write_traces(shard.traces, [*chain.from_iterable(islice(answered, shard.size))])
+            update(done := done + shard.size)
+
+
+def _converse(
+    servers: Pool, source: Source, corpus: Corpus, context: int, task: Task
+) -> list[Trace]:
+    """The task's trace, and then one for each follow-up."""
+    prompt, sampling = task.prompt, corpus.sampling
+    answer = task.kept or servers.call(lambda server: server.complete(prompt, sampling))
+    trace = corpus.trace(prompt + answer, len(prompt))
+    later = task.followed(trace, source) if task.follow_ups else None
+    # An answer can take a few more tokens when it is read back as text.
+    if later and len(later.prompt) + (sampling.max_tokens or 1) <= context:
+        return [trace, *_converse(servers, source, corpus, context, later)]
+    return [trace]
