@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from draftloop.backends.answer import Answer
 from draftloop.engine.engine import Engine
 from draftloop.engine.request import Request
 from draftloop.errors import describe
@@ -37,6 +38,26 @@ class Listener:
     updates: asyncio.Queue[Update | EngineFailed]
     interval: float
     told: float | None = None
+
+
+def answer_of(request: Request) -> Answer:
+    facts = request.speculation()
+    return Answer(
+        origin=request.origin,
+        finish_reason=request.finish_reason,
+        prompt_length=request.prompt_length,
+        length=len(request.text) - request.prompt_length,
+        text=request.text,
+        sampling=vars(request.sampling),
+        drafter=facts["drafter"],
+        version=facts["version"],
+        accepted=request.accepted,
+        drafted=request.drafted,
+        drafted_steps=request.drafted_steps,
+        passes=request.steps + request.drafting_passes,
+        choice=request.choice,
+        reused=request.reused,
+    )
 
 
 class EngineThread:

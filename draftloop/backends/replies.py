@@ -55,7 +55,7 @@ class Dialect(ABC):
     """One engine's extensions to OpenAI's completions and chat completions."""
 
     @abstractmethod
-    def extra_fields(self, body: Mapping[str, Any], chat: bool) -> Json:
+    def extra_fields(self, body: Mapping[str, Any], chat: bool, token_ids: bool = True) -> Json:
         """The fields to set in a request, beyond those that its client has set already."""
 
     def read(self, reply: Mapping[str, Any], into: Generated) -> None:
@@ -74,10 +74,10 @@ class Dialect(ABC):
 
 
 class VllmDialect(Dialect):
-    def extra_fields(self, body: Mapping[str, Any], chat: bool) -> Json:
+    def extra_fields(self, body: Mapping[str, Any], chat: bool, token_ids: bool = True) -> Json:
         fields = _usage_fields(body)  # a stream's acceptance rides on its usage chunk
         # With token ids, vLLM leaves an echoed prompt out of a completion's text.
-        if not body.get("return_token_ids") and (chat or not body.get("echo")):
+        if token_ids and not body.get("return_token_ids") and (chat or not body.get("echo")):
             fields["return_token_ids"] = True
         return fields
 
@@ -108,10 +108,11 @@ class SglangDialect(Dialect):
         ("return_output_ids_in_sglext", "output_ids"),
     )
 
-    def extra_fields(self, body: Mapping[str, Any], chat: bool) -> Json:
+    def extra_fields(self, body: Mapping[str, Any], chat: bool, token_ids: bool = True) -> Json:
         # A streamed chat refuses return_token_ids.
         wanted = ["return_input_ids_in_sglext", "return_output_ids_in_sglext"]
-        wanted = [*(wanted if chat else ["return_token_ids"]), "return_spec_tokens_details"]
+        wanted = wanted if chat else ["return_token_ids"]
+        wanted = [*(wanted if token_ids else ()), "return_spec_tokens_details"]
         return _usage_fields(body) | {name: True for name in wanted if not body.get(name)}
 
     def read(self, reply: Mapping[str, Any], into: Generated) -> None:

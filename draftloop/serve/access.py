@@ -2,15 +2,19 @@
 
 import hashlib
 import hmac
+import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from starlette.exceptions import HTTPException
 
 from draftloop.config import DEFAULT_ROUTE, ROUTE_PATTERN, ApiKey, ServeConfig
+from draftloop.data.traffic import user_key
+from draftloop.drafters.base import Origin
 from draftloop.errors import RequestError, UserError
 
 HEADER = "X-Draftloop-Route"
@@ -21,6 +25,31 @@ VARIABLE = "DRAFTLOOP_API_KEY"
 class Client:
     route: str
     key: str | None = field(default=None, repr=False)
+
+    def origin(
+        self,
+        store: bool,
+        user: object,
+        safety_identifier: object,
+        salt: object,
+        known: Container[str],
+    ) -> Origin:
+        """Where a request of this client's comes from, given its fields and the `known` routes."""
+
+        def hashed(name: object) -> str | None:
+            return None if name in (None, "") else user_key(str(name))
+
+        scope = json.dumps([self.route, self.key, salt]).encode()
+        return Origin(
+            route=self.route,
+            store=store,
+            user=hashed(user),
+            created=time.time(),
+            safety_identifier=hashed(safety_identifier),
+            cache_scope=hashlib.sha256(scope).hexdigest(),
+            salted=salt is not None,
+            known_route=self.route in known,
+        )
 
 
 def with_all_keys(config: ServeConfig) -> ServeConfig:

@@ -5,7 +5,7 @@ import re
 import uuid
 from collections.abc import Mapping, Sequence
 
-from draftloop.engine.request import Request
+from draftloop.backends.answer import Answer
 
 log = logging.getLogger("draftloop.requests")
 
@@ -15,21 +15,21 @@ def request_id(headers: Mapping[str, str]) -> str:
     return _tame(headers.get("x-request-id") or uuid.uuid4().hex)
 
 
-def note_answers(name: str, requests: Sequence[Request], seconds: float) -> None:
-    first = requests[0]
+def note_answers(name: str, answers: Sequence[Answer], seconds: float) -> None:
+    first = answers[0]
     log.info(
         "request=%s route=%s version=%s prompt_tokens=%d tokens=%d finish=%s seconds=%.3f",
         name,
-        first.route,
-        first.speculation()["version"],
+        first.origin.route,
+        first.version,
         first.prompt_length,
-        sum(len(request.answer) for request in requests),
-        ",".join(sorted({request.finish_reason or "cancelled" for request in requests})),
+        sum(answer.length for answer in answers),
+        ",".join(sorted({answer.finish_reason or "cancelled" for answer in answers})),
         seconds,
     )
 
 
-def note_refusal(name: str, status: int, field: str | None) -> None:
+def note_status(name: str, status: int, field: str | None = None) -> None:
     log.info("request=%s status=%d field=%s", name, status, field and _tame(field))
 
 

@@ -9,27 +9,25 @@ import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import asdict, dataclass
 from numbers import Real
 from typing import NamedTuple
 
 from draftloop import storage
+from draftloop.backends.answer import Answer
 from draftloop.cluster.logs import FaultLog, log
 from draftloop.cluster.threads import apart
-from draftloop.config import CaptureConfig, Locations, TrainingConfig
+from draftloop.config import CaptureConfig, Locations
 from draftloop.data.activity import Heartbeat
-from draftloop.data.recorder import recorded_boundaries, sample_of
 from draftloop.data.retention import Policy, evict_routes, read_policy, write_policy
 from draftloop.data.traces import Trace
 from draftloop.data.traffic import Traffic
 from draftloop.data.traffic_files import DAY, model_and_route, route_folders
-from draftloop.drafters.base import MOST_ROUTES, Drafter, Sample
-from draftloop.engine.engine import Engine
-from draftloop.engine.request import Request
+from draftloop.drafters.base import MOST_ROUTES, Sample
+from draftloop.models.source import Source
 from draftloop.pipelines.retention import folder_model
-from draftloop.train.trainer import first_taps
 
 _BATCH = 32
+_FINISHED = "stop", "length", "tool_calls"
 # Routes that are not known get half of each of these two, between them.
 _MOST_TRACES = 4096  # unwritten, as on a full disk. Beyond these, new ones are dropped
 _MOST_SAMPLE_BYTES = 256 << 20  # unwritten. Beyond these, samples are left to be rebuilt
@@ -37,13 +35,11 @@ _MOST_SAMPLE_BYTES = 256 << 20  # unwritten. Beyond these, samples are left to b
 Key = tuple[str, tuple[int, ...]]  # of a batch: its route, and its samples' taps
 
 
-@dataclass(frozen=True)
-class Ticket:
-    """The decision to capture a request, made when it arrives."""
-
-    arm: str | None
-    taps: tuple[int, ...]
-    record: tuple[int, ...]
+class Offer(NamedTuple):
+    answer: Answer
+    arm: str | None  # in a trial. None if the answer is no evidence about a drafter
+    taps: tuple[int, ...] = ()
+    sample: Callable[[], Sample] | None = None  # from a back end that kept those hidden states
 
 
 class Captured(NamedTuple):
@@ -60,23 +56,24 @@ class Capture:
         self,
         locations: Locations,
         settings: CaptureConfig,
-        recipe: TrainingConfig,
-        engine: Engine,
+        source: Source,
         on_drop: Callable[[int], None],
         known: Collection[str],
+        busy: Callable[[], bool] = lambda: False,
     ) -> None:
-        """`known` has the routes whose traffic no other's may displace. It can change."""
+        """`known` has the routes whose traffic no other's may displace. It can change.
+
+        Training gives way while the back end is `busy`.
+        """
         self._known = known
         self._warned: set[str] = set()
         self._on_drop = on_drop
         self.fault_log = FaultLog()
-        self._home, self._settings, self._engine = locations.home, settings, engine
+        self._home, self._settings, self._busy = locations.home, settings, busy
         self._root, self._recorded = storage.root(locations), False
         self._keeps_samples = settings.lessons_gib > 0 and not locations.storage.uri
-        self._first_taps = first_taps(recipe, engine.target)
-        source = engine.target.source
         self._fingerprint, self._model = source.fingerprint, folder_model(source.name)
-        self._inbox: queue.Queue[tuple[Request, Ticket]] = queue.Queue(_MOST_TRACES)
+        self._inbox: queue.Queue[Offer] = queue.Queue(_MOST_TRACES)
         self._batches: dict[Key, list[Captured]] = defaultdict(list)
         self._unwritten = self._sample_bytes = 0  # in the batches
         self._closed = threading.Event()
@@ -86,18 +83,16 @@ class Capture:
     def draws(self) -> bool:
         return random.random() < self._settings.rate
 
-    def ticket(self, champion: Drafter | None, arm: str | None, prompt_length: int) -> Ticket:
-        taps = champion.taps if champion is not None and champion.trainable else self._first_taps
-        keeping_up = self._keeps_samples and self._inbox.qsize() < 4 * _BATCH
-        size = 4 * prompt_length * (len(taps) + 1) * self._engine.target.shape.hidden
-        records = keeping_up and size < _MOST_SAMPLE_BYTES
-        return Ticket(arm, taps, recorded_boundaries(self._engine.target, taps) if records else ())
+    def takes_sample(self, size: int) -> bool:
+        """Whether the hidden states of a new request, which are that many bytes, would be kept."""
+        keeping_up = self._inbox.qsize() < 4 * _BATCH
+        return self._keeps_samples and keeping_up and size < _MOST_SAMPLE_BYTES
 
-    def offer(self, request: Request, ticket: Ticket) -> None:
-        if request.finish_reason in ("stop", "length"):
+    def offer(self, offer: Offer) -> None:
+        if offer.answer.text and offer.answer.finish_reason in _FINISHED:
             with suppress(queue.Full):
-                if self._inbox.qsize() < _MOST_TRACES * self._share(request.route):
-                    return self._inbox.put_nowait((request, ticket))
+                if self._inbox.qsize() < _MOST_TRACES * self._share(offer.answer.origin.route):
+                    return self._inbox.put_nowait(offer)
             self._drop(1, "they come faster than they are written")
 
     def close(self) -> None:
@@ -111,11 +106,11 @@ class Capture:
             self._record_policy()
         while not closing:
             closing, now = self._closed.wait(0.25), time.monotonic()
-            if self._engine.busy:
+            if self._busy():
                 heartbeat.beat()
             for _ in range(self._inbox.qsize()):  # no more, or a flood would put off the writing
                 with self.fault_log.survived("Capturing"):
-                    self._take(*self._inbox.get())
+                    self._take(self._inbox.get())
             if overdue := closing or now - flushed >= self._settings.flush_seconds:
                 flushed = now
             least = 1 if overdue else float("inf") if self.fault_log.faults else _BATCH
@@ -130,32 +125,34 @@ class Capture:
         """How full the queues may be, for a request on this route to join them."""
         return 1.0 if route in self._known else 0.5
 
-    def _take(self, request: Request, ticket: Ticket) -> None:
-        share = self._share(request.route)
+    def _take(self, offer: Offer) -> None:
+        answer, origin = offer.answer, offer.answer.origin
+        share = self._share(origin.route)
         if self._unwritten >= _MOST_TRACES * share:
             self._drop(1, "too many are unwritten")
             return
         sample = None
-        if ticket.record and self._sample_bytes < _MOST_SAMPLE_BYTES * share:
-            sample = apart(sample_of, self._engine.target, request)
+        if offer.sample and self._sample_bytes < _MOST_SAMPLE_BYTES * share:
+            sample = apart(offer.sample)
         # Numbers alone: any other option, such as a stop string, can spell a user's text.
-        options = {k: v for k, v in asdict(request.sampling).items() if v and isinstance(v, Real)}
+        options = {k: v for k, v in answer.sampling.items() if v and isinstance(v, Real)}
+        assert answer.text
         trace = Trace(
-            text=request.text,
-            prompt_length=request.prompt_length,
+            text=answer.text,
+            prompt_length=answer.prompt_length,
             sampling=json.dumps(options),
-            route=request.route,
-            drafter_version=request.speculation()["version"],
-            accepted=request.accepted,
-            created=request.origin.created,
+            route=origin.route,
+            drafter_version=answer.version,
+            accepted=answer.accepted or [],
+            created=origin.created,
             id=uuid.uuid4().hex,
-            user=request.origin.user,
-            arm=ticket.arm,
-            passes=request.steps + request.drafting_passes,
-            safety_identifier=request.origin.safety_identifier,
-            drafted_steps=request.drafted_steps,
+            user=origin.user,
+            arm=offer.arm,
+            passes=answer.passes,
+            safety_identifier=origin.safety_identifier,
+            drafted_steps=answer.drafted_steps,
         )
-        self._batches[request.route, ticket.taps].append(captured := Captured(trace, sample))
+        self._batches[origin.route, offer.taps].append(captured := Captured(trace, sample))
         self._unwritten += 1
         self._sample_bytes += captured.sample_bytes
 

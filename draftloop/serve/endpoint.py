@@ -1,13 +1,13 @@
 """How a replica answers a completion. It needs no Ray, so it is tested without one."""
 
 import asyncio
-import hashlib
 import json
 import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -15,9 +15,9 @@ from fastapi.responses import Response, StreamingResponse
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
-from draftloop.backends.native import EngineFailed, EngineThread, Update
+from draftloop.backends.native import EngineFailed, EngineThread, Update, answer_of
 from draftloop.config import Config, ServeConfig
-from draftloop.data.traffic import user_key
+from draftloop.data.recorder import recorded_boundaries, sample_of
 from draftloop.drafters.base import Origin
 from draftloop.engine.engine import Engine
 from draftloop.engine.grammar import Grammar, Grammars
@@ -28,18 +28,25 @@ from draftloop.models.source import Source
 from draftloop.registry.resolve import open_target
 from draftloop.serve.access import Client
 from draftloop.serve.access_log import note_answers
-from draftloop.serve.capture import Capture, Ticket
+from draftloop.serve.base_api import UnknownModel
+from draftloop.serve.capture import Capture, Offer
 from draftloop.serve.eraser import Eraser
 from draftloop.serve.limits import bounded, queue_is_full
-from draftloop.serve.metrics import Metrics
+from draftloop.serve.metrics import KV_USAGE, REGISTRY_ERRORS, RUNNING, WAITING, Metrics
 from draftloop.serve.protocols.openai import ChatCompletion, Generation, error_body
 from draftloop.serve.registry_watcher import KnownRoutes, RegistryWatcher
 from draftloop.serve.reply import Reply
 from draftloop.serve.structured import Compiler
+from draftloop.train.trainer import first_taps
 
 
-class UnknownModel(RequestError):
-    pass
+@dataclass(frozen=True)
+class Ticket:
+    """The decision to capture a request, made when it arrives."""
+
+    arm: str | None
+    taps: tuple[int, ...]
+    record: tuple[int, ...]
 
 
 @dataclass(eq=False)
@@ -72,14 +79,14 @@ class Endpoint:
         self.config, self.source = config, target.source
         self._defaults = sampling_defaults(self.source, config.serve)
         self.engine = Engine(target, config.engine)
-        self.metrics = Metrics(self.source.name, self.engine)
+        self.metrics = Metrics(self.source.name)
         self.watcher = RegistryWatcher(config.drafter, target, route, config.learn)
         self.watcher.on_swap = self.metrics.swaps.inc
-        self.metrics.gauge(
-            "draftloop:registry_errors",
-            "Replicas that cannot follow the registry.",
-            lambda: self.watcher.error is not None,
-        )
+        scheduler, pool = self.engine.scheduler, self.engine.scheduler.pool
+        self.metrics.gauge(*RUNNING, lambda: len(scheduler.running))
+        self.metrics.gauge(*WAITING, lambda: len(scheduler.waiting))
+        self.metrics.gauge(*KV_USAGE, lambda: 1 - pool.free / pool.size)
+        self.metrics.gauge(*REGISTRY_ERRORS, lambda: self.watcher.error is not None)
         self.engine.warm_up(self.watcher.champion())
         self.watcher.start(config.serve.poll_seconds)
         self.engine_thread = EngineThread(self.engine, config.serve.stall_seconds)
@@ -89,8 +96,9 @@ class Endpoint:
         self.known_routes = KnownRoutes(config.serve, config.drafter, route)
         self.capture = None
         if config.serve.capture or config.serve.learn:
-            on_drop = self.metrics.dropped_captures.inc
-            self.capture = Capture(*kept, config.training, self.engine, on_drop, self.known_routes)
+            self._first_taps = first_taps(config.training, target)
+            on_drop, known = self.metrics.dropped_captures.inc, self.known_routes
+            self.capture = Capture(*kept, self.source, on_drop, known, lambda: self.engine.busy)
         self._jobs = WeakSet[Job]()  # weak, since a stream that never starts never ends either
         self._created = int(time.time())
 
@@ -99,6 +107,15 @@ class Endpoint:
         for part in *watchers, self._compiler, self.engine_thread, self.capture:
             if part:
                 part.close()
+
+    @property
+    def failure(self) -> str | None:
+        return str(failure) if (failure := self.engine_thread.failure) else None
+
+    outage = failure
+
+    def status(self, route: str | None) -> dict[str, Any]:
+        return self.watcher.status(route)
 
     def _forget(self, selected: Callable[[Origin], bool]) -> None:
         self._compiler.clear()
@@ -126,7 +143,8 @@ class Endpoint:
         arrived = time.perf_counter()
         self.check_name(body.model)
         body.check(self.source.tokenizer.chat_template)
-        sampling, origin = body.sampling(self._defaults), self._origin(body, client)
+        sampling, senders = body.sampling(self._defaults), (body.user, body.safety_identifier)
+        origin = client.origin(body.store, *senders, body.cache_salt, self.known_routes)
         self.check_room(body.answers)
         demand, strict = body.demand(), body.strict_tools()
         demands, scope = [*filter(None, [demand]), *strict.values()], origin.cache_scope
@@ -150,22 +168,6 @@ class Endpoint:
         whole = await asyncio.to_thread(lambda: to_json(reply.whole()))
         return Response(whole, media_type="application/json")
 
-    def _origin(self, body: Generation, client: Client) -> Origin:
-        def hashed(name: str | int | None) -> str | None:
-            return None if name in (None, "") else user_key(str(name))
-
-        scope = json.dumps([client.route, client.key, body.cache_salt]).encode()
-        return Origin(
-            route=client.route,
-            store=body.store,
-            user=hashed(body.user),
-            created=time.time(),
-            safety_identifier=hashed(body.safety_identifier),
-            cache_scope=hashlib.sha256(scope).hexdigest(),
-            salted=body.cache_salt is not None,
-            known_route=client.route in self.known_routes,
-        )
-
     def _requests(
         self, body: Generation, sampling: Sampling, origin: Origin, grammar: Grammar | None
     ) -> tuple[list[Request], dict[Request, Ticket]]:
@@ -179,13 +181,19 @@ class Endpoint:
         options = {"origin": origin, "chat": chat, "grammar": grammar, "call": object()}
         requests, tickets = [], {}
         for prompt, own in zip(prompts, samplings, strict=True):
-            ticket = capture and capture.ticket(self.watcher.champion(route), arm, len(prompt))
+            ticket = capture and self._ticket(capture, route, arm, len(prompt))
             record = ticket.record if ticket else ()
             choices = self.engine.choices(prompt, own, drafter, record=record, **options)
             requests += choices
             if ticket:  # one trace per prompt: its other choices are no independent evidence
                 tickets[choices[0]] = ticket
         return requests, tickets
+
+    def _ticket(self, capture: Capture, route: str, arm: str | None, prompt_length: int) -> Ticket:
+        champion, target = self.watcher.champion(route), self.engine.target
+        taps = champion.taps if champion is not None and champion.trainable else self._first_taps
+        records = capture.takes_sample(4 * prompt_length * (len(taps) + 1) * target.shape.hidden)
+        return Ticket(arm, taps, recorded_boundaries(target, taps) if records else ())
 
     async def _generate(self, job: Job, interval: float) -> AsyncGenerator[Update]:
         first: dict[Request, float] = {}
@@ -208,16 +216,19 @@ class Endpoint:
             raise
         finally:
             self._jobs.discard(job)
-            note_answers(job.name, job.requests, time.perf_counter() - job.arrived)
+            answers = [answer_of(request) for request in job.requests]
+            note_answers(job.name, answers, time.perf_counter() - job.arrived)
 
     def _finished(self, job: Job, request: Request, first_token: float) -> None:
         job.unfinished -= 1
         if request.finish_reason == "error":
             reason = request.grammar and request.grammar.error
             raise RequestError(f"The answer's format could not be enforced: {reason}.")
-        self.metrics.finished(request, job.arrived, first_token)
-        if self.capture and request in job.tickets:
-            self.capture.offer(request, job.tickets[request])
+        answer = answer_of(request)
+        self.metrics.finished(answer, job.arrived, request.started or job.arrived, first_token)
+        if self.capture and (ticket := job.tickets.get(request)):
+            sample = partial(sample_of, self.engine.target, request) if ticket.record else None
+            self.capture.offer(Offer(answer, ticket.arm, ticket.taps, sample))
 
     async def _events(self, job: Job, reply: Reply) -> AsyncIterator[str]:
         def next_event(update: Update) -> str | None:

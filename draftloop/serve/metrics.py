@@ -2,26 +2,30 @@
 
 import time
 from collections import Counter as Tally
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.metrics_core import Metric
 
+from draftloop.backends.answer import Answer
 from draftloop.drafters.base import MOST_ROUTES
-from draftloop.engine.engine import Engine
-from draftloop.engine.request import Request
 
 Snapshot = list[list[Any]]  # per family: name, help, type, and samples of name, labels and value
 
 _SECONDS = (*(m * 10**e for e in (-3, -2, -1, 0, 1, 2) for m in (1, 2.5, 5, 7.5)), 1000)
 _TOKENS = tuple(m * 10**e for e in range(6) for m in (1, 2, 5))
 _POSITIONS = 16
-_AVERAGED = "vllm:kv_cache_usage_perc"
+RUNNING = "vllm:num_requests_running", "In the batch."
+WAITING = "vllm:num_requests_waiting", "Queued."
+KV_USAGE = "vllm:kv_cache_usage_perc", "KV in use, from 0 to 1."  # averaged over replicas
+REGISTRY_ERRORS = "draftloop:registry_errors", "Replicas that cannot follow the registry."
 
 
 class Metrics:
-    def __init__(self, model: str, engine: Engine) -> None:
+    def __init__(self, model: str, scrape: Callable[[], Snapshot] = list) -> None:
+        """`scrape` gives a back end's own series, which take the place of ours."""
+        self._scrape = scrape
         self._registry, self._model, self._routes = CollectorRegistry(), model, set[str]()
         count, seconds = self._counter, self._histogram
         self._prompt = count("vllm:prompt_tokens", "Prompt tokens.")()
@@ -59,10 +63,6 @@ class Metrics:
             self._histogram(f"vllm:request_{part}_tokens", "Per request.", _TOKENS)
             for part in ("prompt", "generation")
         ]
-        scheduler, pool = engine.scheduler, engine.scheduler.pool
-        self.gauge("vllm:num_requests_running", "In the batch.", lambda: len(scheduler.running))
-        self.gauge("vllm:num_requests_waiting", "Queued.", lambda: len(scheduler.waiting))
-        self.gauge(_AVERAGED, "KV in use, from 0 to 1.", lambda: 1 - pool.free / pool.size)
         self.gauge("draftloop:replicas", "Replicas that report.", lambda: 1)
         for status in 429, 500:  # a rate needs a zero to rise from
             self._refused(str(status))
@@ -84,45 +84,53 @@ class Metrics:
     def refused(self, status: int) -> None:
         self._refused(str(status)).inc()
 
-    def finished(self, request: Request, arrived: float, first_token: float) -> None:
-        """Count a finished answer. The times are from `time.perf_counter`."""
-        now, written = time.perf_counter(), len(request.answer)
-        self._finished(str(request.finish_reason)).inc()
-        if not request.choice:
-            self._prompt.inc(request.prompt_length)
-            self._queried.inc(request.prompt_length)
-            self._hits.inc(request.reused)
+    def finished(
+        self, answer: Answer, arrived: float, started: float | None, first_token: float | None
+    ) -> None:
+        """Count a finished answer. The times are from `time.perf_counter`, where they are known."""
+        now, written = time.perf_counter(), answer.length
+        self._finished(str(answer.finish_reason)).inc()
+        if not answer.choice:
+            self._prompt.inc(answer.prompt_length)
+            self._queried.inc(answer.prompt_length)
+            self._hits.inc(answer.reused)
         self._generated.inc(written)
         self._whole.observe(now - arrived)
-        moments = arrived, request.started or arrived, first_token, now
+        moments = arrived, started, first_token, now
         for histogram, start, end in zip(self._phases, moments, moments[1:], strict=False):
-            histogram.observe(max(0.0, end - start))
-        for histogram, length in zip(self._lengths, (request.prompt_length, written), strict=True):
+            if start is not None and end is not None:
+                histogram.observe(max(0.0, end - start))
+        for histogram, length in zip(self._lengths, (answer.prompt_length, written), strict=True):
             histogram.observe(length)
-        if written > 1:
+        if written > 1 and first_token is not None:
             self._per_token.observe((now - first_token) / (written - 1))
-        self._speculation(request)
+        if answer.accepted is not None:
+            self._speculation(answer, answer.accepted)
 
-    def _speculation(self, request: Request) -> None:
-        facts, accepted = request.speculation(), sum(request.accepted)
-        self._drafts.inc(request.drafted_steps)
-        self._drafted.inc(request.drafted)
+    def _speculation(self, answer: Answer, runs: list[int]) -> None:
+        accepted = sum(runs)
+        self._drafts.inc(answer.drafted_steps)
+        self._drafted.inc(answer.drafted)
         self._accepted.inc(accepted)
-        for position in range(min(_POSITIONS, max(request.accepted, default=0))):
-            self._at(str(position)).inc(sum(run > position for run in request.accepted))
+        for position in range(0 if answer.averaged else min(_POSITIONS, max(runs, default=0))):
+            self._at(str(position)).inc(sum(run > position for run in runs))
         if len(self._routes) < MOST_ROUTES:
-            self._routes.add(request.route)
-        route = request.route if request.route in self._routes else "(other)"
-        amounts = request.steps, max(0, len(request.answer) - 1), request.drafted, accepted
+            self._routes.add(answer.origin.route)
+        route = answer.origin.route if answer.origin.route in self._routes else "(other)"
+        amounts = len(runs), max(0, answer.length - 1), answer.drafted, accepted
         for counter, amount in zip(self._by_version, amounts, strict=True):
-            counter(route, facts["drafter"], str(facts["version"] or "")).inc(amount)
+            counter(route, answer.drafter, str(answer.version or "")).inc(amount)
 
     def snapshot(self) -> Snapshot:
-        families = []
-        for family in self._registry.collect():
-            samples = [sample[:3] for sample in family.samples if "_created" not in sample.name]
-            families.append([family.name, family.documentation, family.type, samples])
-        return families
+        families = *snapshot_of(self._registry.collect()), *self._scrape()
+        return list({family[0]: family for family in families}.values())
+
+
+def snapshot_of(families: Iterable[Metric]) -> Snapshot:
+    return [
+        [x.name, x.documentation, x.type, [s[:3] for s in x.samples if "_created" not in s.name]]
+        for x in families
+    ]
 
 
 def added_up(live: list[Snapshot], retired: Iterable[Snapshot] = ()) -> Snapshot:
@@ -132,7 +140,7 @@ def added_up(live: list[Snapshot], retired: Iterable[Snapshot] = ()) -> Snapshot
     for snapshot in (*live, *counts):
         for name, meaning, kind, samples in snapshot:
             sums = families.setdefault((name, meaning, kind), Tally())
-            among = len(live) if name == _AVERAGED else 1
+            among = len(live) if name == KV_USAGE[0] else 1
             for sample, labels, value in samples:
                 sums[sample, tuple(labels.items())] += value / among
     return [

@@ -9,6 +9,7 @@ import openai
 import pytest
 import torch
 
+from draftloop.backends.native import answer_of
 from draftloop.config import ApiKey, CaptureConfig
 from draftloop.data import traffic
 from draftloop.data.recorder import reread
@@ -19,7 +20,7 @@ from draftloop.drafters.base import Origin
 from draftloop.drafters.kinds import kind_named
 from draftloop.engine.engine import Engine
 from draftloop.serve import capture
-from draftloop.serve.capture import Capture, Ticket
+from draftloop.serve.capture import Capture, Offer
 from draftloop.serve.eraser import Eraser
 from draftloop.serve.registry_watcher import KnownRoutes
 from tests import live, tiny
@@ -149,8 +150,7 @@ class Feeder:
         self.capture = Capture(
             config.locations,
             config.capture,
-            config.training,
-            self.engine,
+            target.source,
             self.dropped.append,
             known,
         )
@@ -159,7 +159,7 @@ class Feeder:
         for route in routes:
             request = copy(self.request)
             request.origin = Origin(route, created=time.time())
-            self.capture.offer(request, Ticket(None, (), ()))
+            self.capture.offer(Offer(answer_of(request), None))
         return self
 
 
