@@ -18,7 +18,14 @@ from typing import Any
 from safetensors import safe_open
 
 from draftloop.backends.replies import Json
-from draftloop.backends.slot import EMBEDDING, HEAD, WEIGHTS, DrafterSlot, plain_name
+from draftloop.backends.slot import (
+    EMBEDDING,
+    HEAD,
+    WEIGHTS,
+    DrafterSlot,
+    draft_vocabulary,
+    plain_name,
+)
 from draftloop.backends.upstream import (
     SLOW_SECONDS,
     Counters,
@@ -59,7 +66,8 @@ class Sglang(Upstream):
             tensors={name: shape for name, shape in slot.tensors.items() if name != EMBEDDING},
             shared=(EMBEDDING,),
             label=version.removeprefix(_LABEL) if version.startswith(_LABEL) else None,
-            tokens=_draft_vocabulary(folder),
+            tokens=draft_vocabulary(folder),
+            engine="sglang",
         )
 
     def counters(self) -> Counters:
@@ -107,8 +115,8 @@ class Sglang(Upstream):
             )
         return folder
 
-    def _swap(self, slot: DrafterSlot, folder: Path, label: str) -> None:
-        if _draft_vocabulary(folder) != slot.tokens:
+    def _swap(self, slot: DrafterSlot, folder: Path, label: str, reset_cache: bool) -> None:
+        if draft_vocabulary(folder) != slot.tokens:
             raise WrongShape(
                 self.url,
                 f"was started with another draft vocabulary than that of {label}, and SGLang "
@@ -124,11 +132,13 @@ class Sglang(Upstream):
             update = _DRAFT_ONLY | {
                 "serialized_named_tensors": [payload] * ranks,
                 "weight_version": _LABEL + label,
-                "flush_cache": False,  # the target's KV is still right, and a busy server refuses
+                "flush_cache": False,  # or a busy server would report a good swap as failed
             }
             self._update("/update_weights_from_tensor", label, update)
         finally:
             self._update("/end_weight_update", label, {})
+        if reset_cache:
+            self.http.call("POST", "/flush_cache", (400,))  # it refuses while requests run
 
     def _serialised(self, slot: DrafterSlot, folder: Path, label: str) -> str:
         """The tensors by value, in the only form that SGLang takes."""
@@ -161,10 +171,3 @@ class Sglang(Upstream):
         if response.status_code == 404:
             raise UpstreamError(self.url, f"has no {path}. Use SGLang {self.tested}.")
         return self.http.json(response)
-
-
-def _draft_vocabulary(folder: Path) -> tuple[int, ...] | None:
-    with safe_open(folder / WEIGHTS, "np") as file:
-        if "d2t" not in file.keys():  # noqa: SIM118
-            return None
-        return tuple(row + offset for row, offset in enumerate(file.get_tensor("d2t").tolist()))

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from safetensors import SafetensorError, safe_open
 
@@ -12,6 +12,8 @@ from draftloop.errors import UserError
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+METHODS = "eagle3", "dflash"  # that can be swapped in place
+STARTER = "draftloop_starter"  # a key in the config.json of a blank drafter
 
 # Settings that an engine reads at its start and that no tensor's shape shows, with its defaults.
 _FIXED_AT_START = {
@@ -35,6 +37,12 @@ class DrafterSlot:
     shared: tuple[str, ...] = ()  # tensors that are the target's, and are never replaced
     label: str | None = None  # of the last swap. None since the server started
     tokens: tuple[int, ...] | None = None  # the draft vocabulary, where a swap cannot change it
+    engine: Literal["vllm", "sglang"] = "vllm"
+
+    @property
+    def starter(self) -> bool:
+        """Whether it was started with a blank drafter, which any version may replace."""
+        return bool(self.config.get(STARTER))
 
     @classmethod
     def of_export(cls, folder: Path, draft_tokens: int) -> "DrafterSlot":
@@ -67,6 +75,14 @@ class DrafterSlot:
             shared=tuple(name for name in (EMBEDDING, HEAD) if name not in shapes),
         )
 
+    def misfit(self, folder: Path) -> str | None:
+        """Why an export cannot be swapped into this slot, or None if it can."""
+        if reason := next(self.differences(self.of_export(folder, self.draft_tokens)), None):
+            return reason
+        if self.tokens is not None and draft_vocabulary(folder) != self.tokens:
+            return "its draft vocabulary is not the server's, which cannot be changed"
+        return None
+
     def differences(self, other: "DrafterSlot") -> Iterator[str]:
         """Why `other` cannot be swapped into this slot, the weightiest reason first."""
         ours, theirs = self._fixed(), other._fixed()
@@ -88,6 +104,13 @@ class DrafterSlot:
             "list of taps": list(self.taps) or None,
             "draft vocabulary size": self.vocab_size,
         } | {key: settings.get(key, default) for key, default in _FIXED_AT_START.items()}
+
+
+def draft_vocabulary(folder: Path) -> tuple[int, ...] | None:
+    with safe_open(folder / WEIGHTS, "np") as file:
+        if "d2t" not in file.keys():  # noqa: SIM118
+            return None
+        return tuple(row + offset for row, offset in enumerate(file.get_tensor("d2t").tolist()))
 
 
 def plain_name(name: str) -> str:

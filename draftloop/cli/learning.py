@@ -26,15 +26,19 @@ def retrain(
     wait: Annotated[
         str | None, Option(help="Stay for the challenger's trial, up to 20m, say.")
     ] = None,
+    upstreams: o.Upstreams = None,
+    extractor: o.Extractor = None,
     dry: o.DryRun = False,
     as_json: o.Json = False,
 ) -> None:
     """Train on captured traffic. A version that passes the gate becomes the challenger."""
-    periods = {
+    flags = {
         "learn.every_seconds": _period("--every", every),
         "learn.wait_seconds": _period("--wait", wait),
+        "backend.upstreams": upstreams or None,
+        "backend.extractor": extractor,
     }
-    config = shared.configure(periods, dry)
+    config = shared.configure(flags, dry)
     if dry:
         print_dry_run(config, ["retrain"], as_json)
     if config.learn.every_seconds:

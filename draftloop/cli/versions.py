@@ -16,14 +16,18 @@ from typer import Argument, Exit, Option
 from draftloop import storage
 from draftloop.cli import options as o
 from draftloop.cli.output import print_json, print_table
-from draftloop.config import Locations
+from draftloop.config import Config, Locations
 from draftloop.errors import UserError
 from draftloop.pipelines.progress import console
 from draftloop.pipelines.retention import expire
 from draftloop.registry.store import NO_TELEMETRY, Store
-from draftloop.registry.versions import Version, find_routes
-from draftloop.rollout import promotion
+from draftloop.registry.versions import Version, find_routes, only_route
 from draftloop.serve.ports import check_port, url
+
+_WHO_SWAPS = (
+    "A running serve or retrain --every takes this to the servers. If neither runs, promote the "
+    "champion with --upstream, or pass that to retrain."
+)
 
 
 def status(shared: o.RouteFlags, as_json: o.Json = False) -> None:
@@ -45,20 +49,31 @@ def promote(
     shared: o.ModelFlags,
     version: Annotated[int, Argument(help="A number from draftloop status.")],
     pin: Annotated[bool, Option("--pin", help="Stop the loop until the next promote.")] = False,
+    upstreams: o.Upstreams = None,
     as_json: o.Json = False,
 ) -> None:
     """Make a version the champion. Running replicas swap it in."""
-    _report_champion(promotion.promote(shared.configure(), version, pin), as_json)
+    config = shared.configure({"backend.upstreams": upstreams or None})
+    from draftloop.rollout import promotion
+
+    _report_champion(promotion.promote(config, version, pin), config, as_json)
 
 
-def rollback(shared: o.ModelFlags, as_json: o.Json = False) -> None:
+def rollback(shared: o.ModelFlags, upstreams: o.Upstreams = None, as_json: o.Json = False) -> None:
     """Return to the previous champion."""
-    _report_champion(promotion.rollback(shared.configure()), as_json)
+    config = shared.configure({"backend.upstreams": upstreams or None})
+    from draftloop.rollout import promotion
+
+    _report_champion(promotion.rollback(config), config, as_json)
 
 
-def _report_champion(new: Version, as_json: bool) -> None:
-    said = f"Version {new.version} is the champion of {new.target} (route {new.route})."
-    _report(new, said, as_json)
+def _report_champion(new: Version | None, config: Config, as_json: bool) -> None:
+    route = only_route(config.locations, config.target, config.route)
+    said = f"{route} has no champion now, so its servers go back to the starter."
+    if new:
+        said = f"Version {new.version} is the champion of {route}."
+    unswapped = route.standing().on_servers and not config.backend.upstreams
+    _report(new, said, as_json, [_WHO_SWAPS] if unswapped else [])
 
 
 def report(
@@ -113,27 +128,39 @@ def ui(shared: o.SharedFlags, port: Annotated[int, Option(min=1, max=65535)] = 5
 
 def export(
     shared: o.ModelFlags,
-    drafter: Annotated[str, Argument(help="champion, a version number, or a folder.")],
+    drafter: Annotated[str, Argument(help="champion, a version number, a folder, or starter.")],
     folder: Annotated[Path, Argument(help="A new folder.")],
     format_name: Annotated[Literal["vllm", "sglang", "speculators"], Option("--format")] = "vllm",
+    kind: Annotated[
+        str | None, Option("--drafter", help="The starter's kind: eagle3 or dflash.")
+    ] = None,
     as_json: o.Json = False,
 ) -> None:
-    """Write a drafter for another engine, and print the command that serves it there."""
-    config = shared.configure()
-    config = replace(
-        config, target=config.target or _target_of(drafter, config.locations, config.route)
-    )
-    from draftloop.registry.portable import export_drafter
-    from draftloop.registry.resolve import find_drafter, open_target
+    """Write a drafter for another engine, and print the command that serves it there.
 
-    exported = export_drafter(find_drafter(drafter, *open_target(config)), folder, format_name)
+    The starter is a blank drafter, for a server that has none yet.
+    """
+    if kind and drafter != "starter":
+        raise UserError("--drafter chooses the kind of a starter. A version has its own.")
+    config = shared.configure({"training.kind": kind})
+    if drafter == "starter":
+        from draftloop.pipelines.starter import export_starter
+
+        exported = export_starter(config, folder, format_name)
+    else:
+        from draftloop.registry.portable import export_drafter
+        from draftloop.registry.resolve import find_drafter, open_target
+
+        target = config.target or _target_of(drafter, config.locations, config.route)
+        found = find_drafter(drafter, *open_target(replace(config, target=target)))
+        exported = export_drafter(found, folder, format_name)
     _report(exported, exported.command, as_json, exported.notes)
 
 
 def _target_of(drafter: str, locations: Locations, route: str) -> str:
     with suppress(OSError, ValueError, KeyError, TypeError):
         return str(json.loads((Path(drafter).expanduser() / "config.json").read_text())["target"])
-    return promotion.only_route(locations, None, route).target
+    return only_route(locations, None, route).target
 
 
 def import_(

@@ -9,12 +9,14 @@ from math import isclose
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from draftloop.backends.slot import DrafterSlot
 from draftloop.drafters.base import Drafter, Sample
 from draftloop.drafters.tree import Budget
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.replay import Acceptance, replay
 from draftloop.engine.timing import pass_seconds
 from draftloop.models.target import Target
+from draftloop.registry.portable.fitting import as_served
 
 FIXED_COST = "DRAFTLOOP_DRAFTING_COST"  # if set, every trained drafter's cost, with no timing
 _MOST_CPU_NODES = 7
@@ -65,7 +67,8 @@ class Scorer:
                     first.append(sample)
             scores.append(Scores(answers, self.replay(drafter, older)))
             timed.append(first)
-        if alike or not all(timed):  # only jitter could tell alike ones apart
+        # Only jitter could tell alike ones apart, and a target that cannot run cannot be timed.
+        if alike or not all(timed) or self.target.obstacle():
             return scores
         if fixed := os.environ.get(FIXED_COST):
             costs = [float(fixed) * drafter.trainable for drafter in drafters]
@@ -107,6 +110,31 @@ class Scorer:
         steps = [end - begin for begin, end in pairwise([*stopwatch.begun, time.perf_counter()])]
         self.pause()
         return steps[1:] or steps
+
+
+@dataclass(kw_only=True)
+class ChainScorer(Scorer):
+    """Scores drafters as a server would run their exports, and counts as vLLM does."""
+
+    slot: DrafterSlot
+
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.slot.draft_tokens, branches=1)
+
+    def compare(self, *contenders: Contender) -> list[Scores]:
+        """Score each. A server drafts its whole chain in every step, so they all cost the same."""
+        scores = []
+        for drafter, recent, older in contenders:
+            served = as_served(drafter, self.slot, min_gain=0) if drafter.trainable else drafter
+            served.pack(self.target.kernels)
+            scores.append(Scores(self.replay(served, recent), self.replay(served, older)))
+        return scores
+
+    def replay(self, drafter: Drafter, samples: Iterable[Sample]) -> list[Acceptance]:
+        """vLLM counts the target's own token in every step, even if the answer ends before it."""
+        answers = super().replay(drafter, samples)
+        return [replace(x, tokens=len(x.accepted) + sum(x.accepted)) for x in answers]
 
 
 class _Stopwatch:

@@ -4,8 +4,8 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from draftloop import storage
@@ -17,10 +17,13 @@ from draftloop.data.traffic_files import model_and_route
 from draftloop.models.target import Target
 from draftloop.pipelines.retention import Sweeper, expire, folder_model
 from draftloop.pipelines.retrain import Retrained, Retrainer
-from draftloop.registry.resolve import open_target, usable_version
+from draftloop.registry.checkpoint import learned_from
+from draftloop.registry.resolve import open_target
 from draftloop.registry.versions import Route
 from draftloop.rollout import controller, succession
+from draftloop.rollout.fleet import Fleet
 from draftloop.rollout.triggers import due
+from draftloop.rollout.upstreams import UpstreamRollout
 from draftloop.train.trainer import Diverged, drafter_kind
 
 log = logging.getLogger(__name__)
@@ -35,13 +38,16 @@ def retrain(config: Config) -> Retrained:
     drafter_kind(config.training)
     storage.check(config.storage)
     expire(config, authority=True)
-    route_learner = RouteLearner(config, *open_target(config))
-    route_learner.roll_out()
-    result = route_learner.retrain("command", config.delegates)
-    deadline = time.monotonic() + config.learn.wait_seconds
-    while route_learner.route.standing().challenger and (left := deadline - time.monotonic()) > 0:
-        time.sleep(min(left, config.learn.poll_seconds))
-        route_learner.roll_out()
+    with _upstreams(config) as upstreams:
+        route_learner = RouteLearner(config, *open_target(config), upstreams)
+        route_learner.roll_out(staying=False)
+        result = route_learner.retrain("command", config.delegates)
+        deadline = time.monotonic() + config.learn.wait_seconds
+        while route_learner.on_trial and (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(left, config.learn.poll_seconds))
+            route_learner.roll_out()
+    if upstreams and upstreams.fleet.error:
+        result = replace(result, error=upstreams.fleet.error)
     if not (result.version and config.learn.wait_seconds):
         return result
     standing = route_learner.route.standing()
@@ -54,6 +60,22 @@ def retrain(config: Config) -> Retrained:
     )
 
 
+@contextmanager
+def _upstreams(config: Config) -> Iterator[UpstreamRollout | None]:
+    """The servers that a command rolls out to. However it ends, it leaves them fit to stay so."""
+    if not config.backend.upstreams:
+        yield None
+        return
+    with Fleet.of_upstreams(config) as fleet:
+        fleet.check()
+        upstreams = UpstreamRollout(fleet, config.learn.poll_seconds)
+        try:
+            yield upstreams
+        finally:
+            fleet.stop()
+            upstreams.swap(staying=False)
+
+
 def _cycle(config: Config, trigger: str) -> Retrained:
     return Retrainer(config, *open_target(config)).cycle(trigger)
 
@@ -61,8 +83,10 @@ def _cycle(config: Config, trigger: str) -> Retrained:
 class RouteLearner:
     """Retrains one route when that is due, and moves its rollout along."""
 
-    def __init__(self, config: Config, target: Target, route: Route) -> None:
-        self.route, self._config, self._target = route, config, target
+    def __init__(
+        self, config: Config, target: Target, route: Route, upstreams: UpstreamRollout | None = None
+    ) -> None:
+        self.route, self._config, self._target, self._upstreams = route, config, target, upstreams
         self.fingerprint = target.source.fingerprint
         self._retrainer = Retrainer(config, target, route)
         self._traffic = Traffic(route.store.root, route.name)  # for the rollout's own thread
@@ -70,9 +94,18 @@ class RouteLearner:
         self._checked_at, self._checked_until = -float("inf"), 0.0  # by `_fallen`
         self._failures, self._divergences, self._stalled = 0, 0, False
 
-    def roll_out(self) -> None:
+    @property
+    def on_trial(self) -> bool:
+        """Whether there is a trial to wait for. Upstreams are watched only while someone stays."""
+        standing = self.route.standing()
+        return bool(standing.challenger or (self._upstreams and standing.watch))
+
+    def roll_out(self, staying: bool = True) -> None:
+        """Make the moves and swaps that are due. `staying` says that more calls follow soon."""
         entries = self._traffic.entries(self.fingerprint)
         self._advance(entries)
+        if self._upstreams:
+            self._upstreams.swap(staying)
         # A made-up route must leave nothing behind, not even a chart.
         if self.route.route in (DEFAULT_ROUTE, self._config.route) or self.route.all_facts():
             controller.chart(self.route, entries)
@@ -80,7 +113,8 @@ class RouteLearner:
     def _advance(self, entries: Sequence[Entry]) -> None:
         learn, current = self._config.learn, self._traffic.newest_fingerprint() == self.fingerprint
         succession.advance(self.route, learn.approval)
-        controller.advance(self.route, entries, self.fingerprint if current else None, learn)
+        evidence = self._upstreams.evidence(entries) if self._upstreams else entries
+        controller.advance(self.route, evidence, self._target.source if current else None, learn)
 
     def retrain(self, trigger: str, elsewhere: bool = False) -> Retrained:
         recipe = self._config.training
@@ -134,9 +168,16 @@ class RouteLearner:
             return "forget"
         tried = self._tried_until()
         fresh = [entry for entry in self._retrainer.entries() if entry.created > tried]
+        if fresh and self._weights_changed(standing.champion):
+            return "weights"
         waited = time.time() - (tried or self._started)
         cheap = due(fresh, waited, False, settings)
         return cheap or due(fresh, waited, self._fallen(standing.champion, fresh), settings)
+
+    def _weights_changed(self, champion: int | None) -> bool:
+        """Whether the champion learned from other weights, and no later version from these."""
+        since = [facts for v, facts in self.route.all_facts().items() if champion and v >= champion]
+        return bool(since) and not any(learned_from(facts, self._target.source) for facts in since)
 
     def _tried_until(self) -> float:
         """Up to when the last retrain learned. One that was then dropped as tainted is redone."""
@@ -158,11 +199,8 @@ class RouteLearner:
             return False
         self._checked_at, self._checked_until = time.monotonic(), unseen[-1].created
         promised = float(self.route.facts(champion).get("tokens_per_step", 0))
-        if (drafter := usable_version(champion, self._target, self.route)) is None:
-            return False
-        drafter.pack(self._target.kernels)
-        found = self._retrainer.acceptance_length(drafter, unseen[-_CHECKED:])
-        return found < (1 - settings.fall) * promised
+        found = self._retrainer.acceptance_length(champion, unseen[-_CHECKED:])
+        return found is not None and found < (1 - settings.fall) * promised
 
 
 class Learner:
@@ -176,6 +214,10 @@ class Learner:
         self._model = folder_model(self._route.target)
         self._route_learners: dict[str, RouteLearner] = {}
         self._listing = threading.Lock()
+        self._upstreams: UpstreamRollout | None = None
+        if config.backend.upstreams:
+            fleet = Fleet.of_upstreams(config)
+            self._upstreams = UpstreamRollout(fleet, config.learn.poll_seconds)
 
     def start(self) -> None:
         """Start rollout, retraining and retention on a thread each, so none waits for another."""
@@ -199,12 +241,15 @@ class Learner:
         with self._listing, self.fault_log.survived("Listing the routes"):
             named = {model_and_route(x.folder.name): x for x in Traffic.all(self._route.store.root)}
             ours = {name: x for (model, name), x in named.items() if model == self._model}
+            if not self._config.backend.native:  # a server holds one drafter, for one route
+                ours = {name: x for name, x in ours.items() if name == self._config.route}
             self._route_learners = {k: x for k, x in self._route_learners.items() if k in ours}
             for name, traffic in ours.items():
                 self._notice_new_weights(traffic.newest_fingerprint())
                 if name not in self._route_learners:
-                    route = self._route.sibling(name)
-                    self._route_learners[name] = RouteLearner(self._config, self._target, route)
+                    self._route_learners[name] = RouteLearner(
+                        self._config, self._target, self._route.sibling(name), self._upstreams
+                    )
         return list(self._route_learners.values())
 
     def _notice_new_weights(self, served: str | None) -> None:
@@ -233,14 +278,24 @@ def retrain_every(config: Config, report: Callable[[Retrained], None]) -> None:
     """Retrain every `learn.every_seconds`, and roll out in between. Each reloads the target."""
     drafter_kind(config.training)
     storage.check(config.storage)
-    fault_log, route_learner = FaultLog(), RouteLearner(config, *open_target(config))
+    with _upstreams(config) as upstreams:
+        if upstreams:  # so that they also follow the registry during a retrain
+            upstreams.fleet.start(config.learn.poll_seconds)
+        _retrain_for_ever(config, upstreams, report)
+
+
+def _retrain_for_ever(
+    config: Config, upstreams: UpstreamRollout | None, report: Callable[[Retrained], None]
+) -> None:
+    fault_log = FaultLog()
+    route_learner = RouteLearner(config, *open_target(config), upstreams)
     Sweeper(config.locations, config.capture, config.target, config.serve.poll_seconds).start()
     while True:
         next_one = time.monotonic() + (config.learn.every_seconds or 0)
         with fault_log.survived("Retraining"):
             target, route = open_target(config)
             if target.source.fingerprint != route_learner.fingerprint:
-                route_learner = RouteLearner(config, target, route)
+                route_learner = RouteLearner(config, target, route, upstreams)
             route_learner.roll_out()
             report(route_learner.retrain("period", config.delegates))
         while (left := next_one - time.monotonic()) > 0:

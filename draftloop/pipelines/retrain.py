@@ -26,16 +26,15 @@ from draftloop.data.traces import read_traces
 from draftloop.data.traffic import Entry, Traffic
 from draftloop.data.traffic_files import RETRAIN_LOCK, retrain_folder, samples_file
 from draftloop.drafters.base import Drafter, Metrics
-from draftloop.drafters.kinds import KINDS
 from draftloop.engine.replay import tokens_per_step
 from draftloop.errors import UserError
 from draftloop.models.target import Target
-from draftloop.pipelines.evaluation import Contender, Scorer, Scores
+from draftloop.pipelines.evaluation import Contender, Scores
 from draftloop.pipelines.gate import Decision, Margins, gate
+from draftloop.pipelines.runtime import Runtime, ServerRuntime, runtime_of
 from draftloop.pipelines.training_set import TrainingSet, choose_traces
-from draftloop.registry.checkpoint import load_drafter, save_drafter
+from draftloop.registry.checkpoint import load_drafter, save_drafter, target_facts
 from draftloop.registry.lineage import Lineage, Lineages
-from draftloop.registry.resolve import FALLBACK, usable_version
 from draftloop.registry.runs import Run, close_abandoned_run, open_run
 from draftloop.registry.versions import Route
 from draftloop.rollout.controller import GATED
@@ -60,6 +59,7 @@ class Retrained:
     tokens_per_step: float | None = None
     challenger: bool = False
     champion: bool = False  # by the end of any wait for its trial
+    error: str | None = None  # why an upstream may not hold its version
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Retrainer:
         self._folder = retrain_folder(config.home, route.name)
         self._marker = route.store.root / "work" / route.name / "retrain_run"
         self._courtesy = Courtesy(config.home)
-        self._scorer = Scorer(target, config.engine, self._courtesy.give_way)
+        self._runtime = Runtime(route, target)  # read again for each piece of work
 
     def entries(self) -> list[Entry]:
         return self.traffic.entries(self.target.source.fingerprint)
@@ -92,10 +92,13 @@ class Retrainer:
                 return self._waiting("the champion is pinned")
             if standing.challenger:
                 return self._waiting(f"version {standing.challenger} is still the challenger")
+            self._read_runtime()
             served = next(champions(self.route), None)
             tainted = served is not None and served.tainted
-            # A tainted champion's successor has yet to learn what that one did.
-            facts = self.route.facts(standing.champion) if standing.champion and not tainted else {}
+            # What starts afresh has yet to learn what the champion did.
+            champion = standing.champion
+            continues = champion and not tainted and self._runtime.fits(champion, self.route)
+            facts = self.route.facts(champion) if champion and continues else {}
             since, token_bytes = float(facts.get("data_until", 0)), 8 * self.target.shape.hidden
             most_tokens = max(RETRAIN_GIB, self.config.capture.lessons_gib) * 2**30 / token_bytes
             entries = self.traffic.lasting(self.entries(), self.config.capture)
@@ -105,12 +108,21 @@ class Retrainer:
                     f"of the new requests, {len(training_set.new)} are for training and "
                     f"{len(training_set.recent)} held out; the gate needs {settings.least_answers}"
                 )
-            return self._attempt(training_set, standing.champion, trigger)
+            return self._attempt(training_set, champion, trigger)
+
+    def _read_runtime(self) -> None:
+        self._runtime = runtime_of(self.route, self.target)
+        if not (self.config.backend.native or isinstance(self._runtime, ServerRuntime)):
+            raise UserError(
+                f"No server of {self.route} has said what it drafts, so no version can be made to "
+                "fit. Start one with the command that `draftloop export starter DIR` prints."
+            )
+        self._runtime.check()
 
     def _attempt(self, training_set: TrainingSet, champion: int | None, trigger: str) -> Retrained:
         baseline, learn = self._baseline(), self.config.learn
         parent, start = baseline.start or (None, None)
-        rival = baseline.rival[1] if baseline.rival else KINDS[FALLBACK](self.target)
+        rival = baseline.rival[1] if baseline.rival else self._runtime.untrained()
         ancestor = ensure_record(*parent, parent.route.facts(parent.version)) if parent else None
         facts = self._facts(baseline, training_set, champion, trigger)
         settings = {f"learn.{key}": value for key, value in asdict(learn).items()}
@@ -126,6 +138,7 @@ class Retrainer:
             facts |= {"kind": candidate.kind, "tokens_per_step": speed, "decision": decision}
             passed = SUCCESSOR if baseline.replaces else GATED
             facts["stage"] = passed if decision.passed else decision.outcome
+            facts |= self._runtime.add_export(checkpoint)
             facts["lineage"] = self._record_lineage(training_set, ancestor)
             version = self.route.register(checkpoint, run.id, facts)
         return Retrained(
@@ -148,7 +161,7 @@ class Retrainer:
             "parent": parent and parent.version,
             "parent_route": parent and parent.route.route,
             "compared_with": own_rival if baseline.replaces else champion,
-            "target_fingerprint": self.target.source.fingerprint,
+            **target_facts(self.target.source),
             "trigger": trigger,
             "data": f"{len(training_set.new)} new and {len(training_set.replay)} older requests",
             "data_until": training_set.until,
@@ -169,19 +182,22 @@ class Retrainer:
 
     def _first_usable(self, places: Iterable[Place]) -> tuple[Place, Drafter] | None:
         for place in places:
-            if (drafter := usable_version(place.version, self.target, place.route)) is not None:
+            if (drafter := self._runtime.usable(place.version, place.route)) is not None:
                 return place, drafter
         return None
 
     def _train(self, start: Drafter | None, training_set: TrainingSet, run: Run) -> Path:
         recipe, learn, checkpoint = self.config.training, self.config.learn, None
         if start is None:
+            recipe = self._runtime.recipe(recipe)
             recipe = settled(recipe, recipe.kind, self.target)
+            taps = first_taps(recipe, self.target)
         else:
-            recipe = replace(recipe, epochs=learn.epochs, steps=None)
+            recipe, taps = replace(recipe, epochs=learn.epochs, steps=None), start.taps
             save_drafter(start, checkpoint := self._folder / "start", exact=True)
-        samples = self.samples(training_set.training, self._taps(start))
+        samples = self.samples(training_set.training, taps)
         job = Job(samples, recipe, self._folder / "train", checkpoint, learn.focus, self._courtesy)
+        job = replace(job, vocabulary=self._runtime.vocabulary)
 
         def on_step(step: int, metrics: Metrics) -> None:
             if step % 10 == 1 or step == total_steps(samples, recipe):
@@ -218,17 +234,15 @@ class Retrainer:
             yield workers if fit else None
 
     def _score(self, candidate: Drafter, rival: Drafter, training_set: TrainingSet) -> list[Scores]:
-        held_out = training_set.recent, training_set.older
-        contenders = (
-            Contender(drafter, *(self.samples(part, self._taps(drafter)) for part in held_out))
-            for drafter in (candidate, rival)
-        )
-        return self._scorer.compare(*contenders)
+        held_out, contenders = (training_set.recent, training_set.older), []
+        for drafter in (candidate, rival):
+            taps = (drafter if drafter.trainable else candidate).taps
+            contenders.append(Contender(drafter, *(self.samples(x, taps) for x in held_out)))
+        return self._compare(*contenders)
 
-    def _taps(self, drafter: Drafter | None) -> tuple[int, ...]:
-        if drafter is not None and drafter.trainable:
-            return drafter.taps
-        return first_taps(self.config.training, self.target)
+    def _compare(self, *contenders: Contender) -> list[Scores]:
+        scorer = self._runtime.scorer(self.config.engine, self._courtesy.give_way)
+        return scorer.compare(*contenders)
 
     def samples(self, entries: Sequence[Entry], taps: tuple[int, ...]) -> Samples:
         """The training samples of those traces, rebuilding any that are not cached."""
@@ -260,11 +274,14 @@ class Retrainer:
         beside = samples_file(traces, taps)
         return self._folder / beside.name if self.route.store.shared else beside
 
-    def acceptance_length(self, drafter: Drafter, entries: Sequence[Entry]) -> float:
-        """A packed drafter's tokens per step on those requests, between cycles."""
+    def acceptance_length(self, version: int, entries: Sequence[Entry]) -> float | None:
+        """A version's tokens per step on those requests, between cycles. None if it is refused."""
+        self._runtime = runtime_of(self.route, self.target)
+        if (drafter := self._runtime.usable(version, self.route)) is None:
+            return None
         with self._workspace() if self.route.store.shared else nullcontext():
-            samples = self.samples(entries, self._taps(drafter))
-            return tokens_per_step(self._scorer.replay(drafter, samples))
+            [scores] = self._compare(Contender(drafter, self.samples(entries, drafter.taps)))
+        return tokens_per_step(scores.recent)
 
     def _record_lineage(self, training_set: TrainingSet, ancestor: str | None) -> str:
         """Store the lineage and return its key. A `forget` either comes first, or finds it."""

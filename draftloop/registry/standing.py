@@ -6,7 +6,7 @@ from typing import Any, Self
 
 CHAMPION, CHALLENGER, PINNED = "champion", "challenger", "pinned"  # aliases
 PREVIOUS = "previous"  # the arm that a new champion is watched against
-CANARY, WATCH = "canary", "watch"  # tags of the registered model
+CANARY, WATCH, SLOT = "canary", "watch", "slot"  # tags of the registered model
 TAG = "draftloop."
 
 
@@ -26,6 +26,7 @@ class Standing:
     pinned: bool = False
     canary: Trial | None = None
     watch: Trial | None = None
+    on_servers: bool = False  # vLLM or SGLang serves it, so a version takes whole servers
 
     @classmethod
     def of(cls, model: Any) -> Self:
@@ -35,7 +36,13 @@ class Standing:
             Trial(**json.loads(text)) if (text := model.tags.get(TAG + name)) else None
             for name in (CANARY, WATCH)
         )
-        return cls(held.get(CHAMPION), held.get(CHALLENGER), PINNED in held, canary, watch)
+        aliases = held.get(CHAMPION), held.get(CHALLENGER), PINNED in held
+        return cls(*aliases, canary, watch, bool(model.tags.get(TAG + SLOT)))
+
+    @property
+    def trial_since(self) -> float:
+        """When the canary began, or else the watch. With neither, it is infinite."""
+        return trial.since if (trial := self.canary or self.watch) else float("inf")
 
     @property
     def serving(self) -> set[int]:

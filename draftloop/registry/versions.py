@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from draftloop.config import DEFAULT_ROUTE, target_name
+from draftloop.config import DEFAULT_ROUTE, Locations, target_name
 from draftloop.errors import UserError
 from draftloop.registry import weights
 from draftloop.registry.outage import is_outage, reason
@@ -45,6 +45,7 @@ class Route:
         self.target = target_name(target)
         self.route = route
         self.name = model_name(self.target, route)
+        self._identity = {"format": FORMAT, "target": self.target, "route": route}
         self._protected = False
         self._uploads: dict[str, set[str]] = {}  # by run: where its tries have left files
 
@@ -108,18 +109,21 @@ class Route:
                 client.delete_logged_model(earlier.model_id)
         model = weights.upload(self.store, experiment, run_id, folder)
         uploads.add(source := model.artifact_location)
-        identity = {"format": FORMAT, "target": self.target, "route": self.route}
-        own = identity | {"format": VERSION_FORMAT, "logged_model": model.model_id}
+        own = self._identity | {"format": VERSION_FORMAT, "logged_model": model.model_id}
         with self.store.writing():
-            if self._model() is None:
-                client.create_registered_model(self.name, _tags(identity), f"Drafters for {self}.")
+            self._create()
             return self._entry_of(run_id) or client.create_model_version(
                 self.name, source, run_id, _tags({**own, **facts}), model_id=model.model_id
             )
 
+    def _create(self) -> None:
+        if self._model() is None:
+            tags = _tags(self._identity)
+            self.store.client.create_registered_model(self.name, tags, f"Drafters for {self}.")
+
     @contextmanager
-    def download(self, version: int) -> Iterator[Path]:
-        """A private copy of a version's checkpoint."""
+    def download(self, version: int, export: bool = False) -> Iterator[Path]:
+        """A private copy of a version's checkpoint, or of the export that is stored with it."""
         entries, name = {int(x.version): x for x in self._entries()}, f"version {version} of {self}"
         if (entry := entries.get(version)) is None:
             listed = ", ".join(map(str, sorted(entries)[-10:])) or "none"
@@ -130,12 +134,13 @@ class Route:
 
         with scratch_folder() as folder:
             try:
-                if present := (files := weights.checkpoint(self.store, entry)).names():
-                    files.download(folder)
+                files = weights.checkpoint(self.store, entry)
+                present = [x for x in files.names() if (x == weights.EXPORT) == export]
+                files.download(folder, present)
             except (MlflowException, OSError) as error:
                 raise Unreachable(f"Cannot fetch {name}: {error}") from error
             if present:
-                yield folder
+                yield folder / weights.EXPORT if export else folder
             elif weights.is_in_run(entry) and weights.run_files(self.store, entry) is None:
                 raise UserError(
                     f"The files of {name} were deleted with its MLflow run. "
@@ -189,8 +194,14 @@ class Route:
                 self.store.client.delete_registered_model_alias(self.name, alias)
 
     def set_trial(self, name: str, trial: Trial | None) -> None:
+        self.set_tag(name, "" if trial is None else json.dumps(asdict(trial)))
+
+    def tag(self, name: str) -> str | None:
+        return model.tags.get(TAG + name) if (model := self._model()) else None
+
+    def set_tag(self, name: str, text: str) -> None:
         with self.store.writing():
-            text = "" if trial is None else json.dumps(asdict(trial))
+            self._create()
             self.store.client.set_registered_model_tag(self.name, TAG + name, text)
 
     def note(self, version: int, facts: Mapping[str, Any]) -> None:
@@ -278,6 +289,18 @@ def find_routes(store: Store, target: str | None = None, route: str | None = Non
     return [
         found for found in routes if target in (None, found.target) and route in (None, found.route)
     ]
+
+
+def only_route(locations: Locations, target: str | None, route: str) -> Route:
+    routes = find_routes(Store(locations), target, route)
+    if not routes:
+        whose = f" for {target}" if target else ""
+        where = "registry.uri" if locations.registry.uri else locations.home
+        raise UserError(f"No drafter is registered{whose} on route {route} in {where}.")
+    if len(routes) > 1:
+        targets = ", ".join(found.target for found in routes)
+        raise UserError(f"Several targets have drafters ({targets}). Pass --target.")
+    return routes[0]
 
 
 def standings(store: Store, target: str) -> dict[str, Standing]:

@@ -7,7 +7,7 @@ gets a copy of its run's files beside the runs, and a tag that says where.
 Each `entry` is one of MLflow's model versions.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +20,7 @@ from draftloop.storage.home import keep_private, private_folder
 from draftloop.storage.scratch import scratch_folder
 
 COPY = TAG + "run_copy"
+EXPORT = "export"  # a folder in the checkpoint of a version that was made for a server
 _NAME = "drafter"
 
 
@@ -46,9 +47,10 @@ class Artifacts:
         with scratch_folder() as scratch:
             return Path(self._repository.download_artifacts(name, str(scratch))).read_text()
 
-    def download(self, destination: Path) -> None:
-        """Copy the whole folder into `destination`, which must exist."""
-        self._repository.download_artifacts("", str(destination))
+    def download(self, destination: Path, names: Iterable[str] = ("",)) -> None:
+        """Copy the whole folder, or those `names` in it, into `destination`, which must exist."""
+        for name in names:
+            self._repository.download_artifacts(name, str(destination))
 
     def upload(self, source: Path) -> None:
         """Copy all that is in `source` into the folder."""

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 
 from draftloop.config import LearnConfig
 from draftloop.data.traffic import Entry
+from draftloop.models.source import Source
+from draftloop.registry.checkpoint import fits
 from draftloop.registry.runs import open_run
 from draftloop.registry.standing import CANARY, CHALLENGER, CHAMPION, PINNED, WATCH, Standing, Trial
 from draftloop.registry.versions import Route
 from draftloop.rollout.policy import RIVAL_CHANGED, Move, next_move
 from draftloop.rollout.promotion import promote_challenger, set_stage
+from draftloop.rollout.statistics import Evidence
 from draftloop.storage import write_text
 
 GATED = "gated"  # a version's `stage` from its registration until it is made challenger
@@ -19,16 +22,16 @@ _POINT = 16  # requests per point of the live chart
 
 
 def advance(
-    route: Route, entries: Sequence[Entry], fingerprint: str | None, config: LearnConfig
+    route: Route, entries: Sequence[Evidence], served: Source | None, config: LearnConfig
 ) -> list[Move]:
-    """Make every move that is due. `fingerprint` is the target's, if the replicas run it too."""
+    """Make every move that is due. `served` is the target, if the replicas run its weights too."""
     moves: list[Move] = []
     if not route.store.exists:
         return moves
     route.protect()
     with route.store.writing():
-        if fingerprint:
-            _set_aside(route, fingerprint)
+        if served:
+            _set_aside(route, served)
         _challenge_with_newest(route)
         while move := next_move(standing := route.standing(), entries, config):
             if move.action == "hold" and route.facts(move.version).get("stage") == _HELD:
@@ -80,11 +83,12 @@ def _challenge_with_newest(route: Route) -> None:
             set_stage(route, newest, "dropped", RIVAL_CHANGED)
 
 
-def _set_aside(route: Route, fingerprint: str) -> None:
+def _set_aside(route: Route, served: Source) -> None:
+    """Take out of service the versions that replicas would refuse."""
     standing = route.standing()
     for alias, version in (CHALLENGER, standing.challenger), (CHAMPION, standing.champion):
-        if version and route.facts(version).get("target_fingerprint", fingerprint) != fingerprint:
-            set_stage(route, version, "set aside", "the target's weights have changed")
+        if version and not fits(route.facts(version), served):
+            set_stage(route, version, "set aside", "it does not fit the changed target")
             for name in (PINNED, alias) if alias == CHAMPION else (alias,):
                 route.set_alias(name, None)
 

@@ -8,13 +8,19 @@ operator has changed, the next call sees it and goes on from there.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from draftloop.config import LearnConfig
-from draftloop.data.traffic import Entry
 from draftloop.registry.standing import CHALLENGER, CHAMPION, PREVIOUS, Standing, Trial
-from draftloop.rollout.statistics import Ratio, unpaired, while_drafting
+from draftloop.rollout.statistics import (
+    Evidence,
+    Interval,
+    Ratio,
+    requests_in,
+    unpaired,
+    while_drafting,
+)
 
 RIVAL_CHANGED = "the champion that it was compared with has changed"
 _SURE = 0.99  # to end a trial early: it is looked at many times
@@ -25,6 +31,8 @@ _FEWEST = 6  # requests per arm: fewer say little even of their own spread
 _OVERTIME = 4  # times its requests, after which an unclear canary goes by its estimate
 _LONGEST_WAIT = 86400  # seconds: a challenger holds up the retrain that new traffic may need
 _PATIENCE = 10  # times the requests that a trial should take
+_FEWEST_INTERVALS = 3  # per arm, however many requests they hold
+_SWAP_SECONDS = 1800  # in which servers must take a challenger, however busy they are
 
 
 @dataclass(frozen=True)
@@ -34,13 +42,13 @@ class Move:
     reason: str = ""
 
 
-def next_move(standing: Standing, entries: Sequence[Entry], config: LearnConfig) -> Move | None:
+def next_move(standing: Standing, entries: Sequence[Evidence], config: LearnConfig) -> Move | None:
     if standing.pinned:
         return None
     return _canary(standing, entries, config) or _watch(standing, entries, config)
 
 
-def _canary(standing: Standing, entries: Sequence[Entry], config: LearnConfig) -> Move | None:
+def _canary(standing: Standing, entries: Sequence[Evidence], config: LearnConfig) -> Move | None:
     trial, challenger = standing.canary, standing.challenger
     if standing.champion is not None and standing.champion in (challenger, trial and trial.version):
         return Move("promoted by hand", standing.champion)
@@ -53,15 +61,16 @@ def _canary(standing: Standing, entries: Sequence[Entry], config: LearnConfig) -
 
     wanted = config.canary_requests
     own, theirs = _arms(entries, trial, CHALLENGER, trial.version)
-    if min(len(own), len(theirs)) < max(2, wanted // 2):
-        passed_by = sum(entry.created >= trial.since for entry in entries if entry.steps)
-        if passed_by > _PATIENCE * wanted / config.canary_share:
+    if not _enough(own, theirs, max(2, wanted // 2)):
+        since = trial.since + _SWAP_SECONDS * standing.on_servers
+        passed_by = requests_in(x for x in entries if x.steps and x.created >= since)
+        if requests_in(own) < wanted // 2 and passed_by > _PATIENCE * wanted / config.canary_share:
             return Move("drop", trial.version, "the replicas did not serve it")
         return None
     lasted = own[-1].created - own[0].created
     own, theirs = while_drafting(own, theirs)
     ratio = _ratio(own, theirs, wanted // 2)
-    if ratio is None or (won := _has_won(ratio, len(own) / wanted)) is None:
+    if ratio is None or (won := _has_won(ratio, requests_in(own) / wanted)) is None:
         if lasted > _LONGEST_WAIT:
             return Move("drop", trial.version, "in a day, too little was drafted to judge it")
         return None
@@ -83,10 +92,11 @@ def _has_won(ratio: Ratio, progress: float) -> bool | None:
     return good if clear else None
 
 
-def _watch(standing: Standing, entries: Sequence[Entry], config: LearnConfig) -> Move | None:
+def _watch(standing: Standing, entries: Sequence[Evidence], config: LearnConfig) -> Move | None:
     if (trial := standing.watch) is None:
         return None
-    if trial.version != standing.champion:
+    # Before a server's first champion it held a blank drafter, and nothing is slower than that.
+    if trial.version != standing.champion or (standing.on_servers and trial.rival is None):
         return Move("keep", trial.version)
     previous, own = while_drafting(*_arms(entries, trial, PREVIOUS))
     if (ratio := _ratio(own, previous, config.canary_requests // 4)) is None:
@@ -94,12 +104,13 @@ def _watch(standing: Standing, entries: Sequence[Entry], config: LearnConfig) ->
     reason = f"its live speed is {ratio} times its predecessor's"
     if ratio.bound(_SURE) < 1 and ratio.value < _TOLERANCE:
         return Move("roll back", trial.version, reason)
-    return Move("keep", trial.version, reason) if len(previous) >= config.canary_requests else None
+    over = requests_in(previous) >= config.canary_requests
+    return Move("keep", trial.version, reason) if over else None
 
 
 def _arms(
-    entries: Sequence[Entry], trial: Trial, arm: str, version: int | None = None
-) -> tuple[list[Entry], list[Entry]]:
+    entries: Sequence[Evidence], trial: Trial, arm: str, version: int | None = None
+) -> tuple[list[Evidence], list[Evidence]]:
     """An arm's requests, and the champion's from the same stretch of time."""
     during = [entry for entry in entries if entry.created >= trial.since]
     theirs = [e for e in during if e.arm == arm and version in (None, e.version)]
@@ -107,9 +118,15 @@ def _arms(
     return theirs, [entry for entry in during if entry.arm == CHAMPION and entry.created >= start]
 
 
-def _ratio(new: Sequence[Entry], old: Sequence[Entry], least: int) -> Ratio | None:
+def _ratio(new: Sequence[Evidence], old: Sequence[Evidence], least: int) -> Ratio | None:
     """The new arm's speed over the old one's, or None if either has too few requests."""
-    if min(len(new), len(old)) < max(_FEWEST, least):
+    if not _enough(new, old, max(_FEWEST, least)):
         return None
     ours, theirs = ([(entry.tokens, entry.passes) for entry in arm] for arm in (new, old))
-    return unpaired(ours, theirs)
+    ratio = unpaired(ours, theirs)
+    return replace(ratio, unit="intervals") if isinstance(new[0], Interval) else ratio
+
+
+def _enough(one: Sequence[Evidence], other: Sequence[Evidence], requests: int) -> bool:
+    units = min(requests, _FEWEST_INTERVALS)
+    return all(requests_in(arm) >= requests and len(arm) >= units for arm in (one, other))

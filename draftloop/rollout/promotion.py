@@ -2,14 +2,19 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from draftloop import storage
-from draftloop.config import Config, Locations
+from draftloop.backends.upstream import Unreachable
+from draftloop.config import Config
 from draftloop.errors import UserError
+from draftloop.registry.slots import recorded_slot
 from draftloop.registry.standing import PINNED, WATCH, Trial
-from draftloop.registry.store import Store
-from draftloop.registry.versions import Route, Version, find_routes
+from draftloop.registry.versions import Route, Version, only_route
+from draftloop.rollout.exports import Misfit, why_misfit
+from draftloop.rollout.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
@@ -30,53 +35,82 @@ def promote_challenger(route: Route, version: int, champion: int | None, reason:
 
 def promote(config: Config, version: int, pin: bool) -> Version:
     """The `promote` command."""
-    storage.check(config.storage)
-    route = only_route(config.locations, config.target, config.route)
-    _check(version, route, config)
-    route.protect()
-    with route.store.writing():
-        route.promote(version)
-        route.set_alias(PINNED, version if pin else None)
-        route.record(version, "promoted", f"an operator {'pinned' if pin else 'chose'} it")
+    with _moving(config) as route:
+        _check(version, route, config)
+        route.protect()
+        with route.store.writing():
+            route.promote(version)
+            route.set_alias(PINNED, version if pin else None)
+            route.record(version, "promoted", f"an operator {'pinned' if pin else 'chose'} it")
     return _entry(route, version)
 
 
-def rollback(config: Config) -> Version:
-    """The `rollback` command."""
+def rollback(config: Config) -> Version | None:
+    """The `rollback` command. None means that the route's servers return to a blank drafter."""
+    with _moving(config) as route:
+        try:
+            _check_previous(route, config)
+        except UserError as error:
+            slot = recorded_slot(route)
+            no_way_back = isinstance(error, Misfit) or len(route.champions()) == 1
+            if not (no_way_back and slot and slot.starter and route.champion()):
+                raise
+            _return_to_starter(route)
+            return None
+        route.protect()
+        with route.store.writing():
+            deposed, version = route.champion(), route.rollback()
+            if route.standing().pinned:
+                route.set_alias(PINNED, version)
+            if deposed:
+                route.record(deposed, "rolled back", f"an operator returned to version {version}")
+    return _entry(route, version)
+
+
+def _return_to_starter(route: Route) -> None:
+    with route.store.writing():
+        if deposed := route.champion():
+            set_stage(route, deposed, "rolled back", "an operator returned to the starter")
+            route.set_alias(PINNED, None)
+            route.depose(None)
+
+
+@contextmanager
+def _moving(config: Config) -> Iterator[Route]:
+    """Yields the route whose champion is to change. Any upstreams then get the new one."""
     storage.check(config.storage)
     route = only_route(config.locations, config.target, config.route)
+    if not config.backend.upstreams:
+        yield route
+        return
+    with Fleet.of_upstreams(replace(config, target=route.target)) as fleet:
+        fleet.check(excused=(Unreachable,))
+        yield route
+        fleet.sync(lambda standing: [standing.champion] * len(fleet.servers))
+        if fleet.error:
+            raise UserError(
+                f"The registry has changed, but not every server has followed. {fleet.error} "
+                "To try again, promote the champion with --upstream."
+            )
+
+
+def _check_previous(route: Route, config: Config) -> None:
     previous = route.previous_champion()
     try:
         _check(previous, route, config)
     except UserError as error:
-        raise UserError(f"{error} To go further back, promote an earlier version.") from error
-    route.protect()
-    with route.store.writing():
-        deposed, version = route.champion(), route.rollback()
-        if route.standing().pinned:
-            route.set_alias(PINNED, version)
-        if deposed:
-            route.record(deposed, "rolled back", f"an operator returned to version {version}")
-    return _entry(route, version)
-
-
-def only_route(locations: Locations, target: str | None, route: str) -> Route:
-    routes = find_routes(Store(locations), target, route)
-    if not routes:
-        whose = f" for {target}" if target else ""
-        where = "registry.uri" if locations.registry.uri else locations.home
-        raise UserError(f"No drafter is registered{whose} on route {route} in {where}.")
-    if len(routes) > 1:
-        targets = ", ".join(found.target for found in routes)
-        raise UserError(f"Several targets have drafters ({targets}). Pass --target.")
-    return routes[0]
+        kind = Misfit if isinstance(error, Misfit) else UserError
+        raise kind(f"{error} To go further back, promote an earlier version.") from error
 
 
 def _check(version: int, route: Route, config: Config) -> None:
     """Raise if replicas would refuse the version, since no alias may point at such a one."""
     from draftloop.registry.resolve import load_version, open_target
 
-    load_version(version, *open_target(replace(config, target=route.target)))
+    target, _ = open_target(replace(config, target=route.target))
+    load_version(version, target, route)
+    if (slot := recorded_slot(route)) and (reason := why_misfit(route, version, slot, target)):
+        raise Misfit(reason)
 
 
 def _entry(route: Route, version: int) -> Version:

@@ -1,7 +1,10 @@
-"""How much faster one drafter is than another, and how sure that is. The unit is a request."""
+"""How much faster one drafter is than another, and how sure that is.
+
+The unit is a request, or an interval of a server's counters where requests cannot be seen.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,10 +19,39 @@ _DRAFTING = 0.2  # of an arm's steps. The probes of a drafter that rests come to
 
 
 @dataclass(frozen=True)
+class Interval:
+    """What one server did between two readings of its counters, with one drafter throughout."""
+
+    created: float  # when it began
+    arm: str
+    version: int | None
+    tokens: int
+    steps: int
+    requests: int  # that finished in it
+
+    @property
+    def passes(self) -> int:
+        """A server drafts a chain of one length in every step, so each step costs the same."""
+        return self.steps
+
+    @property
+    def drafted_steps(self) -> int:
+        return self.steps
+
+
+Evidence = Entry | Interval
+
+
+def requests_in(evidence: Iterable[Evidence]) -> int:
+    return sum(x.requests if isinstance(x, Interval) else 1 for x in evidence)
+
+
+@dataclass(frozen=True)
 class Ratio:
     value: float
     error: float  # the standard error of its logarithm
     requests: int
+    unit: str = "requests"  # what `requests` counts
 
     def bound(self, confidence: float) -> float:
         """The true ratio is below this, with that confidence. Below 0.5 gives a lower bound."""
@@ -27,7 +59,7 @@ class Ratio:
 
     def __str__(self) -> str:
         low, high = self.bound(0.025), self.bound(0.975)
-        return f"{self.value:.3f} ({low:.3f} to {high:.3f}, {self.requests} requests)"
+        return f"{self.value:.3f} ({low:.3f} to {high:.3f}, {self.requests} {self.unit})"
 
 
 def _speed(speeds: Speeds) -> tuple[float, np.ndarray]:
@@ -50,13 +82,15 @@ def unpaired(new: Speeds, old: Speeds) -> Ratio:
     return Ratio(ours / theirs, math.sqrt(variance), min(len(new), len(old)))
 
 
-def while_drafting(one: Sequence[Entry], other: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
+def while_drafting(
+    one: Sequence[Evidence], other: Sequence[Evidence]
+) -> tuple[list[Evidence], list[Evidence]]:
     """Two arms' requests, without the stretches of time in which neither arm drafted much.
 
     Such a stretch, as under heavy load, says nothing of either drafter. An arm that rests while the
     other drafts does count: the budget has found its drafter useless.
     """
-    kept: tuple[list[Entry], list[Entry]] = [], []
+    kept: tuple[list[Evidence], list[Evidence]] = [], []
     for stretch in _stretches(one, other):
         if any(map(_drafted_much, stretch)):
             kept[0].extend(stretch[0])
@@ -64,10 +98,10 @@ def while_drafting(one: Sequence[Entry], other: Sequence[Entry]) -> tuple[list[E
     return kept
 
 
-def _stretches(*arms: Sequence[Entry]) -> list[list[list[Entry]]]:
+def _stretches(*arms: Sequence[Evidence]) -> list[list[list[Evidence]]]:
     """The shortest stretches of time that hold enough of every arm. The rest joins the last."""
     left = [sum(entry.tokens for entry in arm) for arm in arms]
-    stretches: list[list[list[Entry]]] = []
+    stretches: list[list[list[Evidence]]] = []
     tokens: list[int] = []
     merged = [(at, entry) for at, arm in enumerate(arms) for entry in arm]
     for at, entry in sorted(merged, key=lambda pair: pair[1].created):
@@ -80,7 +114,7 @@ def _stretches(*arms: Sequence[Entry]) -> list[list[list[Entry]]]:
     return stretches
 
 
-def _drafted_much(arm: Sequence[Entry]) -> bool:
+def _drafted_much(arm: Sequence[Evidence]) -> bool:
     """Whether an arm drafted in many steps, or had many draft tokens accepted.
 
     A lookup drafts seldom but far, and older traces record only the accepted tokens.

@@ -21,6 +21,8 @@ from draftloop.data.samples import Samples
 from draftloop.drafters.base import Drafter, Metrics, Narrowed, Sample
 from draftloop.drafters.kinds import KINDS, kind_named
 from draftloop.drafters.parts.losses import pooled
+from draftloop.drafters.parts.vocabulary import FixedVocabulary, answer_counts
+from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.errors import UserError
 from draftloop.models.target import Target
 from draftloop.registry.checkpoint import load_drafter, save_drafter
@@ -83,6 +85,7 @@ class Trainer:
         start: Drafter | None = None,
         focus: float = 0.0,
         stepper: MakeStepper = Stepper,
+        vocabulary: FixedVocabulary | None = None,
     ) -> None:
         """Prepare to train a copy of `start`, or else a new drafter."""
         self.samples, self.config, self._focus = samples, config, focus
@@ -93,6 +96,10 @@ class Trainer:
             drafter = kind.untrained(target, options, samples)
         else:
             drafter = start.continued(_continued_options(start, config), samples)
+        if vocabulary and isinstance(drafter, TrainedDrafter) and drafter.head.extensible:
+            counts = answer_counts(samples, target.shape.vocab)
+            held = (start if isinstance(start, TrainedDrafter) else drafter).vocabulary
+            drafter = drafter.with_vocabulary(vocabulary.choose(counts, held))
         self.drafter = drafter.to(target.device)
         self._stepper = stepper
 
@@ -171,10 +178,13 @@ class Job:
     start: Path | None = None  # the checkpoint to continue, or None for a new drafter
     focus: float = 0.0
     courtesy: Courtesy | None = None  # given way to after each step
+    vocabulary: FixedVocabulary | None = None  # None: as large as the samples need
 
     def trainer(self, target: Target, stepper: MakeStepper = Stepper) -> Trainer:
         start = load_drafter(self.start, target) if self.start else None
-        return Trainer(target, self.samples, self.recipe, start, self.focus, stepper)
+        return Trainer(
+            target, self.samples, self.recipe, start, self.focus, stepper, self.vocabulary
+        )
 
 
 def train(target: Target, job: Job, on_step: OnStep, workers: "RayWorkers | None" = None) -> Path:

@@ -336,7 +336,7 @@ def test_sglang_is_refused_hidden_states_that_it_cannot_collect(
     with pytest.raises(UserError, match=cause):
         export_drafter(drafter, tmp_path / "out", "sglang")
     command = export_drafter(drafter, tmp_path / "out", "vllm").command
-    assert command.endswith("--model-impl transformers") == (family_name == "gemma2")
+    assert ("--model-impl transformers" in command) == (family_name == "gemma2")
 
 
 def test_an_eagle3_whose_heads_no_llama_config_can_state_is_refused(tmp_path):

@@ -289,7 +289,7 @@ def test_the_commands_export_and_then_register_beside_the_champion(config, route
     exported = draftloop(
         "export", family.checkpoint("medusa"), tmp_path / "out", "--home", config.home
     )
-    assert exported["command"].startswith(f"vllm serve {config.target} --speculative-config")
+    assert f"vllm serve {config.target} --speculative-config" in exported["command"]
     register_imported(config, exported["folder"])
     imported = draftloop(
         "import", exported["folder"], "--target", config.target, "--home", config.home

@@ -1,7 +1,7 @@
 """The tokens that a drafter can propose: a fixed frequent set, and the request's own."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -42,6 +42,21 @@ def frequent_tokens(counts: Tensor, coverage: float, limit: int) -> Tensor:
     ranked, tokens = counts.sort(descending=True, stable=True)
     needed = int((ranked.cumsum(0) < coverage * ranked.sum()).sum()) + 1
     return tokens[: min(needed + -needed % 64, limit)].sort().values
+
+
+class FixedVocabulary(NamedTuple):
+    """A draft vocabulary whose size a server has fixed, and perhaps its tokens too."""
+
+    size: int
+    tokens: tuple[int, ...] | None = None
+
+    def choose(self, counts: Tensor, held: np.ndarray) -> Tensor:
+        """The most frequent tokens, ascending. Ties go to those `held` already, then to low ids."""
+        if self.tokens is not None:
+            return torch.tensor(self.tokens)
+        ranks = 2 * counts
+        ranks[held] += 1
+        return ranks.argsort(descending=True, stable=True)[: self.size].sort().values
 
 
 class Columns:

@@ -136,15 +136,19 @@ class TrainedDrafter(Drafter):
         room = max(0, config.vocab_size - len(self.vocabulary)) if self.head.extensible else 0
         added = wanted[counts[wanted].argsort(descending=True, stable=True)[:room]]
         tokens = torch.cat([torch.from_numpy(self.vocabulary), added]).sort().values
-        copy = type(self)(
-            self.target, replace(self.config, vocab_size=len(tokens), loss=config.loss)
-        )
+        return self.with_vocabulary(tokens, loss=config.loss)
+
+    @torch.no_grad()
+    def with_vocabulary(self, tokens: Tensor, **options: Any) -> Self:
+        """A copy that drafts these tokens, which ascend. Those that it has keep their rows."""
+        copy = type(self)(self.target, replace(self.config, vocab_size=len(tokens), **options))
         sizes = {name: x.shape for name, x in copy.state_dict().items()}
         kept = {name: x for name, x in self.state_dict().items() if x.shape == sizes[name]}
         copy.load_state_dict(kept, strict=False)
         copy.head.set_vocabulary(tokens)
+        had, stay = self.head.t2d.cpu()[tokens], copy.head.t2d[self.vocabulary]
         for new, old in zip(copy.head.lm_heads(), self.head.lm_heads(), strict=True):
-            new.weight[self.head.t2d.cpu()[tokens]] = old.weight.cpu()
+            new.weight[had] = old.weight.cpu()[stay]
         return copy
 
     def tensors(self) -> dict[str, Tensor]:

@@ -12,11 +12,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
+from draftloop.backends.slot import METHODS
 from draftloop.drafters.base import Drafter
 from draftloop.drafters.kinds import KINDS
 from draftloop.drafters.parts.vocabulary import token_conflict
 from draftloop.errors import UserError
+from draftloop.models.architectures import VLLM_UNTAPPED
 from draftloop.models.hub import SETTINGS, download
+from draftloop.models.source import Source
 from draftloop.models.target import Target
 from draftloop.models.weight_files import find_weight_files
 from draftloop.registry.checkpoint import MANIFEST, WEIGHTS, check_finite, storable
@@ -24,8 +27,10 @@ from draftloop.registry.portable import lm
 from draftloop.registry.portable.layout import Format, Found, Tensors, Written, renamed
 from draftloop.storage.scratch import scratch_folder
 
-_LAYOUTS = {name: import_module(kind.export.layout) for name, kind in KINDS.items() if kind.export}
+LAYOUTS = {name: import_module(kind.export.layout) for name, kind in KINDS.items() if kind.export}
 _RELATIVES = "DSpark", "DSpine", "DFlash2", "PEagle"  # with similar tensors, and other arithmetic
+_PLUGIN = "VLLM_PLUGINS=draftloop"  # a vLLM that lacks the plugin starts all the same
+_REPORT_ACCEPTANCE = "--per-request-spec-decode-metrics", "summary"
 
 # What vLLM 0.36 and SGLang 1.0 ask of a target.
 # The targets, by `model_type`, whose hidden states SGLang can hand to a drafter of each kind.
@@ -40,11 +45,6 @@ _SGLANG_TARGETS = {
     | {"qwen2", "qwen2_moe", "gemma3", "gemma3_text", "glm4_moe", "apertus", "exaone_moe"}
     | {"minimax_m2", "param2moe", "sarvam_moe"},
 }
-# vLLM's own models for these give no hidden states. Its transformers back end does.
-_VLLM_UNTAPPED = {
-    *("gemma2", "gemma3_text", "mixtral", "gpt2", "opt", "falcon", "cohere", "cohere2"),
-    *("glm4", "glm4_moe", "exaone4", "nemotron", "ernie4_5_moe"),
-}
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class Exported:
     folder: str
     kind: str
     format: str
+    draft_tokens: int  # per step
     command: str  # that serves it there
     notes: list[str]
 
@@ -64,12 +65,12 @@ def export_drafter(drafter: Any, folder: Path, format_name: Format) -> Exported:
         notes.append(f"No format holds two kinds, so this is {parts[0].kind} alone.")
         drafter = parts[0]
     if not drafter.export:
-        raise UserError(f"No format holds {drafter.kind}. They hold {', '.join(_LAYOUTS)}.")
+        raise UserError(f"No format holds {drafter.kind}. They hold {', '.join(LAYOUTS)}.")
     try:
         if format_name not in (formats := drafter.export.formats):
             raise ValueError(f"{format_name} has no layout for it. Use {' or '.join(formats)}")
         _check_target(drafter, format_name)
-        written: Written = _LAYOUTS[drafter.kind].write(drafter, format_name)
+        written: Written = LAYOUTS[drafter.kind].write(drafter, format_name)
     except ValueError as error:
         raise UserError(
             f"This {drafter.kind} cannot be exported: {str(error).rstrip('.')}."
@@ -91,8 +92,8 @@ def export_drafter(drafter: Any, folder: Path, format_name: Format) -> Exported:
             scratch.replace(folder)
     except (OSError, SafetensorError) as error:
         raise UserError(f"{folder}: cannot write there: {error}") from error
-    command = shlex.join(_command(drafter, written, format_name, str(folder)))
-    return Exported(str(folder), drafter.kind, format_name, command, notes + written.notes)
+    command, notes = _command(source, written, format_name, str(folder)), notes + written.notes
+    return Exported(str(folder), drafter.kind, format_name, written.drafts, command, notes)
 
 
 def _check_target(drafter: Drafter, format_name: Format) -> None:
@@ -113,16 +114,27 @@ def _check_target(drafter: Drafter, format_name: Format) -> None:
         )
 
 
-def _command(drafter: Drafter, written: Written, format_name: Format, folder: str) -> list[str]:
-    source = drafter.target.source
+def _command(source: Source, written: Written, format_name: Format, folder: str) -> str:
     if format_name == "sglang":
-        return _sglang_command(written, source.name, folder)
-    untapped = written.method in ("eagle3", "dflash") and source.architecture in _VLLM_UNTAPPED
-    back_end = ["--model-impl", "transformers"] if untapped else []
+        return shlex.join(_sglang_command(written, source.name, folder))
     if format_name == "speculators":  # its config names the target
-        return ["vllm", "serve", folder, *back_end]
-    drafts = {"method": written.method, "model": folder, "num_speculative_tokens": written.drafts}
-    return ["vllm", "serve", source.name, "--speculative-config", json.dumps(drafts), *back_end]
+        words = [folder, *_model_implementation(source, written.method)]
+    else:
+        words = [source.name, *vllm_arguments(source, written.method, folder, written.drafts)]
+    if written.method not in METHODS:
+        return shlex.join(["vllm", "serve", *words])
+    return f"{_PLUGIN} {shlex.join(['vllm', 'serve', *words, *_REPORT_ACCEPTANCE])}"
+
+
+def vllm_arguments(source: Source, method: str, folder: str, draft_tokens: int) -> list[str]:
+    """The arguments with which `vllm serve` drafts from an export."""
+    drafts = {"method": method, "model": folder, "num_speculative_tokens": draft_tokens}
+    return ["--speculative-config", json.dumps(drafts), *_model_implementation(source, method)]
+
+
+def _model_implementation(source: Source, method: str) -> list[str]:
+    untapped = method in METHODS and source.architecture in VLLM_UNTAPPED
+    return ["--model-impl", "transformers"] if untapped else []
 
 
 def _sglang_command(written: Written, target: str, folder: str) -> list[str]:
@@ -200,9 +212,9 @@ def _layout_of(found: Found) -> Any:
         raise ValueError(f"it is {relative} ({stated}), which draftloop does not import")
     if found.by_speculators and stated not in ("eagle3", "dflash"):
         raise ValueError(f"its speculators_model_type is {stated}, and not eagle3 or dflash")
-    fitting = [layout for layout in _LAYOUTS.values() if layout.recognises(found.tensors)]
+    fitting = [layout for layout in LAYOUTS.values() if layout.recognises(found.tensors)]
     # The reader of the kind that it claims to be can say which tensors it lacks.
-    fitting += [layout for kind, layout in _LAYOUTS.items() if kind in stated.lower()]
+    fitting += [layout for kind, layout in LAYOUTS.items() if kind in stated.lower()]
     if "fc.weight" in found.tensors and fitting in ([], [lm]):
         raise ValueError("it has fc but no hidden_norm, as EAGLE-1 and 2 do. Only EAGLE-3 is read")
     if not fitting:

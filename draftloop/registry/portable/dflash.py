@@ -82,18 +82,25 @@ def write(drafter: DFlash, format_name: Format) -> Written:
 
 
 def read(found: Found) -> TrainedDrafter:
+    if (found.folder / "mask_embedding.pt").exists():
+        raise ValueError("it has a mask_embedding.pt, and nothing is ever unpickled")
+    options = read_options(found)
+    found.fold("logit_scale", ".norm.weight")
+    found.fold("attention_value_scale", ".v_proj.weight", ".v_proj.bias")
+    return found.fill(DFlash(found.target, options))
+
+
+def read_options(found: Found) -> DFlash.Config:
     stated = found.stated
     stated.check_fixed()
     found.check_sizes("hidden_size", "target_hidden_size")
-    if (found.folder / "mask_embedding.pt").exists():
-        raise ValueError("it has a mask_embedding.pt, and nothing is ever unpickled")
     found.tensors = renamed(found.tensors, _OTHER_NAMES)
     swa = bool(stated.get("use_swa")), stated.get("swa_window_size")
     shape, rope = read_layers(found, "layers.0.", True, *swa)
     size = stated.need("block_size")
     if 0 < max(shape.windows) < size and not found.rooted_window(shape):
         raise ValueError("its sliding_window is below its block_size, and loaders differ on that")
-    options = DFlash.Config(
+    return DFlash.Config(
         vocab_size=found.draft_vocabulary(),
         copy=False,
         pace=IMPORTED_PACE,
@@ -107,9 +114,6 @@ def read(found: Found) -> TrainedDrafter:
         rooted_window=found.rooted_window(shape),
         causal_layers=_causal_layers(found, shape),
     )
-    found.fold("logit_scale", ".norm.weight")
-    found.fold("attention_value_scale", ".v_proj.weight", ".v_proj.bias")
-    return found.fill(DFlash(found.target, options))
 
 
 def _sliding(shape: Shape) -> tuple[int, ...]:

@@ -85,6 +85,13 @@ def write(drafter: Eagle3, format_name: Format) -> Written:
 
 
 def read(found: Found) -> TrainedDrafter:
+    options = read_options(found)
+    # With norm_output the final norm also feeds the next step, which the scale must not reach.
+    found.fold("logit_scale", ".lm_head.weight" if options.norm_output else ".norm.weight")
+    return found.fill(Eagle3(found.target, options))
+
+
+def read_options(found: Found) -> Eagle3.Config:
     stated, tap_norm = found.stated, _tap_norm(found)
     stated.check_fixed()
     if not stated.get("is_causal", default=True):
@@ -105,7 +112,7 @@ def read(found: Found) -> TrainedDrafter:
     taps = found.boundaries(_TAP_KEYS)
     if (count := stated.get("num_aux_layers", "num_aux_hidden_states")) not in (None, len(taps)):
         raise ValueError(f"its num_aux_hidden_states is {count}, and it has {len(taps)} taps")
-    options = Eagle3.Config(
+    return Eagle3.Config(
         vocab_size=found.draft_vocabulary(),
         copy=False,
         pace=IMPORTED_PACE,
@@ -119,9 +126,6 @@ def read(found: Found) -> TrainedDrafter:
         norm_before_residual=bool(stated.get("norm_before_residual")),
         norm_output=bool(stated.get("norm_output")),
     )
-    # With norm_output the final norm also feeds the next step, which the scale must not reach.
-    found.fold("logit_scale", ".lm_head.weight" if options.norm_output else ".norm.weight")
-    return found.fill(Eagle3(found.target, options))
 
 
 def _tap_norm(found: Found) -> Literal["none", "joined", "each"]:

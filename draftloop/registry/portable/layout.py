@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig
 
+from draftloop.backends.slot import STARTER
 from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.models.architectures import FULL, SLIDING
 from draftloop.models.layers.shape import Shape
@@ -66,7 +67,7 @@ _INERT = {
     *("torch_dtype", "auto_map", "initializer_range", "attention_dropout", "pretraining_tp"),
     *("speculators_config", "speculators_model_type", "speculators_version", "has_no_defaults"),
     *("embed_requires_grad", "has_embed_tokens", "has_lm_head", "tie_word_embeddings"),
-    *("base_model_name_or_path", "max_paths", "topk", "max_seq_len"),
+    *("base_model_name_or_path", "max_paths", "topk", "max_seq_len", STARTER),
 }
 
 

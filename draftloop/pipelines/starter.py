@@ -1,0 +1,78 @@
+"""The starter: a blank drafter, with which a server can start before any version exists.
+
+A server's drafter keeps its shape until a restart. The starter gives it that shape.
+"""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from draftloop.backends.slot import CONFIG, METHODS, STARTER, DrafterSlot
+from draftloop.config import Config, TrainingConfig
+from draftloop.drafters.base import Drafter
+from draftloop.errors import UserError
+from draftloop.models.target import Target
+from draftloop.registry.portable import Exported, export_drafter, vllm_arguments
+from draftloop.registry.portable.layout import Format
+from draftloop.registry.resolve import open_target, usable_version
+from draftloop.storage.scratch import scratch_folder
+from draftloop.train.trainer import drafter_kind
+
+_BLANK = "The starter speeds nothing up. It is replaced in place once a version has been trained."
+_FIXED_VOCABULARY = (
+    "SGLang keeps the draft vocabulary that it starts with, and the starter's is the lowest token "
+    "ids. The export of a distilled version has one that suits your prompts better."
+)
+
+
+def export_starter(config: Config, folder: Path, format_name: Format) -> Exported:
+    """Write a starter in the recipe's shape."""
+    exported = _write(_of_recipe(config.training, open_target(config)[0]), folder, format_name)
+    notes = [_BLANK, _FIXED_VOCABULARY] if format_name == "sglang" else [_BLANK]
+    return replace(exported, notes=notes + exported.notes)
+
+
+def starting_arguments(config: Config, folder: Path) -> list[str]:
+    """Write a starter that the champion fits, and return the arguments that give it to vLLM."""
+    target, route = open_target(config)
+    version = route.champion()
+    drafter = None if version is None else usable_version(version, target, route)
+    if drafter is None or drafter.kind not in METHODS:
+        drafter = _of_recipe(config.training, target)
+    exported = _write(drafter, folder, "vllm")
+    return vllm_arguments(target.source, exported.kind, exported.folder, exported.draft_tokens)
+
+
+def starter_slot(recipe: TrainingConfig, target: Target) -> DrafterSlot:
+    """The slot that a vLLM would have if it were started with the recipe's starter."""
+    with scratch_folder() as scratch:
+        exported = _write(_of_recipe(recipe, target), scratch / "starter", "vllm")
+        return DrafterSlot.of_export(Path(exported.folder), exported.draft_tokens)
+
+
+def _of_recipe(recipe: TrainingConfig, target: Target) -> Drafter:
+    kind, options = drafter_kind(recipe)
+    if kind.kind not in METHODS:
+        raise UserError(
+            f"A server can swap only {' and '.join(METHODS)} in place, and not {kind.kind}. "
+            "Pass one of those as --drafter."
+        )
+    options = replace(kind.settled(target, options), copy=False)
+    drafter: Any = kind(target, options)
+    with torch.no_grad():
+        drafter.head.set_vocabulary(torch.from_numpy(drafter.vocabulary))
+    return drafter
+
+
+def _write(drafter: Drafter, folder: Path, format_name: Format) -> Exported:
+    """Export a drafter without what it has learned. Its head stays, since vLLM may share that."""
+    for weight in drafter.parameters():
+        if weight.requires_grad:
+            weight.data.zero_()
+    exported = export_drafter(drafter, folder, format_name)
+    path = Path(exported.folder) / CONFIG
+    path.write_text(json.dumps(json.loads(path.read_text()) | {STARTER: True}, indent=2) + "\n")
+    return exported

@@ -1,0 +1,73 @@
+"""Between a server's slot and our drafters: the options that fit it, and the export to send it."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from draftloop.backends.slot import EMBEDDING, HEAD, WEIGHTS, DrafterSlot
+from draftloop.drafters.base import Drafter
+from draftloop.errors import UserError
+from draftloop.models.target import Target
+from draftloop.registry.portable import LAYOUTS, export_drafter
+from draftloop.registry.portable.layout import Found
+
+_LAYER_TRAITS = "shape", "rope", "layers", "taps", "vocab_size"
+_SHAPING = {
+    "eagle3": (*_LAYER_TRAITS, "tap_norm", "norm_before_residual", "norm_output"),
+    "dflash": (*_LAYER_TRAITS, "mask_token", "causal_layers"),
+}
+_NOT_EXPORTED = {"eagle3": {}, "dflash": {"correction_rank": 0, "confidence": False}}
+
+
+def chain_options(slot: DrafterSlot) -> dict[str, Any]:
+    """The options that change no tensor that the server reads, set as it drafts.
+
+    vLLM's DFlash block is as long as its chain, whatever the drafter's config states.
+    """
+    length = slot.draft_tokens
+    chain = {"unroll": length} if slot.method == "eagle3" else {"block_size": length + 1}
+    return chain | {"copy": False, "rooted_window": False}
+
+
+def slot_options(slot: DrafterSlot, target: Target) -> dict[str, Any]:
+    """The options that a new drafter needs to fit the slot, found as an import would find them."""
+    tensors = {name: torch.empty(shape, device="meta") for name, shape in slot.tensors.items()}
+    tensors["d2t"] = torch.zeros(slot.vocab_size, dtype=torch.int64)
+    tensors.pop(EMBEDDING, None)
+    tensors.setdefault(HEAD, torch.empty(slot.vocab_size, 0, device="meta"))
+    found = Found(Path(), slot.config, tensors, target, slot.taps)
+    try:
+        options = LAYOUTS[slot.method].read_options(found)
+    except ValueError as error:
+        raise UserError(
+            f"No drafter can be trained in the shape that the servers were started with: {error}. "
+            "Restart them with the command that `draftloop export starter DIR` prints."
+        ) from error
+    shaping = {name: getattr(options, name) for name in _SHAPING[slot.method]}
+    return shaping | chain_options(slot) | _NOT_EXPORTED[slot.method]
+
+
+def as_served(drafter: Any, slot: DrafterSlot, **options: Any) -> Drafter:
+    """A copy of a drafter that fits the slot, with only what the server would use of it."""
+    parts = [part for part in getattr(drafter, "parts", [drafter]) if part.export]
+    own = parts[0]  # as in an export
+    copy = type(own)(own.target, replace(own.config, **chain_options(slot), **options))
+    tensors = own.tensors()
+    copy.load_tensors({name: tensors[name] for name in copy.tensors()})
+    return copy
+
+
+def export_for(drafter: Drafter, slot: DrafterSlot, folder: Path) -> None:
+    """Export a drafter for the slot's engine. The result may still not fit."""
+    export_drafter(drafter, folder, slot.engine)
+    # The server may hold a table of its own where this drafter borrows the target's.
+    lacking = slot.tensors.keys() - DrafterSlot.of_export(folder, slot.draft_tokens).tensors.keys()
+    if borrowed := lacking & {EMBEDDING, HEAD}:
+        target, tensors = drafter.target, load_file(folder / WEIGHTS)
+        for name in borrowed:
+            table = target.embedding if name == EMBEDDING else target.head_weight
+            tensors[name] = table.to("cpu")
+        save_file({name: x.clone() for name, x in tensors.items()}, folder / WEIGHTS)
