@@ -54,7 +54,7 @@ def _truncate(folder):
 DAMAGE = {
     "truncated": _truncate,
     "NaN": lambda f: _rewrite(f, lambda tensors: tensors["fc.weight"][0].fill_(float("nan"))),
-    "another target": lambda f: edit_manifest(f, target_fingerprint="0" * 32),
+    "another target": lambda f: edit_manifest(f, target_fit="0" * 32),
     "norm.weight": lambda f: _rewrite(f, lambda tensors: tensors.pop("norm.weight")),
     "d2t": lambda f: _rewrite(f, lambda tensors: tensors["d2t"].add_(1000)),
     "format 99": lambda f: edit_manifest(f, draftloop_format=99),

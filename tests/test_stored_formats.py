@@ -132,6 +132,14 @@ def test_a_checkpoint_of_format_1_still_drafts_well(target, folder, steps):
     assert sum(request.steps for request in requests) == pytest.approx(steps, abs=2)
 
 
+def test_a_checkpoint_fits_other_weights_only_if_it_states_what_it_fits(other_target, tmp_path):
+    folder = shutil.copytree(FIXTURES / "checkpoint-1", tmp_path / "drafter")
+    with pytest.raises(UserError, match="whose weights or tokenizer then differed"):
+        load_drafter(folder, other_target)
+    shutil.copy(FIXTURES / "manifest-fit-1.json", folder / "config.json")
+    assert load_drafter(folder, other_target).kind == "eagle3"
+
+
 def test_registry_entries_of_format_1(route, target):
     stored, mlflow = json.loads((FIXTURES / "registry-1.json").read_text()), route.store.client
     name = stored["name"]

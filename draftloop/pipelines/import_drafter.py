@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 
 from draftloop.config import Config
-from draftloop.registry.checkpoint import load_drafter, save_drafter
+from draftloop.registry.checkpoint import load_drafter, save_drafter, target_facts
 from draftloop.registry.portable import import_drafter
 from draftloop.registry.resolve import open_target
 from draftloop.registry.runs import open_run
@@ -30,7 +30,7 @@ def register_imported(config: Config, name: str, taps: tuple[int, ...] | None = 
         for k, v in asdict(drafter.config).items()
         if k not in ("shape", "rope")
     }
-    facts = {"kind": drafter.kind, "target_fingerprint": target.source.fingerprint, "data": name}
+    facts = {"kind": drafter.kind, "data": name, **target_facts(target.source)}
     with scratch_folder(make_home(config.home)) as scratch:
         save_drafter(drafter, checkpoint := scratch / "drafter", exact=True)
         load_drafter(checkpoint, target, name)  # as a replica will

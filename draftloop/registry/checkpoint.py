@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 from draftloop.drafters.base import Drafter
 from draftloop.drafters.kinds import kind_named
 from draftloop.errors import UserError
+from draftloop.models.source import Source
 from draftloop.models.target import Target
 from draftloop.storage.home import private_file, private_folder
 
@@ -29,8 +31,25 @@ class Manifest(BaseModel):
     kind: str
     options: dict[str, Any]
     target: str
-    target_fingerprint: str
+    target_fingerprint: str  # the weights that it learned from
+    target_fit: str | None = None  # the tokenizer and shape that it needs. Early ones lack this
     sha256: str  # of the weights file
+
+
+def target_facts(source: Source) -> dict[str, str]:
+    """What a checkpoint and a version record of their target."""
+    return {"target_fingerprint": source.fingerprint, "target_fit": source.fit}
+
+
+def fits(facts: Mapping[str, Any], source: Source) -> bool:
+    """Whether a drafter with these `target_facts` can draft for a target."""
+    if fit := facts.get("target_fit"):
+        return fit == source.fit
+    return learned_from(facts, source)  # nothing else shows that the tokenizer is the same
+
+
+def learned_from(facts: Mapping[str, Any], source: Source) -> bool:
+    return facts.get("target_fingerprint", source.fingerprint) == source.fingerprint
 
 
 def storable(tensors: dict[str, Tensor], exact: bool) -> dict[str, Tensor]:
@@ -70,7 +89,7 @@ def save_drafter(drafter: Drafter, folder: Path, exact: bool = False) -> None:
         kind=drafter.kind,
         options=options,
         target=source.name,
-        target_fingerprint=source.fingerprint,
+        **target_facts(source),
         sha256=hashlib.sha256(weights).hexdigest(),
     )
     private_folder(folder)
@@ -99,10 +118,11 @@ def _load(folder: Path, target: Target) -> Drafter:
     if found not in range(1, FORMAT + 1):
         raise ValueError(f"it has format {found}, and this release reads formats 1 to {FORMAT}")
     manifest = Manifest.model_validate(fields)
-    if manifest.target_fingerprint != target.source.fingerprint:
+    if not fits(fields, target.source):
+        traits = "tokenizer or shape" if manifest.target_fit else "weights or tokenizer"
         raise ValueError(
-            f"it belongs to another target: it was trained for {manifest.target}, whose weights "
-            f"or tokenizer then differed from those that {target.source.name} has now"
+            f"it belongs to another target: it was trained for {manifest.target}, whose {traits} "
+            f"then differed from those that {target.source.name} has now"
         )
     if (kind := kind_named(manifest.kind)) is None:
         raise ValueError(f"its kind '{manifest.kind}' is unknown to this release")

@@ -21,7 +21,7 @@ from draftloop.drafters.trained.eagle3 import Eagle3
 from draftloop.pipelines import retrain
 from draftloop.pipelines.forget import forget
 from draftloop.pipelines.learner import Learner, RouteLearner
-from draftloop.registry.checkpoint import save_drafter
+from draftloop.registry.checkpoint import save_drafter, target_facts
 from draftloop.registry.lineage import Lineages
 from draftloop.registry.resolve import load_version, open_target
 from draftloop.registry.standing import CHALLENGER, PINNED, WATCH, Standing, Trial
@@ -285,15 +285,29 @@ def test_a_fall_in_acceptance_triggers_a_retrain(config, route, target, checkpoi
     assert route.facts(3)["trigger"] == "acceptance"
 
 
-def test_new_weights_under_the_same_name_set_the_old_drafters_aside(
+def test_new_weights_keep_the_champion_serving_and_are_a_reason_to_retrain_once(
+    config, route_learner, route, checkpoint, other_target, target
+):
+    route.promote(register(route, checkpoint, **target_facts(other_target.source)))
+    learn = replace(config.learn, new_tokens=10**9, least_gain=10)
+    for _ in range(2):
+        patient = RouteLearner(replace(config, learn=learn), target, route)
+        patient.roll_out()
+        patient.retrain_if_due()
+    assert (route.champion(), len(route.versions())) == (1, 2)
+    expected = {"trigger": "weights", "parent": "1", **target_facts(target.source)}
+    assert expected.items() <= route.facts(2).items()
+
+
+def test_a_new_shape_under_the_same_name_sets_the_old_drafters_aside(
     config, checkpoint, target, tmp_path
 ):
     folder = tiny.write_target(tmp_path / "model")
     config = replace(config, target=str(folder))
     route = open_target(config)[1]
-    route.promote(register(route, checkpoint, target_fingerprint=target.source.fingerprint))
+    route.promote(register(route, checkpoint, **target_facts(target.source)))
     learner = Learner(config)  # it outlives the old weights
-    tiny.write_target(folder, seed=1)
+    tiny.write_target(folder, seed=1, num_hidden_layers=6)
     route_learner = RouteLearner(config, *open_target(config))
     route_learner.roll_out()
     assert route.champion() == 1  # no replica has shown that it runs the new weights

@@ -6,6 +6,8 @@ from draftloop.registry.checkpoint import load_drafter
 from draftloop.registry.resolve import resolve_drafter
 from draftloop.registry.store import Store, model_name
 from draftloop.registry.versions import Route, find_routes
+from tests import tiny
+from tests.quantized import quantized_copy
 from tests.stores import DAMAGE, damaged, register
 
 
@@ -15,9 +17,18 @@ def test_a_damaged_checkpoint_is_refused_with_the_cause(target, checkpoint, tmp_
         load_drafter(damaged(checkpoint, tmp_path, fault), target)
 
 
-def test_a_drafter_is_refused_by_a_target_of_the_same_shape(other_target, checkpoint):
-    with pytest.raises(UserError, match="another target"):
-        load_drafter(checkpoint, other_target)
+def test_a_drafter_fits_other_weights_and_a_quantized_copy(other_target, checkpoint, tmp_path):
+    copy = tiny.load(quantized_copy(other_target.source.folder, tmp_path / "awq", "awq"))
+    assert [load_drafter(checkpoint, x).target for x in (other_target, copy)] == [
+        other_target,
+        copy,
+    ]
+
+
+@pytest.mark.parametrize("change", [{"num_hidden_layers": 8}, {"num_key_value_heads": 4}])
+def test_a_drafter_is_refused_by_a_target_of_another_shape(checkpoint, tmp_path, change):
+    with pytest.raises(UserError, match=r"another target.*tokenizer or shape"):
+        load_drafter(checkpoint, tiny.load(tiny.write_target(tmp_path, **change)))
 
 
 def test_rollback_walks_back_through_the_champions(route, checkpoint):
