@@ -147,6 +147,12 @@ def product(hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tokens)
     )
 
 
+def decoders(model: Any) -> list[Any]:
+    """The modules that may hold a model's layers and final norm, the innermost first."""
+    found = model.get_decoder(), model.base_model, getattr(model, "model", model)
+    return [module for module in found if module is not model]
+
+
 class TransformersHead:
     """A transformers model's head. Raises a ValueError unless it gives the whole model's logits.
 
@@ -158,7 +164,7 @@ class TransformersHead:
     def __init__(self, model: Any) -> None:
         shared = {id(x): x for x in (*model.parameters(), *model.buffers())}
         self._model = copy.deepcopy(model, shared)
-        for layers in self._model.base_model, self._model.get_decoder():
+        for layers in decoders(self._model):
             layers.forward = _skip_layers
         self._linear = self._model.get_output_embeddings()
         if not any(x.is_meta for x in model.parameters()):

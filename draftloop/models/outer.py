@@ -7,9 +7,13 @@ import torch
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
+from draftloop.models.fallback import decoders
 from draftloop.models.source import Source
 
-_FINAL_NORMS = "norm", "ln_f", "norm_f", "final_norm", "final_layernorm", "final_layer_norm"
+_FINAL_NORMS = (
+    *("norm", "ln_f", "norm_f", "final_norm", "final_layernorm", "final_layer_norm"),
+    "embedding_norm",  # LFM2's
+)
 
 
 def without_layers(source: Source, device: torch.device) -> Any:
@@ -41,7 +45,7 @@ def without_layers(source: Source, device: torch.device) -> Any:
 def final_norm(source: Source, model: Any) -> nn.Module:
     """The model's own kind of final norm, such as Gemma's or a LayerNorm: on a CPU, in float32."""
     names = {module: name for name, module in model.named_modules()}
-    for owner in model.get_decoder(), model.base_model:
+    for owner in decoders(model):
         for found in filter(None, (getattr(owner, name, None) for name in _FINAL_NORMS)):
             norm = copy.deepcopy(found)
             stored = {x: source.weights.outer(f"{names[found]}.{x}") for x in norm.state_dict()}

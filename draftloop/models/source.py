@@ -61,7 +61,11 @@ class Source:
             check_whole_model(files)
             self._read_settings()
             stated = getattr(self.config, "transformers_weights", None)
-            names, self.variant = find_weight_files(self.folder, files, stated, bool(self.refusal))
+            names, self.variant = find_weight_files(self.folder, files, stated)
+            if local and (absent := [x for x in names if not (local / x).exists()]):
+                self.refusal = self.refusal or f"its file {absent[0]} is missing"
+            if self.refusal:
+                names, _ = find_weight_files(self.folder, files, stated, outer_only=True)
         except Exception as error:  # a damaged file surfaces as many types
             raise UserError(f"{name}: cannot load this model: {error}") from error
         if not local:

@@ -13,6 +13,7 @@ from draftloop.engine.engine import Engine
 from draftloop.errors import UserError
 from draftloop.models import target as target_module
 from draftloop.models.decoder import EMBEDDING, HEAD
+from draftloop.models.fallback import decoders
 from draftloop.registry.portable import export_drafter
 from draftloop.train.trainer import Trainer, first_taps
 from tests import tiny
@@ -22,7 +23,8 @@ from tests.quantized import LAYERS, SCHEMES, quantized_copy
 MOE = {"kind": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 MODELS = {
     "llama": {},
-    "qwen3_moe": MOE,
+    "qwen3_moe": MOE | {"num_attention_heads": 6},  # which do not divide the hidden size
+    "llama4_text": {"kind": "llama4_text", "num_local_experts": 2, "intermediate_size_mlp": 16},
     "gemma2": {"kind": "gemma2", "final_logit_softcapping": 2.0, "tie_word_embeddings": True},
     "granite": {"kind": "granite", "logits_scaling": 4.0},
     "phi": {"kind": "phi"},  # a LayerNorm, and a head with a bias
@@ -42,7 +44,7 @@ def without_its_layers(tmp_path, name, scheme="fp8"):
 def test_the_final_norm_and_head_give_the_models_own_logits(tmp_path, name):
     original, target = without_its_layers(tmp_path, name)
     theirs, last = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32), []
-    theirs.get_decoder().layers[-1].register_forward_hook(lambda *call: last.append(call[2][0]))
+    decoders(theirs)[0].layers[-1].register_forward_hook(lambda *call: last.append(call[2][0]))
     logits = theirs(torch.tensor([[5, 9, 200, 31]])).logits[0]
     torch.testing.assert_close(target.logits(target.normed(last[0])), logits, atol=0.05, rtol=0)
     assert torch.equal(target.embedding.float(), theirs.get_input_embeddings().weight)
@@ -87,6 +89,17 @@ def test_a_model_too_large_for_the_memory_is_trained_for_and_not_run(tmp_path, m
     assert target.logits(target.normed(torch.ones(1, 32))).shape == (1, 259)
     with pytest.raises(UserError, match=r"its weights take .* are free on the cpu.*--upstream"):
         target.load()
+
+
+def test_a_float_model_opens_from_the_shards_that_hold_its_outer_weights(target, tmp_path):
+    edit_config(
+        folder := quantized_copy(target.source.folder, tmp_path / "x"), quantization_config=None
+    )
+    (folder / LAYERS).unlink()
+    partial = tiny.load(folder)
+    assert torch.equal(partial.head_weight, target.head_weight)
+    with pytest.raises(UserError, match=f"its file {LAYERS} is missing"):
+        partial.load()
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -97,6 +97,10 @@ class Eagle3(TrainedDrafter):
 
     @classmethod
     def settled(cls, target: Target, config: Config) -> Config:
+        own = target.shape.plain(config.layers, config.mlp_ratio * target.shape.hidden)
+        if own.hidden % own.heads and not config.shape:  # no export's Llama config could state it
+            fewer = (n for n in range(own.heads, 0, -own.kv_heads) if own.hidden % n == 0)
+            config = replace(config, shape=replace(own, heads=next(fewer, own.heads)))
         return replace(config, taps=cls.taps_for(target.shape, config))
 
     def stored_prefixes(self) -> dict[str, str]:

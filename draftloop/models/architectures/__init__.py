@@ -27,6 +27,7 @@ VLLM_UNTAPPED = {
     *("gemma2", "gemma3_text", "mixtral", "gpt2", "opt", "falcon", "cohere", "cohere2"),
     *("glm4", "glm4_moe", "exaone4", "nemotron", "ernie4_5_moe"),
 }
+_LAYER_SIZES = {"head_dim", "intermediate_size", "num_attention_heads", "num_key_value_heads"}
 _QUANTIZATION = "quantization_config", "quantization"
 _OTHER_STATE = ("kv_lora_rank", "state_size", "mamba_d_state", "lru_width", "rescale_every")
 
@@ -46,8 +47,9 @@ def read_shape(config: Any) -> Shape:
     unsupported = f"its architecture, '{config.model_type}', is not supported"
     if fault := _not_causal(config):
         raise ValueError(f"{unsupported}: {fault}")
+    text = config.get_text_config()
     try:
-        return common_shape(config.get_text_config())
+        return common_shape(text.per_layer_config[0] if _varying_sizes(text) else text)
     except AttributeError as error:  # it lacks a size that a drafter's layers take from it
         raise ValueError(f"{unsupported}: {_fallback_fault(config) or error}") from error
 
@@ -75,12 +77,17 @@ def cache_argument(model: type) -> str | None:
 
 
 def _not_causal(config: Any) -> str | None:
-    own = config if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else config.get_text_config()
-    if config.is_encoder_decoder or type(own) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        return "it is not a causal language model"
-    saved = config.architectures or [""]
-    multimodal = config.get_text_config() is not config and saved[0].endswith("Generation")
+    text = config.get_text_config()
+    causal = any(type(x) in MODEL_FOR_CAUSAL_LM_MAPPING for x in (config, text))
+    if config.is_encoder_decoder or not causal:
+        return "it is not a causal language model in transformers"
+    generates = all(name.endswith("Generation") for name in config.architectures or ())
+    multimodal = text is not config and generates
     return None if multimodal else _saved_otherwise(config)
+
+
+def _varying_sizes(config: Any) -> set[str]:
+    return _LAYER_SIZES.intersection(getattr(config, "per_layer_attributes", None) or ())
 
 
 def _saved_otherwise(config: Any) -> str | None:
@@ -102,6 +109,8 @@ def _fallback_fault(config: Any) -> str | None:
         return fault
     model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     text = config.get_text_config()
+    if varying := _varying_sizes(text):
+        return f"its layers differ in {min(varying)}"
     kinds = set(getattr(text, "layer_types", None) or ()) - {FULL, SLIDING}
     kinds |= set(getattr(text, "attention_layers", None) or ()) - {"global"}
     if kinds:
