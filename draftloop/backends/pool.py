@@ -14,7 +14,8 @@ from draftloop.backends.upstream import Served, Unreachable, Upstream, connect
 
 log = logging.getLogger(__name__)
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 REST_SECONDS = 1, 2, 4, 8, 15, 30, 60  # after each failure in a row
 
 

@@ -59,6 +59,8 @@ def _print_distilled(result: "Distilled") -> None:
         f"Version {result.version} makes {result.tokens_per_step:.2f} tokens per step on held-out "
         f"prompts, and is {role} ({result.decision})."
     )
+    if result.next_step:
+        print(result.next_step)
 
 
 def run(

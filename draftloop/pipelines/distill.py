@@ -2,13 +2,12 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import Timeout
 from ray.train import TrainingFailedError
@@ -19,23 +18,23 @@ from draftloop.cluster.placement import await_room, check_nodes, check_room
 from draftloop.cluster.remote import delegate, target_loader
 from draftloop.cluster.resources import Need, needs_of
 from draftloop.config import Config, DistillConfig, StagesConfig, TrainingConfig
-from draftloop.data.hidden_states import hidden_states
 from draftloop.data.samples import Samples, Texts, split, trim_cache
-from draftloop.drafters.base import Drafter, Metrics, Narrowed, Sample
-from draftloop.engine.replay import Acceptance, acceptance_by_position, tokens_per_step
+from draftloop.drafters.base import Metrics, Narrowed
+from draftloop.engine.replay import acceptance_by_position, tokens_per_step
 from draftloop.errors import UserError
 from draftloop.models.target import Target
 from draftloop.pipelines.corpus import Corpus, digest, prepare, read_tasks
-from draftloop.pipelines.evaluation import Contender, Scorer
-from draftloop.pipelines.gate import ANY_GAIN, Decision, gate
+from draftloop.pipelines.first_version import distilling_for, next_step, planned_slot
 from draftloop.pipelines.generate import generate, store_samples
 from draftloop.pipelines.kind_selection import KindScore, candidates, rank_kinds
 from draftloop.pipelines.progress import progress
+from draftloop.pipelines.runtime import Runtime
 from draftloop.pipelines.suppliers import Suppliers
 from draftloop.pipelines.upstream_answers import answer_on_servers
-from draftloop.registry.checkpoint import load_drafter
+from draftloop.pipelines.verdict import Verdict, log_scores, score_and_gate, usable_champion
+from draftloop.registry.checkpoint import target_facts
 from draftloop.registry.outage import patiently
-from draftloop.registry.resolve import open_target, usable_version
+from draftloop.registry.resolve import open_target
 from draftloop.registry.runs import Run, open_run
 from draftloop.registry.versions import Route
 from draftloop.storage.home import make_folder, make_home
@@ -43,8 +42,6 @@ from draftloop.train.hidden_states import Streamed, hidden_state_workers
 from draftloop.train.ray_train import RayWorkers
 from draftloop.train.trainer import AUTO, Job, drafter_kind, first_taps, settled, total_steps, train
 from draftloop.train.zero import read_deepspeed_config
-
-_MOST_SCORED = 256  # held-out answers: more would add time, not knowledge
 
 
 @dataclass(frozen=True)
@@ -59,18 +56,7 @@ class Distilled:
     acceptance_by_position: list[float]
     run_id: str
     audition: dict[str, float] = field(default_factory=dict)  # expected tokens per second, by kind
-
-
-@dataclass(frozen=True)
-class Verdict:
-    answers: Sequence[Acceptance]  # the candidate's
-    budget: int
-    rival: int | None  # the champion at the time
-    decision: Decision
-
-    @property
-    def scores(self) -> dict[str, float]:
-        return {"tokens_per_step": tokens_per_step(self.answers), "budget": self.budget}
+    next_step: str | None = None  # that makes the user's servers draft with a new champion
 
 
 @dataclass(frozen=True)
@@ -81,8 +67,16 @@ class Generated:
     folder: str  # of the traces
 
 
+class _Plan(NamedTuple):
+    config: Config  # with the recipe that suits the runtime
+    runtime: Runtime
+    corpus: Corpus
+    suppliers: Suppliers
+
+
 def distill(config: Config, promote: bool = True) -> Distilled:
-    with _prepared(config, trains=True) as (config, target, route, corpus, suppliers):
+    with _prepared(config, trains=True) as (config, runtime, corpus, suppliers):
+        target, route = runtime.target, runtime.route
         attempt = _attempt(config.training, config.stages, route, corpus)
         parameters = _parameters(config.distill, config.training, target, corpus)
         name = f"distill-{config.training.kind}"
@@ -103,23 +97,26 @@ def distill(config: Config, promote: bool = True) -> Distilled:
                         speeds = _kind_speeds(partial(rank_kinds, *inputs), attempt, run)
                     recipe = settled(recipe, next(iter(speeds), recipe.kind), target)
                     samples = Narrowed(training, first_taps(recipe, target), corpus.taps)
-                    job = Job(samples, recipe, attempt / "train")
+                    job = Job(samples, recipe, attempt / "train", vocabulary=runtime.vocabulary)
                     candidate = _train(target, job, workers, run)
             patiently("Scoring", route.champion)  # here, since a worker's warnings are not shown
-            verdict = delegate(config, "evaluate", _score_and_gate, candidate, scored, corpus.taps)
-            _log_scores(run, verdict)
-            parameters["training.kind"] = recipe.kind
+            evidence = candidate, scored, corpus.taps, planned_slot(runtime)
+            verdict = delegate(config, "evaluate", score_and_gate, *evidence)
+            log_scores(run, verdict)
             with storage.fetched(candidate) as folder:
-                register = partial(_register, folder, verdict, route, run.id, parameters, promote)
+                facts = _facts(recipe.kind, target, parameters) | runtime.add_export(folder)
+                register = partial(_register, folder, verdict, route, run.id, facts, promote)
                 result = patiently("Registration", register)
         storage.delete_folder(attempt)  # until now, a stopped run finds its version again
         trim_cache(config.home / "lessons" / route.name, config.distill.lesson_cache_gib * 2**30)
-    return replace(result, audition=speeds)
+    step = next_step(runtime, result.version) if result.champion else None
+    return replace(result, audition=speeds, next_step=step)
 
 
 def generate_only(config: Config) -> Generated:
     """The first stage. A later `distill` with the same prompts and settings finds the answers."""
-    with _prepared(config, trains=False) as (config, _, route, corpus, suppliers):
+    with _prepared(config, trains=False) as (config, runtime, corpus, suppliers):
+        route = runtime.route
         if suppliers.servers:
             _answer(config, corpus, suppliers, [])
         else:
@@ -149,9 +146,7 @@ def _connected(config: Config, purpose: str) -> AbstractContextManager[bool]:
 
 
 @contextmanager
-def _prepared(
-    config: Config, trains: bool
-) -> Iterator[tuple[Config, Target, Route, Corpus, Suppliers]]:
+def _prepared(config: Config, trains: bool) -> Iterator[_Plan]:
     """Check every setting, server and prompt, and hold the route's lock for the block."""
     drafter_kind(config.training)
     read_deepspeed_config(config.training)
@@ -161,37 +156,35 @@ def _prepared(
     target, route = open_target(config)
     # Workers run in other folders, and by then the hub's name may stand for other weights.
     config = replace(config, target=route.target, revision=target.source.revision)
-    kinds = candidates(config.training, target)
-    if config.training.kind == AUTO:
-        config = replace(config, training=replace(config.training, candidates=tuple(kinds)))
-    taps = tuple(sorted({tap for own in kinds.values() for tap in own}))
     if config.backend.extractor:  # its clients compute nothing but the final norm
         clients = replace(config.stages.taps, gpus=config.stages.taps.gpus or 0)
         config = replace(config, stages=replace(config.stages, taps=clients))
     with _workspace(route) as scratch, closing(Suppliers(config, target)) as suppliers:
-        scored = _champions_taps(target, route) if trains and suppliers.apart else ()
+        runtime = distilling_for(config, route, target, suppliers.engine)
+        kinds = candidates(recipe := runtime.recipe(config.training), target)
+        if recipe.kind == AUTO:
+            recipe = replace(recipe, candidates=tuple(kinds))
+        config = replace(config, training=recipe)
+        taps = tuple(sorted({tap for own in kinds.values() for tap in own}))
+        # The gate needs the champion's taps too, which should not come to light after training.
+        champion = usable_champion(runtime)[1] if trains and suppliers.apart else None
+        needed = tuple(sorted({*taps, *(champion.taps if champion else ())}))
         if trains:
-            suppliers.check_extractor(sorted({*taps, *scored}))
-        corpus = _corpus(config, suppliers, route, taps, scratch)
+            suppliers.check_extractor(needed)
+        corpus = _corpus(config, target, route, taps, scratch, suppliers.context)
         if corpus.without_samples().pending():
             suppliers.check_answers()
-        if trains and (config.streams_taps or corpus.pending() or not {*scored} <= {*taps}):
-            suppliers.check_prefill(sorted({*taps, *scored}))
-        if not config.storage.uri:
+        if trains and (config.streams_taps or corpus.pending() or needed != taps):
+            suppliers.check_prefill(needed)
+        if not config.storage.uri and (trains or not suppliers.apart):
             _check_disk(config.home, corpus)
-        yield config, target, route, corpus, suppliers
-
-
-def _champions_taps(target: Target, route: Route) -> tuple[int, ...]:
-    """The gate needs these too, and their lack should not come to light after training."""
-    _, champion = _champion(target, route)
-    return champion.taps if champion else ()
+        yield _Plan(config, runtime, corpus, suppliers)
 
 
 def _corpus(
-    config: Config, suppliers: Suppliers, route: Route, taps: tuple[int, ...], scratch: Path
+    config: Config, target: Target, route: Route, taps: tuple[int, ...], scratch: Path, context: int
 ) -> Corpus:
-    settings, target, context = config.distill, suppliers.target, suppliers.context
+    settings = config.distill
     tasks = read_tasks(settings, config.reading, target.source, context, config.storage.endpoint)
     cache = None if config.streams_taps else config.home / "lessons" / route.name
     return prepare(tasks, settings, target, route, taps, cache, scratch)
@@ -311,45 +304,15 @@ def _train(target: Target, job: Job, workers: RayWorkers, run: Run) -> Path:
             raise
 
 
-def _score_and_gate(
-    config: Config, candidate: Path, held_out: Samples | Texts, taps: tuple[int, ...]
-) -> Verdict:
-    target, route = open_target(config)
-
-    def samples(wanted: tuple[int, ...], title: str) -> Iterator[Sample]:
-        with ExitStack() as opened:
-            update = opened.enter_context(progress(title, min(len(held_out), _MOST_SCORED)))
-            if isinstance(held_out, Samples) and set(wanted) <= set(taps):
-                source: Iterator[Sample] = islice(Narrowed(held_out, wanted, taps), _MOST_SCORED)
-            else:
-                states = hidden_states(target, config.engine, config.backend.extractor, wanted)
-                texts = ((x.text, x.prompt_length) for x in held_out)
-                source = opened.enter_context(closing(states)).samples(islice(texts, _MOST_SCORED))
-            for done, sample in enumerate(source, 1):
-                yield sample
-                update(done)
-
-    with storage.fetched(candidate) as folder:
-        drafter = load_drafter(folder, target)
-    rival, champion = patiently("Scoring", _champion, target, route)
-    contenders = [Contender(drafter, samples(drafter.taps, "Scoring"))]
-    if champion is not None:
-        contenders.append(Contender(champion, samples(champion.taps, "Scoring the champion")))
-    scorer = Scorer(target, config.engine)
-    ours, *theirs = scorer.compare(*contenders)
-    decision = gate(ours, theirs[0] if theirs else None, ANY_GAIN)
-    return Verdict(ours.recent, scorer.budget.nodes, rival, decision)
-
-
-def _champion(target: Target, route: Route) -> tuple[int | None, Drafter | None]:
-    version = route.champion()
-    return version, None if version is None else usable_version(version, target, route)
-
-
-def _log_scores(run: Run, verdict: Verdict) -> None:
-    run.log(verdict.scores | {"held_out_answers": len(verdict.answers)})
-    for position, rate in enumerate(acceptance_by_position(verdict.answers), 1):
-        run.log({"acceptance_by_position": rate}, position)
+def _facts(kind: str, target: Target, parameters: dict[str, Any]) -> dict[str, Any]:
+    """The new version's tags that do not depend on its scores."""
+    return {
+        "kind": kind,
+        **target_facts(target.source),
+        "target_revision": target.source.revision,
+        "data": parameters["distill.prompts"],
+        "data_digest": parameters["data.digest"],
+    }
 
 
 def _register(
@@ -357,19 +320,11 @@ def _register(
     verdict: Verdict,
     route: Route,
     run_id: str,
-    parameters: dict[str, Any],
+    facts: dict[str, Any],
     promote: bool,
 ) -> Distilled:
     """Register the candidate, and promote it if it passed. Safe to repeat after any failure."""
-    facts = {
-        "kind": parameters["training.kind"],
-        "target_fingerprint": parameters["target.fingerprint"],
-        "target_revision": parameters["target.revision"],
-        "data": parameters["distill.prompts"],
-        "data_digest": parameters["data.digest"],
-        "compared_with": verdict.rival,
-        "decision": verdict.decision,
-    }
+    facts = facts | {"compared_with": verdict.rival, "decision": verdict.decision}
     with route.store.writing():
         version = route.register(candidate, run_id, facts | verdict.scores)
         # If an operator moved the alias meanwhile, that champion was never compared, and it stays.

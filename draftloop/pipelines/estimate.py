@@ -3,21 +3,24 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
 from draftloop.backends.pool import Pool, concurrently
+from draftloop.backends.upstream import NoDrafter, NoPlugin
 from draftloop.cluster.remote import delegate
-from draftloop.config import Config
+from draftloop.config import Config, TrainingConfig
 from draftloop.data.hidden_states import hidden_states
 from draftloop.data.recorder import answer
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.models.target import Target
 from draftloop.pipelines.corpus import read_tasks, token_bytes
+from draftloop.pipelines.runtime import ServerRuntime
 from draftloop.pipelines.suppliers import Suppliers
 from draftloop.pipelines.upstream_answers import AT_ONCE
 from draftloop.registry.resolve import open_target
+from draftloop.registry.versions import Route
 from draftloop.train.trainer import Trainer, first_taps, total_steps
 
 _TIMED_TOKENS, _TIMED_STEPS = 8, 3
@@ -45,9 +48,10 @@ class Pace:
 
 
 def estimate(config: Config) -> Estimate:
-    target, settings, stages = open_target(config)[0], config.distill, config.stages
-    taps = first_taps(config.training, target)
+    (target, route), settings, stages = open_target(config), config.distill, config.stages
     with closing(Suppliers(config, target)) as suppliers:
+        config = replace(config, training=_recipe(config, target, route, suppliers))
+        taps = first_taps(config.training, target)
         suppliers.check_extractor(taps)
         suppliers.check_answers()
         suppliers.check_prefill(taps)
@@ -74,6 +78,15 @@ def estimate(config: Config) -> Estimate:
     size = token_bytes(target, taps, config.streams_taps)
     minutes = answering / stages.generate.workers / 60, training / 60
     return Estimate(prompts, tokens, tokens * size / 2**30, *minutes)
+
+
+def _recipe(config: Config, target: Target, route: Route, suppliers: Suppliers) -> TrainingConfig:
+    """The recipe for the first server's drafter, if it has one. A dry run records nothing."""
+    if suppliers.servers:
+        with suppress(NoPlugin, NoDrafter):
+            slot = suppliers.servers.clients[0].drafter()
+            return ServerRuntime(route, target, slot).recipe(config.training)
+    return config.training
 
 
 def _time_stages(config: Config, prompts: list[list[int]], taps: tuple[int, ...]) -> Pace:

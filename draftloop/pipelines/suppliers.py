@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from typing import Literal
 
 from draftloop.backends.extractor import Extractor
 from draftloop.backends.pool import Pool
@@ -28,6 +29,11 @@ class Suppliers:
         self.servers = Pool(upstreams, target.source.name) if upstreams else None
         if self.servers:
             self.context = self.servers.context(self.context)
+
+    @property
+    def engine(self) -> Literal["vllm", "sglang"]:
+        """What the servers run, or would."""
+        return "sglang" if self.servers and self.servers.clients[0].engine == "sglang" else "vllm"
 
     def close(self) -> None:
         if self.servers:

@@ -72,8 +72,9 @@ def hidden_state_workers(
     need: Need,
 ) -> Iterator[list[Any]]:
     """Yields the actors. One that is lost comes back, and makes again what it was asked for."""
-    options = need.each.options | {"max_concurrency": _AHEAD * trainers.workers if extractor else 1}
-    actor: Any = ray.remote(**options, max_restarts=8, max_task_retries=8)(HiddenStateWorker)
+    at_once = _AHEAD * trainers.workers if extractor else 1  # our engine takes one call at a time
+    options: dict[str, Any] = {"max_restarts": 8, "max_task_retries": 8, "max_concurrency": at_once}
+    actor: Any = ray.remote(**need.each.options, **options)(HiddenStateWorker)
     workers = []
     try:
         with holding(cluster, [trainers]):  # or the workers could leave no node with room for one

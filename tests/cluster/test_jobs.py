@@ -225,7 +225,7 @@ def test_a_job_that_loses_actors_and_a_node_loses_no_record_and_repeats_none(
 
 def corpus(config, folder):
     target, route = open_target(config)
-    return _corpus(config, target, route, (), folder).shards
+    return _corpus(config, target, route, (), folder, tiny.CONTEXT).shards
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
 import pytest
 
 from draftloop.engine.replay import Acceptance, acceptance_by_position, tokens_per_step
-from draftloop.pipelines.distill import Verdict, _register
+from draftloop.pipelines.distill import _register
 from draftloop.pipelines.evaluation import Scores
 from draftloop.pipelines.gate import ANY_GAIN, gate
+from draftloop.pipelines.verdict import Verdict
 from draftloop.registry.runs import open_run
 from tests.stores import register
 
@@ -26,10 +27,8 @@ def test_only_a_first_or_a_better_version_passes(candidate, champion, passed):
 def test_a_champion_promoted_during_scoring_is_not_displaced(route, checkpoint, tmp_path):
     verdict = Verdict(FAST, 5, None, gate(Scores(FAST), None, ANY_GAIN))
     route.promote(register(route, checkpoint))
-    names = "training.kind", "target.fingerprint", "target.revision"
-    names += "distill.prompts", "data.digest"
     with open_run(route, "test", {}, tmp_path / "marker") as run:
-        result = _register(checkpoint, verdict, route, run.id, dict.fromkeys(names, "x"), True)
+        result = _register(checkpoint, verdict, route, run.id, {"kind": "eagle3"}, True)
     assert (result.version, result.champion, route.champion()) == (2, False, 1)
 
 
