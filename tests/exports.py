@@ -2,10 +2,11 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 from safetensors.torch import load_file, save_file
 
-from draftloop.registry.portable import export_drafter
+from draftloop.registry.portable import export_drafter, import_drafter
 
 
 def write_export(drafter, folder, blank=False):
@@ -28,3 +29,11 @@ def altered(export, folder, change=lambda tensors: {}, **settings):
     config = json.loads((export / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | settings))
     return folder
+
+
+def chain_drafter(export, target):
+    """An export on our engine. Like vLLM, it drafts on however unsure it is."""
+    drafter, _ = import_drafter(str(export), target)
+    drafter.tree_policy = replace(drafter.tree_policy, min_gain=0.0)
+    drafter.pack(target.kernels)
+    return drafter

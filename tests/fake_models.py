@@ -70,15 +70,14 @@ class Tiny:
 
     def load(self, config, weights):
         """As in a real server, the settings stay those of the start."""
-        from draftloop.registry.portable import import_drafter
+        from tests.exports import chain_drafter
 
         folder = Path(tempfile.mkdtemp())
         try:
             (folder / "config.json").write_text(json.dumps(config))
             (folder / "model.safetensors").write_bytes(weights)
             with self._turn:
-                self._drafter, _ = import_drafter(str(folder), self.target)
-                self._drafter.pack(self.target.kernels)
+                self._drafter = chain_drafter(folder, self.target)
         finally:
             shutil.rmtree(folder)
 

@@ -112,6 +112,8 @@ class FakeUpstream:
     def stop(self):
         """Go down at once, cutting any streams."""
         if server := self._server:
+            for link in list(server.server_state.connections):
+                link.loop.call_soon_threadsafe(link.transport.abort)
             self._server, server.force_exit, server.should_exit = None, True, True
             self._thread.join()
 
@@ -130,6 +132,10 @@ class FakeUpstream:
         await asyncio.to_thread(self._model.load, self._slot.config, body)
         self._slot = replace(self._slot, label=label)
         self.swaps.append(label)
+
+    async def reset_prefix_cache(self, *_):
+        self.totals.update(cache_resets=1)
+        return PlainTextResponse("Cache flushed.")
 
     def first_slot(self):
         slot = DrafterSlot.of_export(self._first, self.draft_tokens)
@@ -172,6 +178,7 @@ class FakeUpstream:
         else:
             app.add_route("/server_info", self._server_info)
             app.add_route("/model_info", self._server_info)
+            app.add_route("/flush_cache", self.reset_prefix_cache, ["POST"])
             for call in ("begin_weight_update", "update_weights_from_tensor", "end_weight_update"):
                 app.add_route(f"/{call}", self._update, ["POST"])
         return app

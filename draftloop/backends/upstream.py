@@ -211,7 +211,7 @@ class Upstream(ABC):
         """Its acceptance so far, from /metrics."""
 
     @abstractmethod
-    def _swap(self, slot: DrafterSlot, folder: Path, label: str) -> None:
+    def _swap(self, slot: DrafterSlot, folder: Path, label: str, reset_cache: bool) -> None:
         """Load an export that fits the slot."""
 
     def models(self) -> list[Served]:
@@ -243,8 +243,12 @@ class Upstream(ABC):
         self._served = found[0]
         return found[0]
 
-    def load(self, folder: Path, label: str) -> None:
-        """Swap an export in, in place. After a failure the old drafter is still serving."""
+    def load(self, folder: Path, label: str, reset_cache: bool = False) -> None:
+        """Swap an export in, in place. After a failure the old drafter is still serving.
+
+        Cached prefixes keep the old drafter's KV, which misleads a drafter that did not descend
+        from it. `reset_cache` drops them, and so does the first swap after a server's start.
+        """
         slot = self.drafter()
         differences = slot.differences(DrafterSlot.of_export(folder, slot.draft_tokens))
         if reasons := list(islice(differences, 3)):
@@ -253,7 +257,7 @@ class Upstream(ABC):
                 f"was started with a drafter of another shape than {label}: {'; '.join(reasons)}. "
                 "Restart it with that version's export, or train a version for this server.",
             )
-        self._swap(slot, folder, label)
+        self._swap(slot, folder, label, reset_cache or slot.label is None)
 
     def complete(self, prompt: Sequence[int], sampling: Sampling) -> list[int]:
         """The answer's tokens, with the one that ended it. A refused prompt raises RequestError."""

@@ -64,7 +64,7 @@ class Vllm(Upstream):
             started=totals.get("process_start_time_seconds"),
         )
 
-    def _swap(self, slot: DrafterSlot, folder: Path, label: str) -> None:
+    def _swap(self, slot: DrafterSlot, folder: Path, label: str, reset_cache: bool) -> None:
         with (folder / WEIGHTS).open("rb") as weights:
             digest = hashlib.file_digest(weights, "sha256").hexdigest()
             weights.seek(0)
@@ -74,7 +74,7 @@ class Vllm(Upstream):
                     DRAFTER_PATH,
                     (400, 403, 409, 413, 500, 503),
                     SLOW_SECONDS,
-                    params={"label": label, "sha256": digest},
+                    params={"label": label, "sha256": digest, "reset_prefix_cache": reset_cache},
                     headers={"Content-Type": "application/octet-stream"},
                     content=weights,
                 )

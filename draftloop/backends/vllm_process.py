@@ -1,6 +1,7 @@
 """Starts, watches and ends one `vllm serve`, which listens on loopback behind a key of its own."""
 
 import os
+import re
 import secrets
 import signal
 import socket
@@ -21,6 +22,7 @@ _OURS = "--host", "--port", "--uds", "--api-key"
 _ACCEPTANCE = "--per-request-spec-decode-metrics"
 _GRACE_SECONDS = 15
 _LAST_LINES = 12
+_ERROR = re.compile(r"^(?!.* WARNING ).*([Ee]rror: |Exception: |Value error, )")
 
 # The shell becomes vLLM, and leaves a watchdog in its process group. That waits on a pipe that only
 # we hold, so the whole group ends even if we are killed. It also keeps the group's id from reuse.
@@ -53,7 +55,9 @@ class VllmProcess:
         self._python, port = python or sys.executable, _free_port()
         self.url, self.key = f"http://127.0.0.1:{port}", secrets.token_hex(32)
         command = [self._python, "-m", "vllm.entrypoints.cli.main", "serve", model, *args]
-        command += [] if _ACCEPTANCE in flags else [_ACCEPTANCE, "detailed"]
+        drafts = any(flag.startswith(("--spec", "-sc")) for flag in flags)
+        if drafts and _ACCEPTANCE not in flags:  # with no drafter, vLLM refuses it
+            command += [_ACCEPTANCE, "detailed"]
         self._process = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHED, "sh", *command, "--host", "127.0.0.1", "--port", str(port)],
             env=_environment(os.environ | dict(env or {}), self.key),
@@ -129,7 +133,7 @@ class VllmProcess:
 
     def _excerpt(self) -> str:
         """The errors among its last lines: the cause is often far above the final traceback."""
-        errors = [line for line in self._last_lines if "Error: " in line or "error: " in line]
+        errors = [line for line in self._last_lines if _ERROR.search(line)]
         return "".join(list(errors or self._last_lines)[-_LAST_LINES:])
 
 

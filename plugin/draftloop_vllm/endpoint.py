@@ -51,6 +51,13 @@ class Workers:
             raise Refusal(503, "the engine is asleep, with no weights on its device. Wake it")
         await self._call(worker.SWAP, body, label)
 
+    async def reset_prefix_cache(self) -> None:
+        """Cached prefixes hold the old drafter's KV too. Running requests are prefilled again."""
+        try:
+            await self._engine.reset_prefix_cache(reset_running_requests=True)
+        except Exception as error:  # the swap stands: stale KV costs only acceptance
+            worker.log.warning("The prefix cache keeps the old drafter's KV: %s", error)
+
     async def _call(self, method: str, *arguments: Any) -> list[dict[str, Any]]:
         if self._engine.vllm_config.parallel_config.data_parallel_size == 1:
             replies = await self._engine.collective_rpc(method, args=arguments)

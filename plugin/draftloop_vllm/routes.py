@@ -26,6 +26,8 @@ class Drafter(Protocol):
 
     async def swap(self, body: bytes, label: str) -> None: ...
 
+    async def reset_prefix_cache(self) -> None: ...
+
 
 @dataclass(frozen=True)
 class Access:
@@ -74,6 +76,8 @@ class Routes:
                 raise Refusal(400, f"the body took over {_UPLOAD_SECONDS} s to arrive") from None
             await asyncio.to_thread(check_upload, slot, body, sha256)  # streams keep flowing
             await self._drafter.swap(body, label)
+        if request.query_params.get("reset_prefix_cache") == "true":
+            await self._drafter.reset_prefix_cache()
         return replace(slot, label=label)
 
 

@@ -84,6 +84,14 @@ def test_a_failed_swap_keeps_the_old_label_and_does_not_block_the_next(serving, 
 
 
 @both_engines
+def test_the_prefix_cache_is_reset_at_the_first_swap_and_then_only_if_asked(serving, engine, blank):
+    fake, client = serving("tiny", blank, engine=engine)
+    for asked, resets in ((False, 1), (False, 1), (True, 2)):
+        client.load(blank, "1", reset_cache=asked)
+        assert fake.totals["cache_resets"] == resets
+
+
+@both_engines
 def test_an_export_that_does_not_fit_is_never_sent(serving, engine, blank, tmp_path):
     fake, client = serving("tiny", blank, engine=engine)
     faults = {

@@ -14,10 +14,9 @@ from draftloop.backends.replies import Generated
 from draftloop.backends.slot import DrafterSlot
 from draftloop.backends.upstream import NoDrafter, SwapFailed
 from draftloop.backends.vllm import DRAFTER_PATH
-from draftloop.registry.portable import import_drafter
 from tests import tiny
 from tests.backends.test_plugin_checks import bad_uploads, put
-from tests.exports import altered, write_export
+from tests.exports import altered, chain_drafter, write_export
 from tests.fake_upstream import FakeUpstream
 from tests.processes import wait_until
 from tests.vllm.server import drafting, running
@@ -34,7 +33,7 @@ class Layout(NamedTuple):
 
 
 LAYOUTS = {
-    "eagle3": Layout("eagle3"),
+    "eagle3": Layout("eagle3", ("--block-size", 32)),  # so that short prompts are cached
     "dflash": Layout("dflash"),
     # LoRA makes vLLM reload layer by layer, and wraps the target's modules.
     "lora": Layout("eagle3", ("--enable-lora",), shared_head=True),
@@ -113,8 +112,7 @@ def test_a_swap_gives_the_new_drafters_acceptance_and_keeps_the_text(
     assert {client.drafter().label for _ in range(4)} == {"trained"}
     after = measure()
     print(f"{name}: {before:.2f} tokens per step, then {after:.2f}")
-    drafter, _ = import_drafter(str(trained), target)
-    drafter.pack(target.kernels)
+    drafter = chain_drafter(trained, target)
     prompts = [sample.text[: sample.prompt_length] for sample in samples[8:12]]
     ours = tiny.run(target, prompts, tiny.greedy(24), drafter, budget=3, branches=1)
     expected = 1 + sum(sum(x.accepted) for x in ours) / sum(x.steps for x in ours)
@@ -158,9 +156,31 @@ def test_a_request_that_spans_swaps_keeps_its_text(server, exports, samples):
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(server.client.complete, prompt, tiny.greedy(40))
         while not answer.done():
-            server.client.load(exports[swaps % 2], str(swaps := swaps + 1))
-    assert swaps > 1
+            server.client.load(exports[swaps % 2], str(swaps := swaps + 1), reset_cache=swaps == 2)
+    assert swaps > 2
     assert prompt + answer.result() == list(sample.text)
+
+
+@once
+def test_a_reset_rids_the_prefix_cache_of_the_old_drafters_kv(server, exports, samples, tmp_path):
+    def accepted():
+        body = {"max_tokens": 16, "temperature": 0, "ignore_eos": True}
+        prompts = [(sample.text * 3)[:130] for sample in samples[8:12]]
+        replies = [server.client.completion(body | {"prompt": prompt}) for prompt in prompts]
+        return [x["metrics"]["speculative_decoding"]["per_step_accepted"] for x in replies]
+
+    client, key = server.client, "midlayer.self_attn.v_proj.weight"
+    client.load(exports[1], "trained", reset_cache=True)
+    fresh = accepted()
+    other = altered(exports[1], tmp_path / "other", lambda x: {key: -10 * x[key]})
+    client.load(other, "other", reset_cache=True)
+    accepted()
+    client.load(exports[1], "trained")
+    stale = accepted()
+    print("Drafts accepted with fresh and stale KV:", *(sum(map(sum, x)) for x in (fresh, stale)))
+    assert stale != fresh
+    client.load(exports[1], "trained", reset_cache=True)
+    assert accepted() == fresh
 
 
 @once

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import vllm.model_executor.layers.utils as layer_utils
 from vllm import _cpu_ops, _custom_ops
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+from vllm.utils import cpu_resource_utils
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
 
@@ -76,6 +77,7 @@ def unpinned(make):
 _cpu_ops.cpu_attn_reshape_and_cache, _cpu_ops.cpu_attention_with_kv_cache = store, attend
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: torch.empty(0)
 _custom_ops.rms_norm, _custom_ops.rotary_embedding = rms_norm, rotate
+cpu_resource_utils.get_visible_memory_node = lambda *_: [0]  # parallel workers share one
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 layer_utils.check_cpu_sgl_kernel = lambda *_: False
 torch.empty_like, torch.empty = unpinned(torch.empty_like), unpinned(torch.empty)
