@@ -2,7 +2,6 @@
 
 import shlex
 from dataclasses import replace
-from pathlib import Path
 from typing import Literal
 
 from draftloop.backends.slot import METHODS, DrafterSlot
@@ -10,11 +9,10 @@ from draftloop.config import Config
 from draftloop.drafters.base import Drafter
 from draftloop.models.target import Target
 from draftloop.pipelines.runtime import Runtime, ServerRuntime, runtime_of
-from draftloop.pipelines.starter import export_starter
+from draftloop.pipelines.starter import starter_slot
 from draftloop.registry.resolve import usable_version
 from draftloop.registry.versions import Route
 from draftloop.rollout.fleet import record_upstreams
-from draftloop.storage.scratch import scratch_folder
 from draftloop.train.trainer import AUTO
 
 
@@ -34,19 +32,11 @@ def distilling_for(
     runtime = runtime_of(route, target)
     for_servers = not config.backend.native or target.source.refusal
     if for_servers and not isinstance(runtime, ServerRuntime):
-        return PlannedRuntime(route, target, _plan_slot(config, engine))
+        recipe = config.training
+        recipe = replace(recipe, kind=METHODS[0]) if recipe.kind == AUTO else recipe
+        return PlannedRuntime(route, target, replace(starter_slot(recipe, target), engine=engine))
     runtime.check()
     return runtime
-
-
-def _plan_slot(config: Config, engine: Literal["vllm", "sglang"]) -> DrafterSlot:
-    """The slot of a server that starts with a version of the recipe. It is the starter's too."""
-    if config.training.kind == AUTO:
-        config = replace(config, training=replace(config.training, kind=METHODS[0]))
-    with scratch_folder() as scratch:
-        starter = export_starter(config, scratch / "starter", engine)
-        slot = DrafterSlot.of_export(Path(starter.folder), starter.draft_tokens)
-    return replace(slot, engine=engine)
 
 
 def planned_slot(runtime: Runtime) -> DrafterSlot | None:
