@@ -55,7 +55,7 @@ class VllmProcess:
         self._python, port = python or sys.executable, _free_port()
         self.url, self.key = f"http://127.0.0.1:{port}", secrets.token_hex(32)
         command = [self._python, "-m", "vllm.entrypoints.cli.main", "serve", model, *args]
-        drafts = any(flag.startswith(("--spec", "-sc")) for flag in flags)
+        drafts = any(flag.startswith(("--speculative-config", "--spec-", "-sc")) for flag in flags)
         if drafts and _ACCEPTANCE not in flags:  # with no drafter, vLLM refuses it
             command += [_ACCEPTANCE, "detailed"]
         self._process = subprocess.Popen(
