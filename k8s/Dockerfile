@@ -2,6 +2,7 @@
 #
 #   docker build -f k8s/Dockerfile -t draftloop:cpu .
 #   docker build -f k8s/Dockerfile -t draftloop:gpu --build-arg TORCH_BACKEND=cu130 .
+#   docker build -f k8s/Dockerfile -t draftloop:vllm --build-arg TORCH_BACKEND=cu130 --build-arg VLLM=0.36.0 .
 FROM python:3.11-slim
 ARG TORCH_BACKEND=cpu
 
@@ -21,6 +22,13 @@ COPY training training
 RUN pip install --no-cache-dir uv \
     && uv pip install --system --no-cache --torch-backend "$TORCH_BACKEND" \
         '.[s3,deepspeed]' boto3 'psycopg[binary]' psycopg2-binary
+# vLLM pins its own torch and transformers, so it gets an environment of its own.
+ARG VLLM=
+COPY plugin plugin
+RUN if [ -n "$VLLM" ]; then \
+        uv venv /opt/vllm \
+        && uv pip install --python /opt/vllm --no-cache --torch-backend "$TORCH_BACKEND" "vllm==$VLLM" ./plugin; \
+    fi
 COPY jobs jobs
 
 # GKE mounts NVIDIA's driver here, and leaves it to the image to look.

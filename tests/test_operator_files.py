@@ -24,6 +24,7 @@ from draftloop.demo.run import PROMPTS, RECIPE
 from draftloop.drafters.kinds import KINDS
 from draftloop.serve.app import CONTROLLER_ENVIRONMENT
 from draftloop.serve.ports import free_port
+from draftloop.serve.replica_needs import needs_of_serving
 from draftloop.train.trainer import drafter_kind
 from tests import tiny
 from tests.processes import (
@@ -59,13 +60,20 @@ def test_each_config_loads_and_changes_a_default(path):
 
 
 @pytest.mark.parametrize(
-    "name", ["serving/serve.yaml", "serving/cluster.yaml", "k8s/base/service.yaml"]
+    "name",
+    ["serving/serve.yaml", "serving/cluster.yaml", "serving/vllm.yaml", "k8s/base/service.yaml"],
 )
 def test_each_serve_config_sets_its_proxies_up_as_the_serve_command_does(name):
     found = yaml.safe_load((ROOT / name).read_text())
     deployment = yaml.safe_load(found["spec"]["serveConfigV2"]) if "spec" in found else found
     options = ServeDeploySchema(**deployment).controller_options
     assert options.runtime_env == {"env_vars": CONTROLLER_ENVIRONMENT}
+
+
+def test_the_vllm_serve_config_gives_each_replica_the_gpus_that_its_vllm_asks_for():
+    [application] = yaml.safe_load((ROOT / "serving/vllm.yaml").read_text())["applications"]
+    [need] = needs_of_serving(load_config([], application["args"]))
+    assert (need.workers, need.each.gpus) == (1, 2)
 
 
 def test_the_image_has_gkes_driver_paths_and_the_driver_of_a_plain_postgresql_uri():

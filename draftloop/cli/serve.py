@@ -22,6 +22,9 @@ def serve(
     learn: Annotated[bool, Option("--learn", help="Capture, retrain and roll out.")] = False,
     api_key: Annotated[list[str] | None, Option(help="Serve only those who send it.")] = None,
     api_key_file: Annotated[str | None, Option(help="A key a line, then any route.")] = None,
+    upstreams: o.Upstreams = None,
+    backend: Annotated[str | None, Option(help="native, or vllm: each replica runs one.")] = None,
+    extractor: o.Extractor = None,
     dry: o.DryRun = False,
 ) -> None:
     """Serve an OpenAI-compatible API, and swap in each new champion."""
@@ -29,7 +32,9 @@ def serve(
     listed = [{"key": key} for key in api_key] if api_key else None
     keys = {"serve.keys": listed, "serve.keys_file": api_key_file}
     learning = {"serve.capture": capture or None, "serve.learn": learn or None}
-    config = shared.configure({"drafter": drafter} | listening | keys | learning, dry)
+    behind = {"kind": backend, "upstreams": upstreams or None, "extractor": extractor}
+    flags = {"drafter": drafter} | {f"backend.{name}": value for name, value in behind.items()}
+    config = shared.configure(flags | listening | keys | learning, dry)
     if dry:
         print_dry_run(config, ["serve"])
     serve_until_stopped(config)

@@ -92,12 +92,20 @@ def cores() -> int:
 
 def share(engine: EngineConfig, ways: int = 1) -> Resources:
     """The share of one node's CPUs, and of all GPUs, that each of `ways` actors gets."""
-    cpus, gpus = float(cores()), float(torch.cuda.device_count())
+    cpus = float(cores())
     if ray.is_initialized():
         cpus = min(cpus, max(node["Resources"].get("CPU", 0) for node in ray.nodes()) or cpus)
-        gpus = ray.cluster_resources().get("GPU", 0)
-    part = Resources(cpus, gpus if engine.device in ("auto", "cuda") else 0).divided(ways)
+    part = Resources(cpus, total_gpus(engine)).divided(ways)
     return Resources(min(part.cpus, engine.threads or math.inf), part.gpus)
+
+
+def total_gpus(engine: EngineConfig) -> float:
+    """The cluster's GPUs, or else this machine's, unless the engine is told to use none."""
+    if engine.device not in ("auto", "cuda"):
+        return 0
+    if ray.is_initialized():
+        return ray.cluster_resources().get("GPU", 0)
+    return float(torch.cuda.device_count())
 
 
 def _rounded_down(fraction: float) -> float:

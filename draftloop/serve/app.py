@@ -21,11 +21,10 @@ from draftloop.cluster import connection
 from draftloop.cluster.logs import log_to_file, redact_tracebacks
 from draftloop.cluster.placement import await_room, check_nodes, check_room, refusal_in
 from draftloop.cluster.remote import worker_config
-from draftloop.cluster.resources import Need, share
+from draftloop.cluster.resources import share
 from draftloop.cluster.threads import apart
-from draftloop.config import Config, ServeConfig, StagesConfig
+from draftloop.config import Config, ServeConfig
 from draftloop.engine.capacity import context_length, memory_share
-from draftloop.engine.config import EngineConfig
 from draftloop.errors import UserError
 from draftloop.models.hub import resolve_revision
 from draftloop.pipelines.learner import Learner
@@ -40,6 +39,11 @@ from draftloop.serve.loopback import confine_replica_port
 from draftloop.serve.metrics import Snapshot
 from draftloop.serve.metrics_store import MetricsStore
 from draftloop.serve.ports import check_port, url
+from draftloop.serve.proxy.api import build_proxy_api
+from draftloop.serve.proxy.checks import check_settings, checked_proxy
+from draftloop.serve.proxy.own_vllm import batch_size
+from draftloop.serve.proxy.service import Proxy
+from draftloop.serve.replica_needs import needs_of_serving
 from draftloop.train.trainer import first_taps
 
 _APP = "draftloop"
@@ -56,33 +60,43 @@ class Replica:
     def __init__(self, config: Config, learner: Any = None) -> None:
         """`learner` is only there to make that deployment part of the application."""
         confine_replica_port()
+        if not config.backend.native:  # any GPUs that it was given are for its vLLM
+            config = replace(config, engine=replace(config.engine, device="cpu"))
         config = worker_config(config, "serve")
         if config.serve.capture or config.serve.learn:
             log_to_file(config.home)
         access_log.log.handlers = logging.getLogger("ray.serve").handlers  # which Ray rotates
         access_log.log.setLevel(logging.INFO)
         access_log.log.propagate = False
-        self._endpoint = apart(Endpoint, config)
+        self._service = service = _start(config)
         self._context = context = serve.get_replica_context()
         self._name = context.replica_id.unique_id
-        self._metrics_store = MetricsStore(context.app_name, self._name, self._endpoint.metrics)
+        self._metrics_store = MetricsStore(context.app_name, self._name, service.metrics)
+        if isinstance(service, Proxy):
+            service.place = self._metrics_store.place
         redact_tracebacks()
 
     def __del__(self) -> None:
         """Serve calls this once a replica has drained, which then writes what it has captured."""
-        for part in getattr(self, "_endpoint", None), getattr(self, "_metrics_store", None):
+        for part in getattr(self, "_service", None), getattr(self, "_metrics_store", None):
             if part:
                 part.close()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return Paced(_logging_failures(build_api(self._endpoint, self)))
+        service = self._service
+        api = (
+            build_proxy_api(service, self)
+            if isinstance(service, Proxy)
+            else build_api(service, self)
+        )
+        return Paced(_logging_failures(api))
 
     async def check_health(self) -> None:
-        if failure := self._endpoint.engine_thread.failure:
-            raise EngineFailed(str(failure))
+        if failure := self._service.failure:
+            raise EngineFailed(failure)
 
     async def drafter(self, route: str | None) -> dict[str, Any]:
-        return {"replica": self._name, **self._endpoint.watcher.status(route)}
+        return {"replica": self._name, **self._service.status(route)}
 
     async def publish(self) -> None:
         await asyncio.to_thread(self._metrics_store.publish)
@@ -113,6 +127,13 @@ class Learning:
         learner.start()
 
 
+def _start(config: Config) -> Endpoint | Proxy:
+    try:
+        return apart(Endpoint, config) if config.backend.native else Proxy(config)
+    except UserError as error:  # in the one form that `refusal_in` finds in Serve's status
+        raise UserError(" ".join(str(error).splitlines())) from None
+
+
 def _logging_failures(app: ASGIApp) -> ASGIApp:
     """Log exceptions here, redacted. Serve's proxy would log their messages, and any prompt."""
 
@@ -131,16 +152,18 @@ def application(config: Config) -> serve.Application:
     config = replace(config, serve=with_all_keys(config.serve))
     if config.serve.learn and config.drafter != CHAMPION:
         raise UserError("--learn serves what it learns, so the drafter must be champion.")
+    check_settings(config)
     fewest, most = config.serve.replica_range
-    needs = _needs(config.serve, config.stages, config.engine)
-    resources = needs[0].each
+    needs = needs_of_serving(config)
+    resources, native = needs[0].each, config.backend.native
     storage.check(config.storage)
     if ray.is_initialized():
         check_nodes(config.cluster, config.locations, config.model_folders)
         check_room(config.cluster, needs)
     scale: dict[str, Any] = {"num_replicas": fewest}
     if most > fewest:
-        scale = {"autoscaling_config": _autoscaling(config.serve, config.engine.max_requests)}
+        batch = config.engine.max_requests if native else batch_size(config.backend.args)
+        scale = {"autoscaling_config": _autoscaling(config.serve, batch)}
     deployment = serve.deployment(
         Replica,
         name="replica",
@@ -151,10 +174,13 @@ def application(config: Config) -> serve.Application:
         logging_config={"enable_access_log": False},
         **scale,
     )
-    # Replicas that share a device may start at once, and each would find the same memory free.
-    neighbours = min(most, int(share(config.engine).cpus / resources.cpus) or 1)
-    part = memory_share(config.engine, not resources.gpus) * (resources.gpus or 1 / neighbours)
-    config = replace(config, engine=replace(config.engine, memory_share=part))
+    if native:
+        # Replicas that share a device may start at once, and each would find the same memory free.
+        neighbours = min(most, int(share(config.engine).cpus / resources.cpus) or 1)
+        part = memory_share(config.engine, not resources.gpus) * (resources.gpus or 1 / neighbours)
+        config = replace(config, engine=replace(config.engine, memory_share=part))
+    elif resources.gpus and not needs[-1].each.gpus:  # the learner must keep off vLLM's GPUs
+        config = replace(config, engine=replace(config.engine, device="cpu"))
     if not config.serve.learn:
         return deployment.bind(config)
     threads = {"env_vars": {"OMP_NUM_THREADS": str(max(1, int(share(config.engine).cpus)))}}
@@ -163,24 +189,13 @@ def application(config: Config) -> serve.Application:
     return deployment.bind(config, learning.bind(config))
 
 
-def _needs(settings: ServeConfig, stages: StagesConfig, engine: EngineConfig) -> list[Need]:
-    """Resources for the fewest replicas and any learner, which by default reserves no cores."""
-    fewest, most = settings.replica_range
-    part = share(engine, most)
-    if not settings.learn:
-        return [Need("serve", fewest, part.unless(stages.serve))]
-    part = replace(part, gpus=share(engine, most + 1).gpus)
-    learner = replace(part, cpus=0).unless(stages.retrain)
-    return [Need("serve", fewest, part.unless(stages.serve)), Need("retrain", 1, learner)]
-
-
-def _autoscaling(settings: ServeConfig, batch_size: int) -> dict[str, Any]:
+def _autoscaling(settings: ServeConfig, batch: int) -> dict[str, Any]:
     """Serve's autoscaling settings. It counts a replica's running and queued requests."""
     fewest, most = settings.replica_range
     return {
         "min_replicas": fewest,
         "max_replicas": most,
-        "target_ongoing_requests": settings.target_requests or batch_size / 2,
+        "target_ongoing_requests": settings.target_requests or batch / 2,
         "upscale_delay_s": settings.upscale_seconds,
         "downscale_delay_s": settings.downscale_seconds,
         "look_back_period_s": settings.upscale_seconds,
@@ -209,7 +224,7 @@ def _deployed(config: Config, purpose: str) -> Iterator[None]:
         app = application(config)
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         if not private:
-            await_room(config.cluster, _needs(config.serve, config.stages, config.engine)[:1])
+            await_room(config.cluster, needs_of_serving(config)[:1])
         running = False
         try:
             _run(app, config.serve.host, config.serve.port)
@@ -257,7 +272,11 @@ def _checked(config: Config) -> Config:
     """
     with_all_keys(config.serve)
     storage.check(config.storage)
+    check_settings(config)
+    if not config.backend.native:
+        return checked_proxy(config)
     target, route = open_target(config)
+    target.check_runnable(here=False)
     context_length(target, config.engine)
     sampling_defaults(target.source, config.serve)
     if config.serve.capture or config.serve.learn:

@@ -35,18 +35,31 @@ class MetricsStore:
                 self._closed.set()
 
     def total(self) -> Snapshot:
-        live, silent = list[Snapshot](), list[Snapshot]()
         with self._lock:
-            keys = internal_kv._internal_kv_list(self._prefix, namespace=_NAMESPACE)
-            for key in set(keys) - self._counted:
-                entry = internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
-                when, last, snapshot = json.loads(entry)
-                if last:
-                    self._retired = added_up([], [self._retired, snapshot])
-                    self._counted.add(key)
-                else:
-                    (live if time.time() - when < _SILENT else silent).append(snapshot)
-            return added_up(live, [self._retired, *silent])
+            live, silent = self._read()
+            return added_up(list(live.values()), [self._retired, *silent])
+
+    def place(self) -> tuple[int, int]:
+        """This replica's rank among those that are running, and their number."""
+        with self._lock:
+            running = sorted({self._key, *self._read()[0]})
+        return running.index(self._key), len(running)
+
+    def _read(self) -> tuple[dict[bytes, Snapshot], list[Snapshot]]:
+        """The metrics of running replicas, by key, and of those that have fallen silent."""
+        live, silent = dict[bytes, Snapshot](), list[Snapshot]()
+        keys = internal_kv._internal_kv_list(self._prefix, namespace=_NAMESPACE)
+        for key in set(keys) - self._counted:
+            entry = internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
+            when, last, snapshot = json.loads(entry)
+            if last:
+                self._retired = added_up([], [self._retired, snapshot])
+                self._counted.add(key)
+            elif time.time() - when < _SILENT:
+                live[key] = snapshot
+            else:
+                silent.append(snapshot)
+        return live, silent
 
     def _run(self) -> None:
         fault_log = FaultLog()

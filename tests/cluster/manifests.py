@@ -7,7 +7,7 @@ import yaml
 
 from tests.processes import ROOT
 
-OVERLAYS = "cpu", "gpu"
+OVERLAYS = "cpu", "gpu", "vllm"
 
 
 @cache

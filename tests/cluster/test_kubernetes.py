@@ -15,6 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from draftloop.cluster.resources import Need, Resources, shortfall
 from draftloop.config import load_config
+from draftloop.serve.replica_needs import needs_of_serving
 from tests.cluster import manifests
 from tests.processes import ROOT, started
 
@@ -129,6 +130,8 @@ def test_the_stages_fit_the_pods_and_no_pod_ends_before_its_streams(overlay, tmp
         return shortfall(needs, [node] * group["maxReplicas"])
 
     assert short(serving, "serve") is None
+    limits = serving["template"]["spec"]["containers"][0]["resources"]["limits"]
+    assert needs_of_serving(config)[0].each.gpus == float(limits.get("nvidia.com/gpu", 0))
     for phase in ["generate"], ["train", "taps"], ["evaluate"]:
         assert short(distilling, *phase) is None
     pod, drain = serving["template"]["spec"], config.serve.drain_seconds

@@ -7,36 +7,39 @@ import openai
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
+from draftloop.config import target_name
 from draftloop.serve.api import build_api
 from draftloop.serve.endpoint import Endpoint
 from draftloop.serve.ports import free_port
+from draftloop.serve.proxy.api import build_proxy_api
+from draftloop.serve.proxy.service import Proxy
 from tests.processes import client, wait_until
 
 
 @contextmanager
 def running(config):
-    endpoint, port = Endpoint(config), free_port()
+    """An `Endpoint`, or a `Proxy` if the config has another back end."""
+    make, build = (Endpoint, build_api) if config.backend.native else (Proxy, build_proxy_api)
+    service, port = make(config), free_port()
 
     class Alone:
         async def drafters(self, route):
-            return [endpoint.watcher.status(route)]
+            return [service.status(route)]
 
         async def metrics(self):
-            return endpoint.metrics.snapshot()
+            return service.metrics.snapshot()
 
-    server = uvicorn.Server(
-        uvicorn.Config(build_api(endpoint, Alone()), port=port, log_level="error")
-    )
+    server = uvicorn.Server(uvicorn.Config(build(service, Alone()), port=port, log_level="error"))
     thread = threading.Thread(target=server.run)
     thread.start()
     try:
         wait_until(lambda: server.started)
-        endpoint.port, endpoint.client, endpoint.name = port, client(port), endpoint.source.name
-        yield endpoint
+        service.port, service.client, service.name = port, client(port), target_name(config.target)
+        yield service
     finally:
         server.should_exit = True
         thread.join()
-        endpoint.close()
+        service.close()
 
 
 def metrics(port, key="-"):

@@ -1,0 +1,1 @@
+"""A replica that stands in front of vLLM or SGLang, and loads no weights."""

@@ -1,0 +1,76 @@
+"""`--backend vllm`: the vLLM that a replica runs for itself, and what its arguments ask for."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from draftloop.backends.upstream import UpstreamError
+from draftloop.backends.vllm_process import VllmProcess
+from draftloop.config import Config, target_name
+from draftloop.errors import UserError
+from draftloop.pipelines.starter import starting_arguments
+from draftloop.registry.standing import CHAMPION
+from draftloop.serve.metrics import Snapshot, snapshot_of
+from draftloop.storage.scratch import scratch_folder
+
+BATCH = 256  # the requests that a server is taken to run at once, unless it is known
+_PARALLEL = (
+    ("--tensor-parallel-size", "-tp"),
+    ("--pipeline-parallel-size", "-pp"),
+    ("--data-parallel-size", "-dp"),
+)
+_SCRAPE_SECONDS = 1.5
+
+
+def gpus_asked(args: Sequence[str]) -> int:
+    return math.prod(_count(args, names, 1) for names in _PARALLEL)
+
+
+def batch_size(args: Sequence[str]) -> int:
+    return _count(args, ["--max-num-seqs"], BATCH)
+
+
+def _count(args: Sequence[str], names: Sequence[str], default: int) -> int:
+    if (value := _value(args, names)) is None:
+        return default
+    if not value.isdecimal() or not int(value):
+        raise UserError(f"backend.args: give {names[0]} a whole number from 1.")
+    return int(value)
+
+
+def _value(args: Sequence[str], names: Sequence[str]) -> str | None:
+    """An option's last value, in any of the spellings that vLLM takes."""
+    found = None
+    for word, following in zip(args, [*args[1:], ""], strict=False):
+        name, equals, value = word.partition("=")
+        if name.partition(".")[0].replace("_", "-") in names:
+            found = value if equals else following
+    return found
+
+
+class OwnVllm:
+    """It is answering once this is made, and ends with `close` or with this process."""
+
+    def __init__(self, config: Config) -> None:
+        backend, model = config.backend, target_name(config.need_target())
+        args = list(backend.args)
+        if config.revision and _value(args, ["--revision"]) is None:
+            args += ["--revision", config.revision]
+        with ExitStack() as held:
+            if config.drafter == CHAMPION and _value(args, ["--speculative-config", "-sc"]) is None:
+                args += starting_arguments(config, held.enter_context(scratch_folder()) / "drafter")
+            self.process = held.enter_context(VllmProcess(backend.python, model, args))
+            self._client = held.enter_context(self.process.wait_ready(backend.start_seconds))
+            self.close = held.pop_all().close
+        self._scraped: Snapshot = []
+
+    def scrape(self) -> Snapshot:
+        """vLLM's own series, which nobody else can reach. The last ones, if it does not answer."""
+        with suppress(UpstreamError, ValueError):
+            text = self._client.http.call("GET", "/metrics", seconds=_SCRAPE_SECONDS).text
+            families = text_string_to_metric_families(text)
+            ours = (x for x in families if x.name.startswith("vllm:") and "_created" not in x.name)
+            self._scraped = snapshot_of(ours)
+        return self._scraped
