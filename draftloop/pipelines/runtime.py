@@ -17,7 +17,6 @@ from draftloop.engine.config import EngineConfig
 from draftloop.errors import UserError
 from draftloop.models.target import Target
 from draftloop.pipelines.evaluation import ChainScorer, Scorer
-from draftloop.pipelines.starter import starter_slot
 from draftloop.registry.checkpoint import load_drafter
 from draftloop.registry.portable.fitting import as_served, export_for, slot_options
 from draftloop.registry.resolve import FALLBACK, usable_version
@@ -86,7 +85,7 @@ class ServerRuntime(Runtime):
         method = self.slot.method
         if recipe.kind not in (method, AUTO, TrainingConfig.kind):
             log.warning("The servers draft with %s, so no %s is trained.", method, recipe.kind)
-        known = {field.name for field in fields(KINDS[method].Config)}  # type: ignore[arg-type]
+        known = {field.name for field in fields(KINDS[method].Config)}
         options = {name: value for name, value in recipe.options.items() if name in known}
         fixed = {name: _plain(x) for name, x in slot_options(self.slot, self.target).items()}
         return replace(recipe, kind=method, options=options | fixed)
@@ -135,9 +134,8 @@ class _Blank(Drafter):
         return Tree()
 
 
-def runtime_of(route: Route, target: Target, starter: TrainingConfig | None = None) -> Runtime:
-    """What serves the route. With no slot recorded, `starter` asks for a vLLM of that recipe."""
-    slot = recorded_slot(route) or (starter_slot(starter, target) if starter else None)
+def runtime_of(route: Route, target: Target) -> Runtime:
+    slot = recorded_slot(route)
     return Runtime(route, target) if slot is None else ServerRuntime(route, target, slot)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
 from draftloop.backends.slot import DrafterSlot
 from draftloop.registry.standing import Standing
@@ -12,13 +13,18 @@ from draftloop.rollout.exports import Exports, Misfit, blank_export
 from draftloop.rollout.server import Label
 
 
+class _Origin(NamedTuple):
+    stored_as: str
+    parent: tuple[str, int]  # its route and version, which is 0 if there is none
+
+
 class Chooser:
     def __init__(self, route: Route, exports: Exports) -> None:
         self._route, self._exports = route, exports
         self._routes = {owner.route: owner for owner in route.with_fallback()}
         self._standing = Standing()
         self._inherited: list[tuple[str, int]] = []  # the champion of `default`, on another route
-        self._stored_as: dict[tuple[str, int], str] = {}
+        self._origins: dict[tuple[str, int], _Origin] = {}
 
     def read(self) -> Standing:
         """Read the registry, and drop the exports that are no longer needed."""
@@ -46,6 +52,12 @@ class Chooser:
             return nullcontext(self._exports.of(self._routes[label.route], label.version, slot))
         return blank_export(slot)
 
+    def related(self, one: Label | None, other: Label) -> bool:
+        """Whether one was trained from the other, so that each can use the other's cached KV."""
+        places = [(x.route, x.version) for x in (one, other) if x and x.route and x.version]
+        known = [place for place in places if place[0] in self._routes]
+        return any(self._origin(*place).parent in known for place in known)
+
     def _in_order(self, version: int | None, slot: DrafterSlot) -> Iterator[Label]:
         champion, held = self._standing.champion, Label.of(slot)
         # No swap can bring back the user's own drafter, so only a champion may replace it.
@@ -64,7 +76,11 @@ class Chooser:
         yield Label(champion)
 
     def _label(self, assigned: int | None, route: str, version: int) -> Label:
-        if (route, version) not in self._stored_as:
+        return Label(assigned, route, version, self._origin(route, version).stored_as)
+
+    def _origin(self, route: str, version: int) -> _Origin:
+        if (route, version) not in self._origins:
             facts = self._routes[route].facts(version)
-            self._stored_as[route, version] = facts.get("logged_model", "")[-12:]
-        return Label(assigned, route, version, self._stored_as[route, version])
+            parent = facts.get("parent_route", route), int(facts.get("parent", 0))
+            self._origins[route, version] = _Origin(facts.get("logged_model", "")[-12:], parent)
+        return self._origins[route, version]

@@ -216,8 +216,10 @@ class Fleet:
         pause = self._failed[server].pause if server in self._failed else _FIRST_PAUSE / 2
         with self._fault_log.survived(_SWAP.format(server.url)):
             try:
-                with self._chooser.export(label, server.slot or server.look()) as folder:
-                    server.load(folder, label)
+                slot = server.slot or server.look()
+                stale = bool(label.version) and not self._chooser.related(Label.of(slot), label)
+                with self._chooser.export(label, slot) as folder:
+                    server.load(folder, label, reset_cache=stale)
             except Exception:
                 pause = min(2 * pause, _LONGEST_PAUSE)
                 self._failed[server] = _Failure(label, time.monotonic(), pause)

@@ -72,8 +72,8 @@ class Server:
             self._questions.append((label, answer))
         return answer
 
-    def load(self, export: Path, label: Label) -> None:
-        self._connected().load(export, label.unique())
+    def load(self, export: Path, label: Label, reset_cache: bool) -> None:
+        self._connected().load(export, label.unique(), reset_cache)
         self.look()
 
     def counters(self) -> Counters:

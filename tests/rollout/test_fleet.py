@@ -1,23 +1,28 @@
 """Fake servers follow a real registry, through their faults and its own."""
 
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from draftloop.backends.upstream import NoDrafter, WrongShape
+from draftloop.config import LearnConfig
 from draftloop.errors import UserError
+from draftloop.pipelines import learner
 from draftloop.registry.slots import parse_slot, recorded_slot
 from draftloop.registry.standing import CANARY, CHALLENGER, Trial
+from draftloop.rollout import assignment, promotion
 from draftloop.rollout import fleet as fleets
 from draftloop.rollout import meter as meters
-from draftloop.rollout import promotion
 from draftloop.rollout.fleet import Fleet
 from tests.exports import altered
 from tests.fake_upstream import FakeUpstream
+from tests.processes import wait_until
 from tests.rollout.servers import (
     ByVersion,
     add_version,
@@ -56,8 +61,8 @@ def fleet(config, server, held):
 
 @pytest.fixture
 def new_version(route, target, samples, tmp_path):
-    def new_version():
-        return add_version(route, target, samples, tmp_path / f"v{len(route.all_facts())}")
+    def new_version(**facts):
+        return add_version(route, target, samples, tmp_path / f"v{len(route.all_facts())}", **facts)
 
     return new_version
 
@@ -71,7 +76,6 @@ def test_a_server_follows_the_champion_through_a_restart_a_failed_swap_and_an_ou
     fleet, server, route, new_version, monkeypatch
 ):
     monkeypatch.setattr(fleets, "_FIRST_PAUSE", 0)
-    monkeypatch.setattr(fleets, "_open_target", None)  # a stored export needs no target
     fleet.sync()
     blank = fleet.held(server.url)
     assert (blank.version, blank.arm, server.swaps) == (None, "champion", [])
@@ -96,9 +100,10 @@ def test_a_server_follows_the_champion_through_a_restart_a_failed_swap_and_an_ou
     assert (version_in(server.label), fleet.error) == (1, None)
 
     with monkeypatch.context() as outage:
-        outage.setattr(type(route), "standing", lambda _: open("/nonexistent/mlflow"))  # noqa: SIM115
+        outage.setattr(type(route), "standing", Mock(side_effect=ConnectionError("MLflow is away")))
         fleet.sync()
-    assert (version_in(server.label), len(server.swaps)) == (1, 2) and fleet.error
+    assert (version_in(server.label), len(server.swaps)) == (1, 2)
+    assert fleet.error == "MLflow is away"
 
 
 def test_many_processes_make_each_swap_once_and_a_down_server_holds_none_up(
@@ -132,9 +137,20 @@ def test_promote_and_rollback_reach_the_servers_and_end_at_a_blank_drafter(
     assert promotion.rollback(own).version == 1
     assert promotion.rollback(own) is None and route.champion() is None
     assert list(map(version_in, server.swaps)) == [1, 2, 1, None]
+    assert server.totals["cache_resets"] == 3  # neither version was trained from the other
     server.stop()
     with pytest.raises(UserError, match=r"The registry has changed, but .* does not answer"):
         promotion.promote(own, 2, pin=False)
+
+
+def test_a_route_with_no_champion_gives_its_servers_that_of_default(
+    config, fleet, starter, route, new_version, held
+):
+    route.promote(new_version())
+    server = held(FakeUpstream(config.target, starter))
+    own = held(Fleet.of_upstreams(replace(with_upstreams(config, server), route="sql")))
+    own.sync()
+    assert (own.held(server.url).version, own.held(server.url).arm) == (1, "champion")
 
 
 def test_a_champion_of_another_shape_is_named_and_the_old_drafter_stays(
@@ -203,6 +219,30 @@ def test_an_interval_with_a_swap_or_a_restart_in_it_is_no_evidence(
     assert read() == [*evidence, ("challenger", 3, 1)]
 
 
+def test_a_command_that_waits_sees_a_canary_and_its_watch_through_by_turns(
+    config, fleet, server, route, new_version, monkeypatch
+):
+    route.promote(new_version())
+    route.set_alias(CHALLENGER, new_version(parent=1))
+    server.accepts, polls = ByVersion({1: 1, 2: 2}), []
+
+    def sleep(_):  # a third of a turn passes
+        polls.append(ask(server, [[97]] * 2, tokens=13))
+
+    def assign(standing, servers, _, *settings):
+        began = standing.trial_since if standing.canary or standing.watch else 0
+        return assignment.assign(standing, servers, began + 20 * len(polls), *settings)
+
+    monkeypatch.setattr(learner, "time", Mock(wraps=time, sleep=sleep))
+    monkeypatch.setattr(fleets, "assign", assign)
+    shares = {"canary_share": 0.5, "watch_share": 0.4, "canary_requests": 6}
+    learn = LearnConfig(wait_seconds=300, poll_seconds=1e-4, **shares)
+    assert learner.retrain(replace(with_upstreams(config, server), learn=learn)).error is None
+    assert route.facts(2)["rollout"].startswith("kept: its live speed is 1.500")
+    assert version_in(server.label) == 2
+    assert server.totals["cache_resets"] == 1  # a child can use its parent's cached KV
+
+
 def test_slots_and_intervals_of_format_1():
     slot = parse_slot(text := (FIXTURES / "slot-1.json").read_text())
     assert (slot.method, slot.taps, slot.tensors["fc.weight"]) == ("eagle3", (2, 3, 4), (32, 96))
@@ -211,3 +251,19 @@ def test_slots_and_intervals_of_format_1():
         parse_slot(json.dumps(json.loads(text) | {"format": 2}))
     readings, [interval] = meters.parse((FIXTURES / "intervals-1.json").read_text())
     assert (readings["http://vllm:8000"].counters.drafts, interval.tokens) == (400, 900)
+
+
+def test_the_periodic_command_restores_a_restarted_server_while_it_retrains(
+    config, fleet, server, route, new_version, monkeypatch
+):
+    def report(_):
+        server.restart()
+        wait_until(lambda: version_in(server.label) == 1)
+        raise KeyboardInterrupt
+
+    route.promote(new_version())
+    monkeypatch.setattr(learner, "Sweeper", Mock())
+    learn = LearnConfig(every_seconds=1, poll_seconds=0.05)
+    with pytest.raises(KeyboardInterrupt):
+        learner.retrain_every(replace(with_upstreams(config, server), learn=learn), report)
+    assert list(map(version_in, server.swaps)) == [1, 1]
