@@ -204,7 +204,7 @@ def test_a_refusal_names_the_flag_that_settles_it(
         ("a.json", b'["x", "y"'),
         ("a.json", b'["x", {"prompt": "y'),
         ("a.csv", b'prompt\n"x\ny'),
-        ("a.jsonl.gz", gzip.compress(b'{"prompt": "x"}')[:-9]),
+        ("a.jsonl.gz", gzip.compress(b'{"prompt": "x"}', mtime=0)[:-9]),
         ("a.parquet", b"PAR1"),
         ("a.jsonl", b'["x", "y"]\n["z"]'),
     ],

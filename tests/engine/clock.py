@@ -12,7 +12,11 @@ class Simulation:
     def __init__(self, target, config, cheap_rows=8, slope=0.01):
         self.now, self.cheap_rows, self._noise = 0.0, cheap_rows, random.Random(0)
         # The budget's first guess follows the processor, and a simulation must not.
-        with patch.object(type(target.kernels), "cheap_rows", 8):
+        # This clock charges nothing for context, as if the layers were far larger than the keys.
+        with (
+            patch.object(type(target.kernels), "cheap_rows", 8),
+            patch.object(type(target.shape), "layer_weights", 10**12),
+        ):
             self.engine = Engine(target, config, clock=lambda: self.now)
         forward = self.engine.runner.forward
 
