@@ -1,4 +1,4 @@
-"""Ways to say the same conversation to a template that cannot take it as it is.
+"""Rewrite the messages that a chat template rejects into a form that it takes.
 
 Each rewrite keeps every text, takes linear time, and leaves its argument unchanged.
 """

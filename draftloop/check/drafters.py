@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 
-from draftloop.drafters.parts.growth import Growth
+from draftloop.drafters.parts.tree_policy import Growth
 from draftloop.drafters.training_free.lookup import Lookup, State
 from draftloop.drafters.tree import ROOT, Budget, Tree
 from draftloop.models.target import Target

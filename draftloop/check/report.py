@@ -1,4 +1,4 @@
-"""Run every check, time a forward pass beside the limit that memory sets, and print both."""
+"""Run every check, time a forward pass against the memory-bandwidth bound, and print both."""
 
 import json
 from collections.abc import Callable

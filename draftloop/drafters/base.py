@@ -154,7 +154,7 @@ class Drafter(Block):
         """Drop what it remembers of those requests."""
 
     def observe(self, states: Sequence[Any], verified: Sequence[Verified]) -> None:
-        """Take in accepted tokens. Rejected ones never come here, so nothing is rolled back."""
+        """Take in accepted tokens. The text never holds others, so nothing is rolled back."""
         raise NotImplementedError
 
     def propose(self, states: Sequence[Any], budgets: Sequence[Budget]) -> list[Tree]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from draftloop.drafters.base import Drafter, Metrics, Narrowed, Origin, Sample, Verified
-from draftloop.drafters.parts.growth import best_first
+from draftloop.drafters.parts.tree_policy import best_first
 from draftloop.drafters.training_free.routes import ByRoute
 from draftloop.drafters.tree import ROOT, Budget, Tree
 from draftloop.models.layers.shape import Shape

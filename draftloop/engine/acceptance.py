@@ -1,4 +1,4 @@
-"""Accept draft tokens: walk each tree a level at a time, so every option sees the true prefix.
+"""Accept draft tokens, a tree level at a time, so penalties and stops see the accepted prefix.
 
 *Match*: draw the target's own token, and go on if a child holds it. The drafts never influence
 what is drawn. *Rejection*, where the children were themselves drawn: judge them first, and draw

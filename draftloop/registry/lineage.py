@@ -22,7 +22,7 @@ FORMAT = 2
 _FORMAT_1 = "sources.json"  # in the version's run, with every ancestor's ids too
 
 
-class Source(NamedTuple):
+class TraceMark(NamedTuple):
     """Enough of a trace to tell whether a `forget` means it, after retention has deleted it."""
 
     created: float
@@ -34,7 +34,7 @@ class Lineage:
     route: str  # the registered model's name
     until: float  # when its newest request arrived
     parent: str | None = None  # the key of a record
-    traces: dict[str, Source] = field(default_factory=dict)  # by id
+    traces: dict[str, TraceMark] = field(default_factory=dict)  # by id
     lost: bool = False  # nobody can tell what it learned from
 
 
@@ -72,7 +72,7 @@ class Lineages:
             fields = json.loads(path.read_text())
             if (found := fields.pop("draftloop_format")) != FORMAT:
                 raise UserError(f"{path}: lineage format {found}, but this release reads {FORMAT}.")
-            traces = {name: Source(*source) for name, source in fields["traces"].items()}
+            traces = {name: TraceMark(*source) for name, source in fields["traces"].items()}
             return Lineage(**fields | {"traces": traces})
         except (FileNotFoundError, json.JSONDecodeError, UnicodeError, KeyError, TypeError):
             return None
@@ -96,4 +96,4 @@ def recovered(route: Route, version: int, facts: Mapping[str, str]) -> Lineage:
         ids = json.loads(route.run_file(version, _FORMAT_1) or "")["traces"]
     except (json.JSONDecodeError, KeyError, TypeError):
         return Lineage(route.name, until, lost=True)
-    return Lineage(route.name, until, traces=dict.fromkeys(ids, Source(until, [])))
+    return Lineage(route.name, until, traces=dict.fromkeys(ids, TraceMark(until, [])))

@@ -1,4 +1,4 @@
-"""Promote a version to champion: after its canary, or at an operator's word. And roll back."""
+"""Promote a version that won its canary, and the `promote` and `rollback` commands."""
 
 import logging
 import time

@@ -14,7 +14,7 @@ from draftloop.data.traffic_files import model_and_route
 from draftloop.registry.lineage import (
     Lineage,
     Lineages,
-    Source,
+    TraceMark,
     lineage_key,
     recovered,
     sender_mark,
@@ -26,9 +26,9 @@ TAINTED = "tainted"  # a version's tag, once `forget` has listed it
 _UNLISTED = "traffic/unlisted"
 
 
-def sources(key: str, entries: Sequence[Entry]) -> dict[str, Source]:
+def sources(key: str, entries: Sequence[Entry]) -> dict[str, TraceMark]:
     """What the record of that name keeps of the traces that its version is trained on."""
-    return {e.id: Source(e.created, [sender_mark(key, x) for x in e.senders]) for e in entries}
+    return {e.id: TraceMark(e.created, [sender_mark(key, x) for x in e.senders]) for e in entries}
 
 
 def taint(records: Lineages, selection: Selection, deleted: set[str]) -> set[str]:
@@ -49,7 +49,7 @@ def taint(records: Lineages, selection: Selection, deleted: set[str]) -> set[str
             doubtful.add(key)
         if own := _selected(key, lineage, selection) | (lineage.traces.keys() & ids):
             ids |= own
-            blank = {name: Source(lineage.traces[name].created, []) for name in own}
+            blank = {name: TraceMark(lineage.traces[name].created, []) for name in own}
             matched[key] = replace(lineage, traces=lineage.traces | blank)
     waiting = [*found, *doubtful, *matched]
     while waiting:

@@ -1,4 +1,4 @@
-"""The HTTP routes. None of them can change a drafter."""
+"""The HTTP paths. None of them can change a drafter."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

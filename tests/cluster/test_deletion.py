@@ -11,7 +11,7 @@ from draftloop.config import load_config
 from draftloop.data.retention import NotDeleted
 from draftloop.data.traces import Trace
 from draftloop.data.traffic import Selection, Traffic, forget
-from draftloop.registry.lineage import Lineage, Lineages, Source
+from draftloop.registry.lineage import Lineage, Lineages, TraceMark
 from draftloop.rollout.taint import taint
 from tests.cluster import servers
 from tests.data.sweeps import sweep
@@ -103,7 +103,7 @@ def test_retention_removes_an_empty_route_and_a_killed_retrains_samples(bucket, 
 
 def test_lineage_is_kept_and_tainted_in_a_bucket(bucket, tmp_path):
     records = Lineages(in_bucket(tmp_path)[1])
-    records.write("a", Lineage("m.default", 5, None, {"x": Source(5, [])}))
+    records.write("a", Lineage("m.default", 5, None, {"x": TraceMark(5, [])}))
     records.write("b", Lineage("m.default", 9, "a"))
     with records.lock():
         assert taint(records, Selection(6, 9), set()) == set()

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftloop.drafters.base import Origin, Verified
-from draftloop.drafters.parts.growth import Growth
+from draftloop.drafters.parts.tree_policy import Growth
 from draftloop.drafters.training_free.lookup import Lookup, match_lengths
 from draftloop.drafters.tree import ROOT, Budget, Draw
 

@@ -91,7 +91,7 @@ def test_it_says_what_transformers_says_with_trees_in_a_chunked_batch(tmp_path, 
 def test_the_walk_through_adds_an_architecture_that_agrees_with_transformers(
     tmp_path, monkeypatch, tuned
 ):
-    page, names = (Path(__file__).parents[2] / "docs/architectures.md").read_text(), {}
+    page, names = (Path(__file__).parents[2] / "docs/adding-a-model.md").read_text(), {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     monkeypatch.setitem(ARCHITECTURES, "smollm3", names["SmolLM3"])
     tiny.write_target(tmp_path, kind="smollm3", pad_token_id=0, bos_token_id=0)

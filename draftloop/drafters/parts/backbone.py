@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftloop.drafters.base import Sample, rows_at
-from draftloop.drafters.parts.growth import Search, State
+from draftloop.drafters.parts.tree_policy import Search, State
 from draftloop.kernels.reference import rotate
 from draftloop.kernels.rows import Rows, Segment
 from draftloop.models.cache.pages import PagePool, new_cache

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from draftloop.drafters.parts.growth import Search, Shortlisted
+from draftloop.drafters.parts.tree_policy import Search, Shortlisted
 from draftloop.drafters.parts.vocabulary import Candidates, Columns
 from draftloop.drafters.settings import Settings, limited
 from draftloop.kernels.reference import Kernels

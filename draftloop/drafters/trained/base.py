@@ -10,10 +10,10 @@ from torch import Tensor
 
 from draftloop.drafters.base import Drafter, Metrics, Origin, Sample, Verified, rows_at
 from draftloop.drafters.parts.backbone import Backbone
-from draftloop.drafters.parts.growth import Search, State, TreePolicy
 from draftloop.drafters.parts.heads import OutputHead
 from draftloop.drafters.parts.inputs import HiddenStateInput
 from draftloop.drafters.parts.losses import LOSSES, LossName, pooled
+from draftloop.drafters.parts.tree_policy import Search, State, TreePolicy
 from draftloop.drafters.parts.vocabulary import Columns, answer_counts, frequent_tokens
 from draftloop.drafters.settings import limited
 from draftloop.drafters.tree import Budget, Tree

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 
 from draftloop.drafters.base import Export, Metrics, Sample, Verified, newest_tokens, rows_at
 from draftloop.drafters.parts.backbone import Backbone
-from draftloop.drafters.parts.growth import Search, State
 from draftloop.drafters.parts.heads import CopyOptions, FrozenHead, frozen_head
 from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput, checked_taps
+from draftloop.drafters.parts.tree_policy import Search, State
 from draftloop.drafters.settings import limited
 from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.errors import UserError

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from draftloop.drafters.base import Export, Sample, Verified, newest_tokens
 from draftloop.drafters.parts.backbone import Backbone
-from draftloop.drafters.parts.growth import Search, State
 from draftloop.drafters.parts.heads import CopyOptions, FrozenHead, frozen_head
 from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput, checked_taps
+from draftloop.drafters.parts.tree_policy import Search, State
 from draftloop.drafters.settings import limited
 from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.kernels.reference import LayerWeights

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from draftloop.drafters.base import Sample, Verified, rows_at
-from draftloop.drafters.parts.growth import Search, State
 from draftloop.drafters.parts.heads import CopyOptions, frozen_head
 from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput
+from draftloop.drafters.parts.tree_policy import Search, State
 from draftloop.drafters.settings import limited
 from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.models.layers.block import Block, Projection

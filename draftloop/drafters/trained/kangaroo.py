@@ -12,9 +12,9 @@ from torch import Tensor
 
 from draftloop.drafters.base import Sample, Verified
 from draftloop.drafters.parts.backbone import Backbone
-from draftloop.drafters.parts.growth import Search, State
 from draftloop.drafters.parts.heads import CopyOptions, frozen_head
 from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput
+from draftloop.drafters.parts.tree_policy import Search, State
 from draftloop.drafters.settings import limited
 from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.errors import UserError

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from draftloop.drafters.base import Export, Sample, Verified
 from draftloop.drafters.parts.backbone import Backbone
-from draftloop.drafters.parts.growth import Search, State
 from draftloop.drafters.parts.heads import CopyHead, CopyOptions, FrozenHead, frozen_head
 from draftloop.drafters.parts.inputs import TokenInput
+from draftloop.drafters.parts.tree_policy import Search, State
 from draftloop.drafters.parts.vocabulary import token_conflict
 from draftloop.drafters.settings import limited
 from draftloop.drafters.trained.base import TrainedDrafter

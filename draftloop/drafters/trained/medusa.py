@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftloop.drafters.base import Export, Sample, Verified, rows_at
-from draftloop.drafters.parts.growth import State
 from draftloop.drafters.parts.heads import OutputHead
+from draftloop.drafters.parts.tree_policy import State
 from draftloop.drafters.parts.vocabulary import Columns
 from draftloop.drafters.settings import limited
 from draftloop.drafters.trained.base import TrainedDrafter

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from draftloop.drafters.base import Checked, Drafter, Origin, Verified
-from draftloop.drafters.parts.growth import best_first
+from draftloop.drafters.parts.tree_policy import best_first
 from draftloop.drafters.settings import limited
 from draftloop.drafters.tree import ROOT, Budget, Tree
 

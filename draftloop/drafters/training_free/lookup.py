@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from draftloop.drafters.base import Drafter, Origin, Verified
-from draftloop.drafters.parts.growth import best_first
+from draftloop.drafters.parts.tree_policy import best_first
 from draftloop.drafters.settings import limited
 from draftloop.drafters.tree import Budget, Tree
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from draftloop.drafters.base import Checked, Drafter, Origin, Verified
-from draftloop.drafters.parts.growth import best_first
+from draftloop.drafters.parts.tree_policy import best_first
 from draftloop.drafters.settings import limited
 from draftloop.drafters.training_free.routes import ByRoute
 from draftloop.drafters.tree import ROOT, Budget, Tree

@@ -1,8 +1,8 @@
-"""What the budget knows of one drafter, and how that outlasts a burst of load.
+"""One drafter's acceptance and cost statistics: saved when the load rises, restored when it falls.
 
-A drafter that rests is only probed now and then, so whatever is believed of it changes slowly. And
-a burst misleads: it brings other texts, a slower machine and cold probes. So what was known while
-the drafter paid is put aside when the load rises, and taken up again when the load falls.
+A drafter *rests* while drafting would not save time. It is then only probed now and then, so its
+statistics change slowly. And a burst of load distorts them, with other texts, a slower machine and
+cold probes. Without the saved ones, drafting would return long after the burst.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""A copying drafter's likeliest tokens, in one call. The drafters' head has the reference."""
+"""A fused top-k for `CopyHead`, which also has the PyTorch reference."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Modules that train as plain PyTorch, and only infer once `pack` has given them to kernels."""
+"""Modules that train as plain PyTorch. `pack` converts them for inference with the kernels."""
 
 import torch
 from torch import Tensor, nn
