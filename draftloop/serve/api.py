@@ -1,4 +1,4 @@
-"""The native back end's HTTP routes. None of them can change a drafter."""
+"""The native back end's HTTP paths. None of them can change a drafter."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
