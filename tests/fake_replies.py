@@ -29,7 +29,7 @@ class Replies:
         reply = self.head | {"choices": choices, "usage": self._usage()}
         if not self.vllm:
             return reply | self._sglext()
-        return reply | self._chat_prompt() | {"metrics": self._metrics()}
+        return reply | self._chat_prompt() | {"metrics": self._metrics()} | self._fingerprint()
 
     def chunks(self):
         if self.chat:
@@ -38,16 +38,18 @@ class Replies:
                 role = {"index": n, "delta": delta, "logprobs": None, "finish_reason": None}
                 yield self.head | {"choices": [role]} | self._chat_prompt()
         runs = list(self.answer.runs())
+        usage = (self.body.get("stream_options") or {}).get("include_usage")
         for at, run in enumerate(runs):
             text, ending = self.decode(run), self.answer.finish_reason
             said = {"delta": {"content": text}} if self.chat else {"text": text}
             for n in self.choices:
                 choice = self._choice(n, said, run, ending if at == len(runs) - 1 else None, not at)
-                yield self.head | {"choices": [choice]}
+                last = choice["finish_reason"] and not usage
+                yield self.head | {"choices": [choice]} | (self._fingerprint() if last else {})
         if not self.vllm and (extension := self._sglext()):
             yield self.head | {"choices": []} | extension
-        if (self.body.get("stream_options") or {}).get("include_usage"):
-            last = self.head | {"choices": [], "usage": self._usage()}
+        if usage:
+            last = self.head | {"choices": [], "usage": self._usage()} | self._fingerprint()
             yield last | ({"metrics": self._metrics()} if self.vllm and self.draft_tokens else {})
 
     def _choice(self, index, said, tokens, ending, first):
@@ -58,6 +60,9 @@ class Replies:
         if self.vllm:
             return choice | ids
         return choice | {key: x for key, x in ids.items() if x is not None and not self.chat}
+
+    def _fingerprint(self):
+        return {"system_fingerprint": "vllm-0.36.0-0123abcd"} if self.vllm else {}
 
     def _chat_prompt(self):
         if not (self.vllm and self.chat):

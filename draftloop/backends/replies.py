@@ -98,6 +98,8 @@ class VllmDialect(Dialect):
                 for key in ("token_ids", "prompt_token_ids"):
                     if key in part:
                         part[key] = None  # as vLLM writes it when it is not asked
+            if (choices := reply.get("choices")) and all(map(_says_nothing, choices)):
+                return False  # a parser is holding this text back
         return super().hide(reply, added)
 
 
@@ -141,6 +143,10 @@ class SglangDialect(Dialect):
                 del reply["sglext"]
                 return bool(reply.get("choices"))
         return super().hide(reply, added)
+
+
+def _says_nothing(choice: Json) -> bool:
+    return choice.get("delta") == {} and not (choice.get("finish_reason") or choice.get("logprobs"))
 
 
 def _usage_fields(body: Mapping[str, Any]) -> Json:

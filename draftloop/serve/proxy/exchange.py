@@ -13,7 +13,9 @@ from draftloop.backends.replies import Acceptance, Dialect, Generated, Json
 from draftloop.drafters.base import Origin
 from draftloop.engine.options import Sampling
 
+END = b"\n\n"  # of a server-sent event
 _DATA = b"data: "
+_FINGERPRINT = "system_fingerprint"  # vLLM puts it in the last chunk, even one that we take out
 _SAMPLING = frozenset(option.name for option in fields(Sampling))
 # With any of these, the token ids alone do not say what the target would write next.
 _NOT_THE_TARGET = "lora_path", "prompt_embeds", "input_embeds", "use_beam_search"
@@ -60,6 +62,8 @@ class Exchange:
         self._sampling = {name: body[name] for name in _SAMPLING & body.keys()}
         self._n = n if isinstance(n := body.get("n"), int) and n > 0 else 1
         self._hides = bool(self.added.keys() - {"stream_options"})
+        self._unasked = set(self.added)
+        self._ending: Json | None = None  # a choice's last chunk, which waits for the next event
         self._generated, self._readable = Generated(), True
 
     def whole(self, reply: bytes) -> bytes:
@@ -68,24 +72,43 @@ class Exchange:
         return self._edited(reply, whole=True) or reply
 
     def event(self, event: bytes) -> bytes | None:
-        """A server-sent event for the client, or None if only the proxy asked for it."""
+        """The server-sent events that the client is due after this one, if any."""
+        ending, self._ending = self._ending, None
+        kept = self._event(event, ending)
+        if ending is None:
+            return kept
+        return END.join(filter(None, [_DATA + to_json(ending), kept]))
+
+    def withheld(self) -> bytes:
+        """What the client is still due from a stream that has stopped."""
+        return _DATA + to_json(self._ending) + END if self._ending else b""
+
+    def _event(self, event: bytes, ending: Json | None) -> bytes | None:
         if not event.startswith(_DATA):
             return event
         if (chunk := event.removeprefix(_DATA)) == b"[DONE]":
             self.complete = True
             return event
         self.first_token = self.first_token or time.perf_counter()
-        edited = self._edited(chunk, whole=False)
+        edited = self._edited(chunk, whole=False, ending=ending)
         return edited and _DATA + edited
 
-    def _edited(self, raw: bytes, whole: bool) -> bytes | None:
+    def _edited(self, raw: bytes, whole: bool, ending: Json | None = None) -> bytes | None:
         try:
             reply = from_json(raw)
             self._dialect.read(reply, self._generated)
-            if not self._dialect.hide(reply, self.added):
+            choices = reply.get("choices") or ()
+            if choices and reply.get("usage"):  # as with vLLM's --enable-force-include-usage
+                self._unasked.discard("stream_options")
+            if not self._dialect.hide(reply, self._unasked):
+                if ending and _FINGERPRINT in reply:
+                    ending[_FINGERPRINT] = reply[_FINGERPRINT]
                 return None
-            if whole or (reply.get("usage") and not reply.get("choices")):
+            if whole or (reply.get("usage") and not choices):
                 reply["speculation"] = self._speculation()
+            elif "stream_options" in self._unasked and any(x.get("finish_reason") for x in choices):
+                self._ending = reply
+                return None
             elif not self._hides:
                 return raw
         except (ValueError, LookupError, TypeError, AttributeError):

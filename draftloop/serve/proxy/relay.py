@@ -15,7 +15,7 @@ from starlette.types import Receive, Send
 
 from draftloop.serve.access import HEADER
 from draftloop.serve.protocols.openai import error_body
-from draftloop.serve.proxy.exchange import Exchange
+from draftloop.serve.proxy.exchange import END, Exchange
 
 _CONNECT_SECONDS = 5
 _IDLE_SECONDS = 2  # of a pooled connection. The servers close theirs after 5
@@ -27,7 +27,6 @@ _HOP_BY_HOP = frozenset(
 _NOT_SENT = _HOP_BY_HOP | {b"host", b"accept-encoding", b"expect", HEADER.lower().encode()}
 _CREDENTIALS = frozenset({b"authorization", b"x-api-key", b"api-key"})
 _NOT_RETURNED = _HOP_BY_HOP | {b"date", b"server", b"content-encoding", b"x-request-id"}
-_END = b"\n\n"  # of a server-sent event
 _BROKEN = aiohttp.ClientError, TimeoutError
 
 
@@ -111,15 +110,17 @@ async def _stream(reply: aiohttp.ClientResponse, send: Send, exchange: Exchange 
     partial = b""
     try:
         async for data in reply.content.iter_any():
-            *events, partial = (partial + data).split(_END)
+            *events, partial = (partial + data).split(END)
             kept = map(exchange.event, events) if exchange else events
-            if body := b"".join(event + _END for event in kept if event is not None):
+            if body := b"".join(event + END for event in kept if event is not None):
                 await send({"type": "http.response.body", "body": body, "more_body": True})
     except _BROKEN:
         error = json.dumps(error_body("The upstream server failed in mid-answer.", 502))
-        await send({"type": "http.response.body", "body": f"data: {error}\n\n".encode()})
+        body = (exchange.withheld() if exchange else b"") + f"data: {error}\n\n".encode()
+        await send({"type": "http.response.body", "body": body})
         raise BrokenOff from None
-    await send({"type": "http.response.body", "body": partial})
+    body = (exchange.withheld() if exchange else b"") + partial
+    await send({"type": "http.response.body", "body": body})
 
 
 async def _start(

@@ -1,14 +1,18 @@
 """What reaches an upstream through the proxy, and what comes back."""
 
+import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import pytest
 
+from draftloop.backends.replies import DIALECTS
 from draftloop.backends.vllm import DRAFTER_PATH
 from draftloop.config import UPSTREAM_KEY
+from draftloop.drafters.base import Origin
 from draftloop.serve import limits
+from draftloop.serve.proxy.exchange import Exchange
 from tests.processes import wait_until
 from tests.serve.proxy.asking import CHAT, MESSAGES, TEXT, ask, events, stored
 from tests.serve.running import metrics, total
@@ -43,6 +47,30 @@ def test_a_client_gets_what_the_server_would_have_sent_it(config, upstream, prox
             assert through.is_client_error
         assert front.http.get("/v1/models").content == direct.get(f"{fake.url}/v1/models").content
     assert len(stored(config)) == count
+
+
+def relayed(chunks):
+    """What a client that asked for a plain stream gets of vLLM's chunks."""
+    exchange = Exchange({"stream": True}, True, Origin(), DIALECTS["vllm"], True, lambda: ("", 1))
+    sent = [*(json.dumps(chunk).encode() for chunk in chunks), b"[DONE]"]
+    kept = filter(None, (exchange.event(b"data: " + payload) for payload in sent))
+    return events(b"".join(event + b"\n\n" for event in kept).decode())[:-1]
+
+
+def test_usage_that_a_server_forces_on_every_stream_reaches_the_client():
+    usage = {"usage": {"completion_tokens": 1}}
+    chunks = [{"choices": [{"delta": {"content": "a"}, "finish_reason": "stop"}]}, {"choices": []}]
+    found = relayed(chunk | usage for chunk in chunks)
+    assert [(x["choices"], x["usage"]) for x in found] == [
+        (x["choices"], usage["usage"]) for x in chunks
+    ]
+
+
+def test_a_chunk_that_came_only_for_its_token_ids_is_not_sent():
+    empty = {"delta": {}, "logprobs": None, "finish_reason": None, "token_ids": [7]}
+    choices = [empty, empty | {"logprobs": {"content": []}}, empty | {"finish_reason": "stop"}]
+    found = relayed({"choices": [choice]} for choice in choices)
+    assert found == [{"choices": [choice | {"token_ids": None}]} for choice in choices[1:]]
 
 
 def test_responses_and_metrics_say_what_speculation_did(upstream, proxy):
