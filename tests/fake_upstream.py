@@ -69,6 +69,7 @@ class FakeUpstream:
         self.redirect = None  # a root URL to send every request to
         self.status = None  # that every request is answered with
         self.cut_after = None  # chunks, after which a stream's connection is dropped
+        self.cuts_cleanly = False  # it ends the body properly there, as an ingress may
         self.delay = 0.0  # seconds that a step takes
         self.accepts = {}  # canned drafts kept per step, by label. The default is 1
         self.seen, self.swaps = [], []  # requests to generate, and the labels loaded
@@ -169,6 +170,7 @@ class FakeUpstream:
         app = FastAPI(openapi_url=None)
         app.add_route("/v1/completions", self._generate, ["POST"])
         app.add_route("/v1/chat/completions", self._generate, ["POST"])
+        app.add_route("/v1/messages", self._generate, ["POST"])  # in the shape of a completion
         app.add_route("/v1/models", self._models)
         app.add_route("/metrics", self._metrics)
         app.add_route("/health", lambda _: PlainTextResponse(""))
@@ -239,6 +241,8 @@ class FakeUpstream:
         try:
             for sent, chunk in enumerate(replies.chunks()):
                 if sent == self.cut_after:
+                    if self.cuts_cleanly:
+                        return
                     raise CutOff
                 yield f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n"
                 await asyncio.sleep(self.delay)

@@ -115,12 +115,22 @@ async def _stream(reply: aiohttp.ClientResponse, send: Send, exchange: Exchange 
             if body := b"".join(event + END for event in kept if event is not None):
                 await send({"type": "http.response.body", "body": body, "more_body": True})
     except _BROKEN:
-        error = json.dumps(error_body("The upstream server failed in mid-answer.", 502))
-        body = (exchange.withheld() if exchange else b"") + f"data: {error}\n\n".encode()
-        await send({"type": "http.response.body", "body": body})
-        raise BrokenOff from None
-    body = (exchange.withheld() if exchange else b"") + partial
+        broken = True
+    else:  # an ingress may end the body properly when the server behind it fails
+        broken = exchange is not None and not (exchange.complete or b"[DONE]" in partial)
+    last = _error_event(reply.url.path) if broken else partial
+    body = (exchange.withheld() if exchange else b"") + last
     await send({"type": "http.response.body", "body": body})
+    if broken:
+        raise BrokenOff
+
+
+def _error_event(path: str) -> bytes:
+    message = "The upstream server failed in mid-answer."
+    if path.endswith("/v1/messages"):  # Anthropic's clients skip an event that has no name
+        error = {"type": "error", "error": {"type": "api_error", "message": message}}
+        return f"event: error\ndata: {json.dumps(error)}\n\n".encode()
+    return f"data: {json.dumps(error_body(message, 502))}\n\n".encode()
 
 
 async def _start(

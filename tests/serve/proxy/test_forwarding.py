@@ -186,16 +186,31 @@ def test_load_goes_to_the_least_busy_server_and_a_hang_up_cancels_the_answer(
     assert len(stored(config)) == 6
 
 
-def test_a_server_that_breaks_off_gives_that_client_an_error_event(config, upstream, proxy):
+@pytest.mark.parametrize("cleanly", [False, True])
+def test_a_server_that_breaks_off_gives_that_client_an_error_event(
+    config, upstream, proxy, cleanly
+):
     fake = upstream()
-    fake.cut_after = 2
+    fake.cut_after, fake.cuts_cleanly = 2, cleanly
     with proxy(fake, serve__capture=True) as front:
-        *chunks, last = events(ask(front, stream=True).text)
+        *chunks, last = events(ask(front, stream=True, max_tokens=3).text)
         assert total(metrics(front.port), "draftloop:refused_requests_total", status="502") == 1
         assert ask(front).is_success
     assert [chunk["choices"][0]["text"] for chunk in chunks] == ["a", "bc"]
     assert last["error"]["type"] == "server_error"
     assert len(stored(config)) == 1
+
+
+def test_a_broken_messages_stream_ends_with_the_event_that_anthropics_clients_raise(
+    upstream, proxy
+):
+    fake = upstream()
+    fake.cut_after = 2
+    with proxy(fake) as front:
+        text = front.http.post("/v1/messages", json={"prompt": "a", "stream": True}).text
+    name, data = text.split("\n\n")[-2].split("\n")
+    found = json.loads(data.removeprefix("data: "))
+    assert (name, found["type"], found["error"]["type"]) == ("event: error", "error", "api_error")
 
 
 def test_a_request_goes_elsewhere_if_its_server_dies_before_it_answers(upstream, proxy):
