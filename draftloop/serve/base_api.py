@@ -95,10 +95,10 @@ def base_api(service: Service, fleet: Replicas, **options: Any) -> fastapi.FastA
     return api
 
 
-async def read_body(http: fastapi.Request) -> bytes:
+async def read_body(http: fastapi.Request, most: int = limits.BODY_BYTES) -> bytes:
     raw = bytearray()
     async for part in http.stream():
         raw += part
-        if len(raw) > limits.BODY_BYTES:
-            raise HTTPException(413, f"The body is larger than {limits.BODY_BYTES} bytes.")
+        if len(raw) > most:
+            raise HTTPException(413, f"The body is larger than {most} bytes.")
     return bytes(raw)

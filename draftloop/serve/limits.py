@@ -7,6 +7,7 @@ from draftloop.engine.options import Sampling
 from draftloop.errors import RequestError
 
 BODY_BYTES = 4 << 20
+PROXIED_BODY_BYTES = 64 << 20  # a server may take images, audio and video
 MESSAGES = 10_000
 PROMPTS = 256
 SEQUENCES = 512  # prompts times n

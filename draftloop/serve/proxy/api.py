@@ -20,6 +20,7 @@ from draftloop.errors import RequestError
 from draftloop.serve.access import client_of
 from draftloop.serve.access_log import note_answers, note_status, request_id
 from draftloop.serve.base_api import Replicas, base_api, read_body
+from draftloop.serve.limits import PROXIED_BODY_BYTES
 from draftloop.serve.proxy.exchange import Exchange, is_plain_text, parse
 from draftloop.serve.proxy.relay import BrokenOff, NoReply, Relay, until_hang_up
 from draftloop.serve.proxy.servers import Server, choose
@@ -93,7 +94,7 @@ class Forwarder:
     async def _read(self, http: Request) -> Call:
         arrived, config, capture = time.perf_counter(), self._proxy.config, self._proxy.capture
         client = client_of(http.headers, config.serve.keys, config.route)
-        raw = await read_body(http)
+        raw = await read_body(http, PROXIED_BODY_BYTES)
         body = parse(raw) if self._path in _GENERATING else None
         salted = self._path in _GENERATING and bool(client.key or client.route != DEFAULT_ROUTE)
         if salted and body is None:  # otherwise the server says what is wrong with it

@@ -157,14 +157,15 @@ def test_a_large_body_or_a_full_queue_is_refused_by_the_proxy(upstream, proxy):
     fake = upstream()
     fake.delay = 0.05
     with proxy(fake) as front:
-        assert ask(front, "a" * limits.BODY_BYTES).status_code == 413
+        assert ask(front, max_tokens=1, image="a" * 2 * limits.BODY_BYTES).is_success
+        assert front.http.post(TEXT, content=b" " * ((64 << 20) + 1)).status_code == 413
         front.capacity = 1
         with front.http.stream(
             "POST", TEXT, json={"prompt": "a", "stream": True, "max_tokens": 999}
         ):
             refusal = ask(front)
     assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
-    assert len(fake.seen) == 1
+    assert len(fake.seen) == 2
 
 
 def test_load_goes_to_the_least_busy_server_and_a_hang_up_cancels_the_answer(
