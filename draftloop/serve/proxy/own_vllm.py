@@ -63,11 +63,19 @@ class OwnVllm:
                 args += starting_arguments(config, held.enter_context(scratch_folder()) / "drafter")
             self.process = held.enter_context(VllmProcess(backend.python, model, args))
             self._client = held.enter_context(self.process.wait_ready(backend.start_seconds))
-            self.close = held.pop_all().close
+            self._held = held.pop_all()
         self._scraped: Snapshot = []
+        self._closed = False
+
+    def close(self) -> None:
+        with self._held:
+            self.scrape()  # a replica publishes its last counts after this
+            self._closed = True
 
     def scrape(self) -> Snapshot:
         """vLLM's own series, which nobody else can reach. The last ones, if it does not answer."""
+        if self._closed:
+            return self._scraped
         with suppress(UpstreamError, ValueError):
             text = self._client.http.call("GET", "/metrics", seconds=_SCRAPE_SECONDS).text
             families = text_string_to_metric_families(text)

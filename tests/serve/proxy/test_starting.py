@@ -2,17 +2,20 @@
 
 import os
 import signal
+from contextlib import closing
 
 import openai
 import psutil
 import pytest
 
+from draftloop.backends.upstream import connect
 from draftloop.config import load_config
 from draftloop.errors import UserError
 from draftloop.serve import replica_needs
 from draftloop.serve.app import serving
 from draftloop.serve.ports import free_port
 from draftloop.serve.proxy.checks import checked_proxy
+from draftloop.serve.proxy.own_vllm import OwnVllm
 from tests.exports import altered
 from tests.fake_upstream import fake_python
 from tests.processes import DRAFTLOOP, call, client, started
@@ -94,6 +97,16 @@ def test_a_replica_asks_for_the_gpus_of_its_back_end(monkeypatch, gpus, settings
     monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
     needs = replica_needs.needs_of_serving(load_config([], settings | {"serve.learn": True}))
     assert [need.each.gpus for need in needs] == [replica, learner]
+
+
+def test_a_retired_replica_reports_its_vllms_last_counts(configured, tmp_path):
+    python = str(fake_python(tmp_path))
+    config = configured(backend__kind="vllm", backend__python=python, drafter="none")
+    with closing(OwnVllm(config)) as vllm, connect(vllm.process.url, vllm.process.key) as own:
+        vllm.scrape()
+        own.completion({"prompt": "a"})
+    counts = {name: samples[0][2] for name, _, _, samples in vllm.scrape()}
+    assert counts["vllm:request_success"] == 1
 
 
 @pytest.mark.ray
