@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Self
 
 from draftloop.backends.upstream import Unreachable, Upstream, connect
@@ -52,7 +53,8 @@ class VllmProcess:
         flags = {arg.partition("=")[0].replace("_", "-") for arg in args}
         if taken := [flag for flag in _OURS if flag in flags]:
             raise UserError(f"backend.args: remove {taken[0]}, which draftloop sets itself.")
-        self._python, port = python or sys.executable, _free_port()
+        self._python = os.path.expanduser(python or sys.executable)  # noqa: PTH111, which drops ./
+        port = _free_port()
         self.url, self.key = f"http://127.0.0.1:{port}", secrets.token_hex(32)
         command = [self._python, "-m", "vllm.entrypoints.cli.main", "serve", model, *args]
         drafts = any(flag.startswith(("--speculative-config", "--spec-", "-sc")) for flag in flags)
@@ -60,7 +62,7 @@ class VllmProcess:
             command += [_ACCEPTANCE, "detailed"]
         self._process = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHED, "sh", *command, "--host", "127.0.0.1", "--port", str(port)],
-            env=_environment(os.environ | dict(env or {}), self.key),
+            env=_environment(os.environ | dict(env or {}), self.key, self._python),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -137,11 +139,15 @@ class VllmProcess:
         return "".join(list(errors or self._last_lines)[-_LAST_LINES:])
 
 
-def _environment(inherited: Mapping[str, str], key: str) -> dict[str, str]:
+def _environment(inherited: Mapping[str, str], key: str, python: str) -> dict[str, str]:
     plugins = {*inherited.get("VLLM_PLUGINS", "").split(","), "draftloop"} - {""}
     quiet = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
     # In the environment, the key is hidden from `ps` and from the arguments that vLLM logs.
     ours = {"VLLM_API_KEY": key, UPSTREAM_KEY: key, "VLLM_PLUGINS": ",".join(sorted(plugins))}
+    if os.sep in python:  # vLLM compiles kernels with its environment's `ninja`
+        ours["PATH"] = os.pathsep.join(
+            [str(Path(python).parent), inherited.get("PATH", os.defpath)]
+        )
     return {**quiet, **inherited, **ours}
 
 

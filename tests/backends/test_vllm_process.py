@@ -84,3 +84,13 @@ def test_its_workers_end_when_its_parent_is_killed(tmp_path):
 def test_arguments_cannot_open_it_to_the_network():
     with pytest.raises(UserError, match="remove --host"):
         VllmProcess(None, "tiny", ["--host=0.0.0.0"])
+
+
+def test_it_finds_the_programs_of_its_environment_which_may_be_under_the_home(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "ninja").symlink_to(script(tmp_path, "command -v ninja; exit 1"))
+    with pytest.raises(VllmFailed) as caught:
+        VllmProcess("~/python", "tiny", log=io.StringIO()).wait_ready(60)
+    assert str(caught.value).splitlines()[-1] == str(tmp_path / "ninja")
