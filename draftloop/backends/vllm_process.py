@@ -57,8 +57,7 @@ class VllmProcess:
         port = _free_port()
         self.url, self.key = f"http://127.0.0.1:{port}", secrets.token_hex(32)
         command = [self._python, "-m", "vllm.entrypoints.cli.main", "serve", model, *args]
-        drafts = any(flag.startswith(("--speculative-config", "--spec-", "-sc")) for flag in flags)
-        if drafts and _ACCEPTANCE not in flags:  # with no drafter, vLLM refuses it
+        if names_drafter(args) and _ACCEPTANCE not in flags:  # with no drafter, vLLM refuses it
             command += [_ACCEPTANCE, "detailed"]
         self._process = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHED, "sh", *command, "--host", "127.0.0.1", "--port", str(port)],
@@ -137,6 +136,12 @@ class VllmProcess:
         """The errors among its last lines: the cause is often far above the final traceback."""
         errors = [line for line in self._last_lines if _ERROR.search(line)]
         return "".join(list(errors or self._last_lines)[-_LAST_LINES:])
+
+
+def names_drafter(args: Sequence[str]) -> bool:
+    """Whether these arguments start vLLM with a drafter."""
+    flags = "--speculative-config", "--spec-", "-sc"
+    return any(arg.replace("_", "-").startswith(flags) for arg in args)
 
 
 def _environment(inherited: Mapping[str, str], key: str, python: str) -> dict[str, str]:

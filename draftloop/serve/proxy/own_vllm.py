@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from prometheus_client.parser import text_string_to_metric_families
 
 from draftloop.backends.upstream import UpstreamError
-from draftloop.backends.vllm_process import VllmProcess
+from draftloop.backends.vllm_process import VllmProcess, names_drafter
 from draftloop.config import Config, target_name
 from draftloop.errors import UserError
 from draftloop.pipelines.starter import starting_arguments
@@ -20,6 +20,7 @@ _PARALLEL = (
     ("--tensor-parallel-size", "-tp"),
     ("--pipeline-parallel-size", "-pp"),
     ("--data-parallel-size", "-dp"),
+    ("--prefill-context-parallel-size", "-pcp"),
 )
 _SCRAPE_SECONDS = 1.5
 
@@ -59,7 +60,7 @@ class OwnVllm:
         if config.revision and _value(args, ["--revision"]) is None:
             args += ["--revision", config.revision]
         with ExitStack() as held:
-            if config.drafter == CHAMPION and _value(args, ["--speculative-config", "-sc"]) is None:
+            if config.drafter == CHAMPION and not names_drafter(args):
                 args += starting_arguments(config, held.enter_context(scratch_folder()) / "drafter")
             self.process = held.enter_context(VllmProcess(backend.python, model, args))
             self._client = held.enter_context(self.process.wait_ready(backend.start_seconds))

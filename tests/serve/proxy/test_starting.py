@@ -86,6 +86,7 @@ VLLM = {"backend.kind": "vllm"}
             2,
             1,
         ),
+        (8, VLLM | {"backend.args": ["-tp=2", "--prefill-context-parallel-size=2"]}, 4, 1),
         (1, VLLM, 1, 0),
         (1, VLLM | {"stages.serve.gpus": 0.5, "stages.retrain.gpus": 0.5}, 0.5, 0.5),
         (0, VLLM | {"backend.args": ["-tp", "2"]}, 0, 0),
@@ -97,6 +98,18 @@ def test_a_replica_asks_for_the_gpus_of_its_back_end(monkeypatch, gpus, settings
     monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
     needs = replica_needs.needs_of_serving(load_config([], settings | {"serve.learn": True}))
     assert [need.each.gpus for need in needs] == [replica, learner]
+
+
+@pytest.mark.parametrize(
+    "args, starters",
+    [(["--spec-model", "mine"], 0), (["-sc.method=mtp"], 0), (["--specialize-active-lora"], 1)],
+)
+def test_a_drafter_in_the_arguments_takes_the_starters_place(configured, tmp_path, args, starters):
+    (python := tmp_path / "python").write_text('#!/bin/sh\necho "$@"\n')
+    python.chmod(0o755)
+    with pytest.raises(UserError, match="It wrote") as caught:
+        OwnVllm(configured(backend__kind="vllm", backend__python=str(python), backend__args=args))
+    assert str(caught.value).count("--speculative-config") == starters
 
 
 def test_a_retired_replica_reports_its_vllms_last_counts(configured, tmp_path):
