@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, Self
+from urllib.parse import urlsplit
 
 import httpx2
 from prometheus_client.parser import text_string_to_metric_families
@@ -105,6 +106,10 @@ class Connection:
     def __init__(self, url: str, key: str | None) -> None:
         if key and not re.fullmatch(r"[!-~]+", key):
             raise UserError(f"{UPSTREAM_KEY} may hold only printable ASCII, with no spaces.")
+        try:
+            _ = urlsplit(url).port, httpx2.URL(url)  # a port above 65535 would wrap to another
+        except (ValueError, httpx2.InvalidURL):
+            raise UpstreamError(url, "is not an address. Write it as http://host:port.") from None
         self.url, self._key = url.rstrip("/"), key
         self._client = httpx2.Client(
             headers={"Authorization": f"Bearer {key}"} if key else {},

@@ -10,6 +10,7 @@ import torch
 
 from draftloop.backends.replies import DIALECTS, Acceptance, Generated
 from draftloop.backends.upstream import (
+    Connection,
     NoDrafter,
     NoPlugin,
     SwapFailed,
@@ -234,3 +235,10 @@ def test_an_answer_with_some_ids_left_out_has_no_text():
     reply = {"prompt_token_ids": [1], "choices": [{"token_ids": [2, 3]}]}
     DIALECTS["vllm"].read(reply | {"usage": {"completion_tokens": 9}}, generated := Generated())
     assert generated.text() is None
+
+
+@pytest.mark.parametrize("url", ["http://127.0.0.1:80a0", "http://127.0.0.1:80000", "http://[::1"])
+def test_a_mistyped_address_is_named_before_anything_is_contacted(url):
+    with pytest.raises(UpstreamError, match="http://host:port") as caught:
+        Connection(url, None)
+    assert caught.value.url == url
