@@ -210,7 +210,8 @@ def test_ids_and_acceptance_are_read_and_then_hidden_from_a_client_that_did_not_
     def replies(path, body):
         text = http.post(path, json=body).text
         lines = [x.removeprefix("data: ") for x in text.split("\n\n") if "{" in x]
-        return [json.loads(line) | {"id": "", "created": 0} for line in lines]
+        varying = {"id": "", "created": 0, "system_fingerprint": ""}  # the proxy moves the last
+        return [json.loads(line) | varying for line in lines]
 
     requests = {
         "/v1/completions": {"prompt": "u:hi\na:"},
