@@ -1,14 +1,18 @@
 """What reaches an upstream through the proxy, and what comes back."""
 
+import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import pytest
 
+from draftloop.backends.replies import DIALECTS
 from draftloop.backends.vllm import DRAFTER_PATH
 from draftloop.config import UPSTREAM_KEY
+from draftloop.drafters.base import Origin
 from draftloop.serve import limits
+from draftloop.serve.proxy.exchange import Exchange
 from tests.processes import wait_until
 from tests.serve.proxy.asking import CHAT, MESSAGES, TEXT, ask, events, stored
 from tests.serve.running import metrics, total
@@ -43,6 +47,30 @@ def test_a_client_gets_what_the_server_would_have_sent_it(config, upstream, prox
             assert through.is_client_error
         assert front.http.get("/v1/models").content == direct.get(f"{fake.url}/v1/models").content
     assert len(stored(config)) == count
+
+
+def relayed(chunks):
+    """What a client that asked for a plain stream gets of vLLM's chunks."""
+    exchange = Exchange({"stream": True}, True, Origin(), DIALECTS["vllm"], True, lambda: ("", 1))
+    sent = [*(json.dumps(chunk).encode() for chunk in chunks), b"[DONE]"]
+    kept = filter(None, (exchange.event(b"data: " + payload) for payload in sent))
+    return events(b"".join(event + b"\n\n" for event in kept).decode())[:-1]
+
+
+def test_usage_that_a_server_forces_on_every_stream_reaches_the_client():
+    usage = {"usage": {"completion_tokens": 1}}
+    chunks = [{"choices": [{"delta": {"content": "a"}, "finish_reason": "stop"}]}, {"choices": []}]
+    found = relayed(chunk | usage for chunk in chunks)
+    assert [(x["choices"], x["usage"]) for x in found] == [
+        (x["choices"], usage["usage"]) for x in chunks
+    ]
+
+
+def test_a_chunk_that_came_only_for_its_token_ids_is_not_sent():
+    empty = {"delta": {}, "logprobs": None, "finish_reason": None, "token_ids": [7]}
+    choices = [empty, empty | {"logprobs": {"content": []}}, empty | {"finish_reason": "stop"}]
+    found = relayed({"choices": [choice]} for choice in choices)
+    assert found == [{"choices": [choice | {"token_ids": None}]} for choice in choices[1:]]
 
 
 def test_responses_and_metrics_say_what_speculation_did(upstream, proxy):
@@ -129,14 +157,15 @@ def test_a_large_body_or_a_full_queue_is_refused_by_the_proxy(upstream, proxy):
     fake = upstream()
     fake.delay = 0.05
     with proxy(fake) as front:
-        assert ask(front, "a" * limits.BODY_BYTES).status_code == 413
+        assert ask(front, max_tokens=1, image="a" * 2 * limits.BODY_BYTES).is_success
+        assert front.http.post(TEXT, content=b" " * ((64 << 20) + 1)).status_code == 413
         front.capacity = 1
         with front.http.stream(
             "POST", TEXT, json={"prompt": "a", "stream": True, "max_tokens": 999}
         ):
             refusal = ask(front)
     assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
-    assert len(fake.seen) == 1
+    assert len(fake.seen) == 2
 
 
 def test_load_goes_to_the_least_busy_server_and_a_hang_up_cancels_the_answer(
@@ -158,16 +187,31 @@ def test_load_goes_to_the_least_busy_server_and_a_hang_up_cancels_the_answer(
     assert len(stored(config)) == 6
 
 
-def test_a_server_that_breaks_off_gives_that_client_an_error_event(config, upstream, proxy):
+@pytest.mark.parametrize("cleanly", [False, True])
+def test_a_server_that_breaks_off_gives_that_client_an_error_event(
+    config, upstream, proxy, cleanly
+):
     fake = upstream()
-    fake.cut_after = 2
+    fake.cut_after, fake.cuts_cleanly = 2, cleanly
     with proxy(fake, serve__capture=True) as front:
-        *chunks, last = events(ask(front, stream=True).text)
+        *chunks, last = events(ask(front, stream=True, max_tokens=3).text)
         assert total(metrics(front.port), "draftloop:refused_requests_total", status="502") == 1
         assert ask(front).is_success
     assert [chunk["choices"][0]["text"] for chunk in chunks] == ["a", "bc"]
     assert last["error"]["type"] == "server_error"
     assert len(stored(config)) == 1
+
+
+def test_a_broken_messages_stream_ends_with_the_event_that_anthropics_clients_raise(
+    upstream, proxy
+):
+    fake = upstream()
+    fake.cut_after = 2
+    with proxy(fake) as front:
+        text = front.http.post("/v1/messages", json={"prompt": "a", "stream": True}).text
+    name, data = text.split("\n\n")[-2].split("\n")
+    found = json.loads(data.removeprefix("data: "))
+    assert (name, found["type"], found["error"]["type"]) == ("event: error", "error", "api_error")
 
 
 def test_a_request_goes_elsewhere_if_its_server_dies_before_it_answers(upstream, proxy):

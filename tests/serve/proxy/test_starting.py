@@ -2,17 +2,20 @@
 
 import os
 import signal
+from contextlib import closing
 
 import openai
 import psutil
 import pytest
 
+from draftloop.backends.upstream import connect
 from draftloop.config import load_config
 from draftloop.errors import UserError
 from draftloop.serve import replica_needs
 from draftloop.serve.app import serving
 from draftloop.serve.ports import free_port
 from draftloop.serve.proxy.checks import checked_proxy
+from draftloop.serve.proxy.own_vllm import OwnVllm
 from tests.exports import altered
 from tests.fake_upstream import fake_python
 from tests.processes import DRAFTLOOP, call, client, started
@@ -83,6 +86,7 @@ VLLM = {"backend.kind": "vllm"}
             2,
             1,
         ),
+        (8, VLLM | {"backend.args": ["-tp=2", "--prefill-context-parallel-size=2"]}, 4, 1),
         (1, VLLM, 1, 0),
         (1, VLLM | {"stages.serve.gpus": 0.5, "stages.retrain.gpus": 0.5}, 0.5, 0.5),
         (0, VLLM | {"backend.args": ["-tp", "2"]}, 0, 0),
@@ -94,6 +98,28 @@ def test_a_replica_asks_for_the_gpus_of_its_back_end(monkeypatch, gpus, settings
     monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
     needs = replica_needs.needs_of_serving(load_config([], settings | {"serve.learn": True}))
     assert [need.each.gpus for need in needs] == [replica, learner]
+
+
+@pytest.mark.parametrize(
+    "args, starters",
+    [(["--spec-model", "mine"], 0), (["-sc.method=mtp"], 0), (["--specialize-active-lora"], 1)],
+)
+def test_a_drafter_in_the_arguments_takes_the_starters_place(configured, tmp_path, args, starters):
+    (python := tmp_path / "python").write_text('#!/bin/sh\necho "$@"\n')
+    python.chmod(0o755)
+    with pytest.raises(UserError, match="It wrote") as caught:
+        OwnVllm(configured(backend__kind="vllm", backend__python=str(python), backend__args=args))
+    assert str(caught.value).count("--speculative-config") == starters
+
+
+def test_a_retired_replica_reports_its_vllms_last_counts(configured, tmp_path):
+    python = str(fake_python(tmp_path))
+    config = configured(backend__kind="vllm", backend__python=python, drafter="none")
+    with closing(OwnVllm(config)) as vllm, connect(vllm.process.url, vllm.process.key) as own:
+        vllm.scrape()
+        own.completion({"prompt": "a"})
+    counts = {name: samples[0][2] for name, _, _, samples in vllm.scrape()}
+    assert counts["vllm:request_success"] == 1
 
 
 @pytest.mark.ray
