@@ -11,6 +11,7 @@ from draftloop.data.retention import Failures, Sweep, clear_retrains
 from draftloop.data.traffic_files import DAY, route_folders
 from draftloop.errors import UserError
 from draftloop.registry.store import model_name
+from draftloop.storage.scratch import remove_abandoned_scratch
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ def sweep(
         with failures.noted(root):
             Sweep(root, capture, failures, model, authority).run(route_folders(root))
     clear_retrains(locations, failures)
+    remove_abandoned_scratch(locations.home)  # a killed ingest's holds the text that it had read
     failures.check()
 
 
