@@ -162,6 +162,36 @@ def test_forget_reaches_a_user_by_any_id_and_the_log_does_not_bring_them_back(ho
     assert home.ingest([pair("later", created=time.time(), user="ann")]).traces == 1
 
 
+def test_a_user_and_store_false_count_wherever_the_record_has_them(home):
+    def records(name, **said):
+        ids = {"prompt_token_ids": [1, len(said), *name.encode()], "token_ids": [4, 5]}
+        asked, answered = pair(f"half {name}").values()
+        return [
+            {"request": said, "response": ids},
+            {"request": said | {"body": pair(f"http {name}")["request"]}, "response": answered},
+            said | pair(f"outer {name}"),
+            said | {"standard_logging_object": pair(f"inner {name}") | {"metadata": {"a": 1}}},
+            {"request_id": name, **asked, **said},
+            {"request_id": name, "response": answered, "metadata": {"took": 1}, "user": "proxy"},
+        ]
+
+    litellm = [{"user_api_key_user_id": "ann"}, {"user_api_key_end_user_id": "ann"}]
+    users = [{"user": "ann"}, *({"metadata": x} for x in ({"user_id": "ann"}, *litellm))]
+    log = [record for at, x in enumerate(users) for record in records(str(at), **x)]
+    result = home.ingest(log + records("private", store=False))
+    assert (result.traces, result.reasons) == (20, {"store_false": 5})
+    assert home.command("forget", "--user", "ann")["traces"] == 20
+
+
+def test_what_a_killed_ingest_had_read_goes_with_the_next_sweep(home):
+    home.ingest([pair()])
+    (killed := home.config.home / "draftloop-killed" / "tmp").mkdir(parents=True)
+    (killed.parent / "scratch.lock").touch()
+    (killed / "staging.db").write_text("Tide?")
+    home.command("forget", "--all")
+    assert not killed.parent.exists()
+
+
 def test_forget_goes_by_the_requests_own_times_and_bars_them_on_every_route(home):
     records = [
         pair("old", created=NOW - 30 * DAY),

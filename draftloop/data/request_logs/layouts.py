@@ -5,9 +5,10 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any
 
 from draftloop.chat.messages import Chat
@@ -26,6 +27,8 @@ _REQUESTS = (
 _RESPONSES = ("response", "response_body", "result", "chunks", "events", "chunk")
 _PROMPTS = {*prompt_fields(None), *PROMPT_IDS}
 _SENDERS = ("user", "safety_identifier", "end_user", "user_id")
+_SENDERS_IN_METADATA = ("user_id", "user_api_key_end_user_id", "user_api_key_user_id")
+_REPLACED = "draftloop.replaced"  # the field in which `merged` keeps what it would lose
 _TIMES = ("created", "created_at", "starttime", "start_time", "timestamp", "time", "ts")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed", "max_tokens")
 _REDACTIONS = ("redacted-by-litellm", "litellm_truncated", "truncated by litellm")
@@ -40,11 +43,12 @@ class Logged:
         if isinstance(record, BadRecord):
             raise record
         fields = _given(record)
-        fields |= _object(fields.pop("standard_logging_object", None))
+        payload = _object(fields.pop("standard_logging_object", None))
+        fields = merged(fields, payload)
         self._column = None
         for name in column.strip().casefold().split(".") if column else ():
             if inner := _object(fields.get(name)):
-                fields |= inner
+                fields = merged(fields, inner)
             elif name in fields:
                 self._column = name
         self.fields = fields
@@ -65,10 +69,15 @@ class Logged:
         key = self.fields.get("custom_id", self.fields.get("request_id"))
         return None if key is None or (self.asks and self.response is not None) else str(key)
 
+    @cached_property
+    def _holders(self) -> list[Json]:
+        """Every object that may say who sent the request, or that it is not to be stored."""
+        return [self.request, *_nested(self.fields), *_replaced(self.fields)]
+
     def exchanges(self) -> list[Exchange]:
         """One for each answer. Raises `Skip` or `BadRecord` if there are none."""
         responses.skip_failure(self.fields)
-        if str(self.request.get("store")).casefold() == "false":
+        if any(str(holder.get("store")).casefold() == "false" for holder in self._holders):
             raise Skip(Reason.STORE_FALSE)
         try:
             found = self._exchanges()
@@ -90,11 +99,10 @@ class Logged:
             pairs = [self._with_prompt(x, body) for x in responses.answers_in(body)]
         if self.fields.get("finish_reason") == "length":
             pairs = [(prompt, replace(answer, finished=False)) for prompt, answer in pairs]
-        holders = self.request, self.fields
-        metadata = [_object(holder.get("metadata")) for holder in holders]
-        users = [holder.get(name) for holder in holders for name in _SENDERS]
-        users += [holder.get("user_id") for holder in metadata]
-        models = [holder.get("model") for holder in (body, *holders)]
+        metadata = [_object(holder.get("metadata")) for holder in self._holders]
+        users = [holder.get(name) for holder in self._holders for name in _SENDERS]
+        users += [holder.get(name) for holder in metadata for name in _SENDERS_IN_METADATA]
+        models = [holder.get("model") for holder in (body, self.request, self.fields)]
         # Numbers alone: any other option, such as a stop string, can spell a user's text.
         options = {x: self.request[x] for x in _SAMPLING if _is_number(self.request.get(x))}
         facts: Json = {
@@ -179,6 +187,27 @@ class Logged:
         if isinstance(said, dict) and said.keys() == {"role", "content"}:
             answer = replace(answer, said=said["content"])
         return prompt, answer
+
+
+def merged(first: Json, second: Json) -> Json:
+    """Two objects' fields as one record. The second's win, but no user's id or `store` is lost."""
+    shared = first.keys() & second.keys() & {*_SENDERS, "metadata", "store"}
+    replaced = [{name: first[name] for name in shared}] if shared else []
+    replaced += [*_replaced(first), *_replaced(second)]
+    return first | second | ({_REPLACED: replaced} if replaced else {})
+
+
+def _replaced(fields: Json) -> list[Json]:
+    found = fields.get(_REPLACED)
+    return [*map(_object, found)] if isinstance(found, list) else []
+
+
+def _nested(fields: Json) -> Iterator[Json]:
+    """An object, and each request or envelope inside it."""
+    yield fields
+    for name in (*_REQUESTS, "model_parameters"):
+        if inner := _object(fields.get(name)):
+            yield from _nested(inner)
 
 
 def _wrapped_request(fields: Json) -> Json | None:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from draftloop.data.prompt_files.records import BadRecord, Record
-from draftloop.data.request_logs.layouts import Logged
+from draftloop.data.request_logs.layouts import Logged, merged
 from draftloop.data.request_logs.streams import is_chunk
 from draftloop.data.request_logs.tokens import Tokens
 from draftloop.data.traces import Trace, split_key
@@ -58,7 +58,7 @@ class Staging:
                 if request and rival:
                     yield Record(origin, _ambiguous(request, rival))
                 else:
-                    yield Record(origin, (request.value if request else {}) | response)
+                    yield Record(origin, merged(request.value if request else {}, response))
             if not answered:
                 yield from self._halves(key, asks=True)
 
