@@ -22,13 +22,12 @@ _SHAPING = {
 _NOT_EXPORTED = {"eagle3": {}, "dflash": {"correction_rank": 0, "confidence": False}}
 
 
-def chain_options(slot: DrafterSlot) -> dict[str, Any]:
+def chain_options(kind: str, length: int) -> dict[str, Any]:
     """The options that change no tensor that the server reads, set as it drafts.
 
     vLLM's DFlash block is as long as its chain, whatever the drafter's config states.
     """
-    length = slot.draft_tokens
-    chain = {"unroll": length} if slot.method == "eagle3" else {"block_size": length + 1}
+    chain = {"unroll": length} if kind == "eagle3" else {"block_size": length + 1}
     return chain | {"copy": False, "rooted_window": False}
 
 
@@ -47,14 +46,15 @@ def slot_options(slot: DrafterSlot, target: Target) -> dict[str, Any]:
             "Restart them with the command that `draftloop export starter DIR` prints."
         ) from error
     shaping = {name: getattr(options, name) for name in _SHAPING[slot.method]}
-    return shaping | chain_options(slot) | _NOT_EXPORTED[slot.method]
+    return shaping | chain_options(slot.method, slot.draft_tokens) | _NOT_EXPORTED[slot.method]
 
 
 def as_served(drafter: Any, slot: DrafterSlot, **options: Any) -> Drafter:
-    """A copy of a drafter that fits the slot, with only what the server would use of it."""
+    """A copy of a drafter, with only what a server with the slot's chain would use of it."""
     parts = [part for part in getattr(drafter, "parts", [drafter]) if part.export]
     own = parts[0]  # as in an export
-    copy = type(own)(own.target, replace(own.config, **chain_options(slot), **options))
+    chain = chain_options(own.kind, slot.draft_tokens)
+    copy = type(own)(own.target, replace(own.config, **chain, **options))
     tensors = own.tensors()
     copy.load_tensors({name: tensors[name] for name in copy.tensors()})
     return copy
