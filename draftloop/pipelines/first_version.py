@@ -34,7 +34,7 @@ def distilling_for(
     if for_servers and not isinstance(runtime, ServerRuntime):
         recipe = config.training
         recipe = replace(recipe, kind=METHODS[0]) if recipe.kind == AUTO else recipe
-        return PlannedRuntime(route, target, replace(starter_slot(recipe, target), engine=engine))
+        return PlannedRuntime(route, target, starter_slot(recipe, target, engine))
     runtime.check()
     return runtime
 

@@ -6,7 +6,7 @@ A server's drafter keeps its shape until a restart. The starter gives it that sh
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -46,11 +46,14 @@ def starting_arguments(config: Config, folder: Path) -> list[str]:
     return vllm_arguments(target.source, exported.kind, exported.folder, exported.draft_tokens)
 
 
-def starter_slot(recipe: TrainingConfig, target: Target) -> DrafterSlot:
-    """The slot that a vLLM would have if it were started with the recipe's starter."""
+def starter_slot(
+    recipe: TrainingConfig, target: Target, engine: Literal["vllm", "sglang"]
+) -> DrafterSlot:
+    """The slot that a server would have if it were started with the recipe's starter."""
     with scratch_folder() as scratch:
-        exported = _write(_of_recipe(recipe, target), scratch / "starter", "vllm")
-        return DrafterSlot.of_export(Path(exported.folder), exported.draft_tokens)
+        exported = _write(_of_recipe(recipe, target), scratch / "starter", engine)
+        slot = DrafterSlot.of_export(Path(exported.folder), exported.draft_tokens)
+    return replace(slot, engine=engine)
 
 
 def _of_recipe(recipe: TrainingConfig, target: Target) -> Drafter:
@@ -69,6 +72,10 @@ def _of_recipe(recipe: TrainingConfig, target: Target) -> Drafter:
 
 def _write(drafter: Drafter, folder: Path, format_name: Format) -> Exported:
     """Export a drafter without what it has learned. Its head stays, since vLLM may share that."""
+    if format_name == "sglang" and drafter.kind != "eagle3":
+        raise UserError(
+            f"SGLang can swap only eagle3 in place, and not {drafter.kind}. Pass --drafter eagle3."
+        )
     for weight in drafter.parameters():
         if weight.requires_grad:
             weight.data.zero_()

@@ -10,15 +10,17 @@ import torch
 
 from draftloop.backends.slot import DrafterSlot
 from draftloop.backends.upstream import connect
-from draftloop.config import LearnConfig, TrainingConfig
+from draftloop.config import BackendConfig, LearnConfig, TrainingConfig
 from draftloop.data.traces import Trace
 from draftloop.data.traffic import Traffic
 from draftloop.drafters.parts.vocabulary import FixedVocabulary
+from draftloop.drafters.trained.dflash import DFlash
 from draftloop.drafters.trained.eagle3 import Eagle3
 from draftloop.engine.replay import tokens_per_step
 from draftloop.errors import UserError
 from draftloop.pipelines import learner
 from draftloop.pipelines.evaluation import Contender
+from draftloop.pipelines.first_version import distilling_for
 from draftloop.pipelines.import_drafter import register_imported
 from draftloop.pipelines.runtime import ServerRuntime, runtime_of
 from draftloop.pipelines.starter import export_starter, starting_arguments
@@ -88,6 +90,33 @@ def test_the_starter_comes_with_its_command_and_takes_the_champions_shape(
     assert starting_arguments(config, tmp_path / "second")[0] == "--speculative-config"
     slot = DrafterSlot.of_export(tmp_path / "second", 3)
     assert slot.starter and ServerRuntime(route, target, slot).fits(1, route)
+
+
+def test_a_first_version_is_compared_with_a_champion_of_the_other_kind(
+    config, route, target, samples
+):
+    config = replace(config, backend=BackendConfig(kind="vllm"))
+    planned = distilling_for(config, route, target, "vllm")
+    champion = DFlash(target, DFlash.settled(target, DFlash.Config(taps=(2, 3, 4))))
+    [scores] = planned.scorer(config.engine).compare(Contender(champion, samples[:1]))
+    assert planned.slot.method == "eagle3" and tokens_per_step(scores.recent) >= 1
+
+
+@pytest.mark.parametrize(
+    ("recipe", "cause"),
+    [
+        (TrainingConfig(kind="dflash"), "SGLang can swap only eagle3"),
+        (TrainingConfig(options={"layers": 2}), "cannot be exported.*layers"),
+    ],
+)
+def test_what_sglang_cannot_run_or_swap_is_refused_before_any_training(
+    config, route, target, tmp_path, recipe, cause
+):
+    config = replace(config, training=recipe, backend=BackendConfig(kind="vllm"))
+    with pytest.raises(UserError, match=cause):
+        distilling_for(config, route, target, "sglang")
+    with pytest.raises(UserError, match=cause):
+        export_starter(config, tmp_path / "starter", "sglang")
 
 
 def test_nothing_is_trained_to_replace_the_users_own_drafter_until_it_is_imported(
