@@ -1,6 +1,7 @@
 """The files that a server is sent: a version's export, or a blank drafter."""
 
 import json
+import shlex
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -53,10 +54,11 @@ class Exports:
                 self._fetched.append((found, held.pop_all()))
         if isinstance(found.result, Path):
             return found.result
+        flags = shlex.join(["--target", route.target, "--route", route.route])
         raise Misfit(
             f"Version {version} of {route} does not fit the servers: {found.result}. Train one "
             "that does with `draftloop retrain` or `distill`, or restart the servers with the "
-            f"command that `draftloop export {version} DIR` prints."
+            f"command that `draftloop export {version} DIR {flags}` prints."
         )
 
     def keep_only(self, places: Collection[tuple[str, int]]) -> None:
