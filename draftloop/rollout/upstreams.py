@@ -1,5 +1,6 @@
 """The learner's side of a rollout to the user's servers: its evidence, and its swaps."""
 
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +12,8 @@ from draftloop.rollout.fleet import Fleet
 from draftloop.rollout.meter import Meter
 from draftloop.rollout.statistics import Evidence, Interval
 
+_PROXY_SECONDS = 3600  # with no trace, after which the proxy may have been stopped
+
 
 class UpstreamRollout:
     def __init__(self, fleet: Fleet, poll_seconds: float) -> None:
@@ -19,13 +22,14 @@ class UpstreamRollout:
         self._intervals: list[Interval] | None = []  # None while a proxy's traces are the evidence
 
     def evidence(self, entries: Sequence[Entry]) -> Sequence[Evidence]:
-        """The traces, if a proxy has recorded any acceptance in this trial. Or else /metrics."""
+        """The traces, while a proxy records acceptance in this trial. Or else /metrics."""
         standing = self.fleet.route.standing()
-        if any(entry.arm and entry.created >= standing.trial_since for entry in entries):
+        proxied = [x.created for x in entries if x.arm and x.created >= standing.trial_since]
+        if proxied and time.time() - max(proxied) < _PROXY_SECONDS:
             self._intervals = None
             return entries
         self._intervals = intervals = self._meter.read(standing)
-        return intervals
+        return intervals or (entries if proxied else [])
 
     def swap(self, staying: bool) -> None:
         """Make the swaps that are due, and begin an interval on each server that has had one."""

@@ -20,6 +20,7 @@ from draftloop.rollout import assignment, promotion
 from draftloop.rollout import fleet as fleets
 from draftloop.rollout import meter as meters
 from draftloop.rollout.fleet import Fleet
+from draftloop.rollout.upstreams import UpstreamRollout
 from tests.exports import altered
 from tests.fake_upstream import FakeUpstream
 from tests.processes import wait_until
@@ -159,7 +160,7 @@ def test_a_champion_of_another_shape_is_named_and_the_old_drafter_stays(
     route.promote(new_version())
     fleet.sync()
     native = register(route, checkpoint)
-    remedy = r"Version 2 .* vocabulary size is .* `draftloop export 2 DIR`"
+    remedy = r"Version 2 .* vocabulary size is .* export 2 DIR --target .* --route default`"
     with pytest.raises(UserError, match=remedy):
         promotion.promote(config, native, pin=False)
     route.promote(native)  # as MLflow's UI can
@@ -217,6 +218,19 @@ def test_an_interval_with_a_swap_or_a_restart_in_it_is_no_evidence(
     fleet.sync(lambda _: [1])
     assert read() == evidence
     assert read() == [*evidence, ("challenger", 3, 1)]
+
+
+def test_a_trial_that_a_stopped_proxy_began_goes_on_by_the_metrics(
+    fleet, server, route, new_version
+):
+    start_canary(route, new_version(), since=0)
+    fleet.sync(lambda _: [1])
+    rollout = UpstreamRollout(fleet, 0)
+    recent, stale = ([Mock(arm=CHALLENGER, created=time.time() - age)] for age in (60, 7200))
+    assert rollout.evidence(recent) == recent
+    assert rollout.evidence(stale) == stale  # nothing shows yet that the traffic passes it by
+    ask(server, [[97]], tokens=13)
+    assert [(x.arm, x.requests) for x in rollout.evidence(stale)] == [(CHALLENGER, 1)]
 
 
 def test_a_command_that_waits_sees_a_canary_and_its_watch_through_by_turns(
