@@ -42,7 +42,7 @@ from draftloop.registry.resolve import open_target, resolve_drafter
 import torch  # isort: skip
 from peer_transformers import Transformers, process  # isort: skip
 
-SECTIONS = "plain", "rows", "prefill", "math", "sql", "streams", "transformers", "lessons"
+SECTIONS = "plain", "rows", "prefill", "math", "sql", "streams", "transformers", "samples"
 KINDS = "f16", "bf16", "q8_0"  # of llama.cpp's weights. The last is for reference: it changes texts
 STREAMS, PREFILL, SAMPLES = 16, 512, 32
 
@@ -262,7 +262,7 @@ class Peers:
                 {"draftloop": ours, **theirs}, self.cases("math_test", SAMPLES), SAMPLES
             )
         for row in summarise(turns):
-            report("lessons", name=row.name, with_prefill=row.end_to_end_tokens_per_second)
+            report("samples", name=row.name, with_prefill=row.end_to_end_tokens_per_second)
 
 
 def warmed(remote: Remote) -> Remote:

@@ -47,7 +47,10 @@ def retrain(
         from draftloop.pipelines import learner
 
         learner.lower_priority()
-        (print_json if as_json else print_retrained)(learner.retrain(config))
+        result = learner.retrain(config)
+        (print_json if as_json else print_retrained)(result)
+        if result.error:
+            raise UserError(f"Not every server holds its version. {result.error}")
 
 
 def retrain_until_stopped(config: Config, as_json: bool) -> None:

@@ -154,20 +154,23 @@ def _prepared(config: Config, trains: bool) -> Iterator[_Plan]:
         raise UserError(f"training.batch_size: it must give a sample to each of {workers} workers.")
     storage.check(config.storage)
     target, route = open_target(config)
+    _ = route.store.client  # one that has never answered is not waited for: its URI may be wrong
     # Workers run in other folders, and by then the hub's name may stand for other weights.
     config = replace(config, target=route.target, revision=target.source.revision)
     if config.backend.extractor:  # its clients compute nothing but the final norm
         clients = replace(config.stages.taps, gpus=config.stages.taps.gpus or 0)
         config = replace(config, stages=replace(config.stages, taps=clients))
     with _workspace(route) as scratch, closing(Suppliers(config, target)) as suppliers:
-        runtime = distilling_for(config, route, target, suppliers.engine)
+        runtime = patiently("Planning", distilling_for, config, route, target, suppliers.engine)
         kinds = candidates(recipe := runtime.recipe(config.training), target)
         if recipe.kind == AUTO:
             recipe = replace(recipe, candidates=tuple(kinds))
         config = replace(config, training=recipe)
         taps = tuple(sorted({tap for own in kinds.values() for tap in own}))
         # The gate needs the champion's taps too, which should not come to light after training.
-        champion = usable_champion(runtime)[1] if trains and suppliers.apart else None
+        champion = None
+        if trains and suppliers.apart:
+            _, champion = patiently("Planning", usable_champion, runtime)
         needed = tuple(sorted({*taps, *(champion.taps if champion else ())}))
         if trains:
             suppliers.check_extractor(needed)

@@ -181,7 +181,9 @@ class Fleet:
         with self._syncing:
             with self._fault_log.survived("Recording what the servers draft"):
                 self._record()
-            with self._fault_log.survived("Following the registry"), suppress(Timeout):
+            # A poll leaves the swap to the lock's holder. A command must say that it made none.
+            excused = () if patience else (Timeout,)
+            with self._fault_log.survived("Following the registry"), suppress(*excused):
                 if self._due(plan):
                     with self._swap_lock(patience):
                         self._look_at_all()

@@ -3,8 +3,10 @@
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 import typer
@@ -13,6 +15,8 @@ import yaml
 from draftloop.cli import EXAMPLES, app
 from draftloop.errors import UserError, import_extra
 from tests import tiny
+from tests.fake_extractor import FakeExtractor
+from tests.fake_upstream import FakeUpstream
 from tests.processes import ROOT
 from tests.stores import register
 
@@ -36,27 +40,44 @@ def commands():
 
 
 @pytest.fixture
-def typed(config, route, checkpoint, tmp_path, monkeypatch):
-    """The documented commands, with the files, the model and the versions that they name."""
+def typed(config, route, checkpoint, target_folder, tmp_path, monkeypatch):
+    """The documented commands, with the files, model, versions and servers that they name."""
     monkeypatch.chdir(tmp_path)
     for name in "prompts.jsonl", "other_prompts.jsonl":
         tiny.write_prompts(tmp_path / name, 2)
     (tmp_path / "tickets.csv").write_text("id,question\n1,Why?\n")
+    (tmp_path / "logs").mkdir()
+    for name in "requests.jsonl", "logs/today.jsonl":
+        (tmp_path / name).write_text('{"prompt": "Why?", "completion": "It is the tide."}\n')
     for own in route, route.sibling("support"):
         for _ in range(2):
             own.promote(register(own, checkpoint))
-    meant = dict.fromkeys(("MODEL", "$MODEL", "M"), config.target)
+    meant = dict.fromkeys(
+        ("MODEL", "$MODEL", "M", "Qwen/Qwen3-8B", "Qwen/Qwen3-30B-A3B-FP8"), config.target
+    )
     meant |= {"F": "prompts.jsonl", "OTHER": "other_prompts.jsonl", "DIR": "out/"}
     assert len(commands()) > 30
-    return [[meant.get(word, word) for word in words] for words in commands()]
+    with (
+        FakeUpstream(config.target) as server,
+        FakeExtractor(
+            config.target, (2, 3, 4, 7), tmp_path / "x", weights=target_folder
+        ) as extractor,
+    ):
+        fakes = {"--upstream": server.url, "--extractor": extractor.url}
+        yield [
+            [fakes.get(flag) or meant.get(word, word) for flag, word in pairwise(["", *words])]
+            for words in commands()
+        ]
 
 
-def test_each_documented_command_that_is_quick_and_needs_no_ray_runs(cli, typed, route, tmp_path):
+def test_each_documented_command_that_is_quick_and_needs_no_server_runs(
+    cli, typed, route, tmp_path
+):
     for name, *flags in typed:
-        if name in STARTS_RAY + TOO_LONG:
+        if name in STARTS_RAY + TOO_LONG or "--upstream" in flags:
             continue
-        if name == "export":
-            (tmp_path / "out").exists() and (tmp_path / "out").rename(tmp_path / "earlier")
+        if name == "export" and "out/" in flags:
+            shutil.rmtree(tmp_path / "out", ignore_errors=True)
         if name in ("generate", "bench"):
             flags += "--max-tokens", 8
         if name == "rollback":
@@ -64,11 +85,11 @@ def test_each_documented_command_that_is_quick_and_needs_no_ray_runs(cli, typed,
         assert cli(name, *flags, "--json")
 
 
-def test_each_documented_command_that_starts_ray_passes_a_dry_run(cli, typed):
+def test_each_documented_command_that_needs_ray_or_a_server_passes_a_dry_run(cli, typed):
     for name, *flags in typed:
         if name == "distill":
             flags += "--max-tokens", 8
-        if name in STARTS_RAY:
+        if name in STARTS_RAY or "--upstream" in flags:
             assert cli(name, *flags, "--dry-run")
 
 

@@ -193,6 +193,7 @@ def test_states_are_streamed_and_the_key_is_kept_nowhere(config, extractor, monk
         sets = "--set", "training.stream_taps=true", "--set", "training.steps=4"
         with started(*DRAFTLOOP, "distill", *flags, *servers, *sets) as command:
             assert "draftloop export 1" in command.finish()
-    assert key not in command.stderr and not list(config.home.glob("lessons/*/*"))
+            assert key not in command.stderr
+    assert not list(config.home.glob("lessons/*/*"))
     files = (path for path in config.home.rglob("*") if path.is_file())
     assert [path for path in files if key.encode() in path.read_bytes()] == []

@@ -144,6 +144,16 @@ def test_promote_and_rollback_reach_the_servers_and_end_at_a_blank_drafter(
         promotion.promote(own, 2, pin=False)
 
 
+def test_promote_fails_if_another_process_keeps_it_from_swapping(
+    config, fleet, server, new_version, monkeypatch
+):
+    monkeypatch.setattr(fleets, "SLOW_SECONDS", 0.1)
+    version = new_version()
+    with fleet._swap_lock(0), pytest.raises(UserError, match=r"not every server .*swap\.lock"):
+        promotion.promote(with_upstreams(config, server), version, pin=False)
+    assert server.swaps == []
+
+
 def test_a_route_with_no_champion_gives_its_servers_that_of_default(
     config, fleet, starter, route, new_version, held
 ):

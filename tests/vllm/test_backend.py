@@ -22,7 +22,7 @@ def test_a_replica_serves_swaps_and_replaces_a_killed_vllm(config, route, checkp
     backend = {"kind": "vllm", "python": PYTHON, "args": ["--dtype", "float32"]}
     flags = "--target", config.target, "--home", config.home, "--port", port, "--capture"
     # The starter gets the shape of the checkpoint that is promoted below.
-    flags += f"--set=backend={json.dumps(backend)}", "--set=training.options.vocab_coverage=0.8"
+    flags += f"--set=backend={json.dumps(backend)}", "--set=training.options.vocab_size=64"
 
     def ask(**options):
         return live.ask(client(port), config.target, prompt, **options)

@@ -57,7 +57,8 @@ def test_serve_learns_promotes_and_rolls_back_in_a_users_vllm(start_vllm, config
         assert same == texts
         assert learned >= 1.5 * at_first
 
-        draftloop("rollback", *flags)
+        with started(*DRAFTLOOP, "rollback", *flags) as rollback:
+            rollback.finish()
         server.wait_for(lambda: held() is None)
         same, rolled_back = measure()
         assert same == texts

@@ -70,6 +70,11 @@ def rotate(positions, query, key, size, cache, neox):
         key.copy_(new_key)
 
 
+def to_fp8(out, x, scale, group_shape=None):
+    limit = torch.finfo(out.dtype).max
+    out[: len(x)] = (x.float() / scale).clamp(-limit, limit).to(out.dtype)
+
+
 def unpinned(make):
     return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
 
@@ -78,6 +83,7 @@ _cpu_ops.cpu_attn_reshape_and_cache, _cpu_ops.cpu_attention_with_kv_cache = stor
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: torch.empty(0)
 _custom_ops.rms_norm, _custom_ops.rotary_embedding = rms_norm, rotate
 cpu_resource_utils.get_visible_memory_node = lambda *_: [0]  # parallel workers share one
+torch.ops._C.static_scaled_fp8_quant = to_fp8
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 layer_utils.check_cpu_sgl_kernel = lambda *_: False
 torch.empty_like, torch.empty = unpinned(torch.empty_like), unpinned(torch.empty)
