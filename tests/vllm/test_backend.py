@@ -53,6 +53,7 @@ def test_a_replica_serves_swaps_and_replaces_a_killed_vllm(config, route, checkp
         [api_server] = [x for x in old if x.pid == os.getpgid(x.pid)]
         api_server.send_signal(signal.SIGKILL)
         server.wait_for(lambda: not set(old) & set(vllm_processes()))
+        server.wait_for(vllm_processes)  # the old replica may take a moment to fail its /health
         server.wait_for(lambda: call(port, "/health")[0] == 200, START_SECONDS)
         again = ask()
         assert again.choices[0].message.content == text
