@@ -3,7 +3,8 @@
 import json
 import threading
 import uuid
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
@@ -50,26 +51,25 @@ class Server:
         self._upstream: Upstream | None = None
         self._checked = False
         self._looking, self._asking = threading.Lock(), threading.Lock()
-        self._questions: list[tuple[str | None, Future[bool]]] = []
+        self._questions: dict[Future[bool], str | None] = {}  # that `still_has` has yet to answer
 
     def look(self) -> DrafterSlot:
         """Ask what it drafts with. Raises an UpstreamError."""
         with self._looking:
-            questions, slot = self._take_questions(), None
+            questions, slot = self._open_questions(), None
             try:
                 slot = self._drafter()
                 return slot
             finally:
                 self.slot, self._checked = slot, slot is not None
-                for label, answer in questions:
-                    answer.set_result(slot is not None and slot.label == label)
+                self._answer(questions, slot)
 
     def still_has(self, label: str | None) -> Future[bool]:
         """Whether the next look finds this label."""
         answer = Future[bool]()
         answer.set_running_or_notify_cancel()  # so that no caller can cancel it
         with self._asking:
-            self._questions.append((label, answer))
+            self._questions[answer] = label
         return answer
 
     def load(self, export: Path, label: Label, reset_cache: bool) -> None:
@@ -80,8 +80,7 @@ class Server:
         return self._connected().counters()
 
     def close(self) -> None:
-        for _, answer in self._take_questions():
-            answer.set_result(False)
+        self._answer(self._open_questions(), None)  # even those of a look that hangs
         if self._upstream:
             self._upstream.close()
 
@@ -104,7 +103,13 @@ class Server:
             upstream.check(self._target)  # it has restarted, perhaps with another model
         return slot
 
-    def _take_questions(self) -> list[tuple[str | None, Future[bool]]]:
+    def _open_questions(self) -> dict[Future[bool], str | None]:
         with self._asking:
-            questions, self._questions = self._questions, []
-        return questions
+            return self._questions.copy()
+
+    def _answer(self, questions: dict[Future[bool], str | None], slot: DrafterSlot | None) -> None:
+        for answer, label in questions.items():
+            with suppress(InvalidStateError):  # `close` and a look may both answer
+                answer.set_result(slot is not None and slot.label == label)
+            with self._asking:
+                self._questions.pop(answer, None)

@@ -1,6 +1,7 @@
 """Fake servers follow a real registry, through their faults and its own."""
 
 import json
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -152,6 +153,21 @@ def test_promote_fails_if_another_process_keeps_it_from_swapping(
     with fleet._swap_lock(0), pytest.raises(UserError, match=r"not every server .*swap\.lock"):
         promotion.promote(with_upstreams(config, server), version, pin=False)
     assert server.swaps == []
+
+
+def test_closing_answers_what_waits_on_a_look_that_hangs(fleet, server, monkeypatch):
+    """A proxy holds each trace back until then."""
+    fleet.sync()
+    own, began, released = fleet.servers[server.url], threading.Event(), threading.Event()
+    answer, slot = fleet.still_held(fleet.held(server.url)), own.slot
+    monkeypatch.setattr(own, "_drafter", lambda: began.set() or (released.wait(10) and slot))
+    with ThreadPoolExecutor(1) as pool:
+        look = pool.submit(own.look)
+        assert began.wait(10)
+        fleet.close()
+        assert answer.result(timeout=0) is False
+        released.set()
+        assert look.result() == slot
 
 
 def test_a_route_with_no_champion_gives_its_servers_that_of_default(

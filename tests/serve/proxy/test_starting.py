@@ -128,6 +128,7 @@ def test_a_replica_runs_its_own_vllm_and_is_replaced_with_it(config, route, chec
     port, python = free_port(), fake_python(tmp_path, "--delay", "0.02")
     flags = "--target", config.target, "--home", config.home, "--port", port, "--capture"
     flags += "--backend", "vllm", f"--set=backend.python={python}", "--set=serve.poll_seconds=0.2"
+    flags += ("--set=capture.flush_seconds=600",)  # so each replica writes its traces as it ends
 
     def ask(**options):
         return client(port).completions.create(model=config.target, prompt="the owl", **options)
