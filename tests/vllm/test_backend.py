@@ -61,8 +61,7 @@ def test_a_replica_serves_swaps_and_replaces_a_killed_vllm(config, route, checkp
         server.process.terminate()
         server.finish()
     traces = stored(config)
-    assert [trace.text[: trace.prompt_length] for trace in traces] == [
-        tiny.encode(target, prompt)
-    ] * 3
-    assert target.source.decode(traces[-1].text[traces[-1].prompt_length :]) == text
+    length = tiny.greedy(blank.usage.completion_tokens)
+    [ours] = tiny.run(target, [tiny.encode(target, prompt)], length)
+    assert [trace.text for trace in traces] == [ours.text] * 3
     assert (traces[-1].drafter_version, traces[-1].arm) == (1, "champion")
