@@ -66,7 +66,7 @@ async def measure(ways: dict[str, Way], args: argparse.Namespace) -> None:
         firsts: dict[str, list[float]] = {name: [] for name in ways}
         for _ in range(args.requests):
             for name, way in ways.items():
-                firsts[name].append(1000 * (await stream(http, way, 1))[0])
+                firsts[name].append(1000 * (await stream(http, way, 3))[0])
         for name, way in ways.items():
             cpu, start = cpu_seconds(way.process), time.perf_counter()
             crowd = (stream(http, way, 2 * args.chunks - 1) for _ in range(args.streams))
