@@ -167,7 +167,7 @@ def application(config: Config) -> serve.Application:
     deployment = serve.deployment(
         Replica,
         name="replica",
-        ray_actor_options=resources.options | {"runtime_env": {"env_vars": REPLICA_ENVIRONMENT}},
+        ray_actor_options=resources.options | _environment(REPLICA_ENVIRONMENT),
         max_ongoing_requests=_UNBOUNDED,
         graceful_shutdown_timeout_s=config.serve.drain_seconds,
         health_check_period_s=_HEALTH_SECONDS,
@@ -183,10 +183,16 @@ def application(config: Config) -> serve.Application:
         config = replace(config, engine=replace(config.engine, device="cpu"))
     if not config.serve.learn:
         return deployment.bind(config)
-    threads = {"env_vars": {"OMP_NUM_THREADS": str(max(1, int(share(config.engine).cpus)))}}
-    options = needs[1].each.options | ({} if needs[1].each.cpus else {"runtime_env": threads})
+    threads = {"OMP_NUM_THREADS": str(max(1, int(share(config.engine).cpus)))}
+    options = needs[1].each.options | ({} if needs[1].each.cpus else _environment(threads))
     learning = serve.deployment(Learning, name="learner", ray_actor_options=options)
     return deployment.bind(config, learning.bind(config))
+
+
+def _environment(variables: dict[str, str]) -> dict[str, Any]:
+    """Actor options that add to the application's runtime_env, which Serve would otherwise drop."""
+    own = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
+    return {"runtime_env": own | {"env_vars": own.get("env_vars", {}) | variables}}
 
 
 def _autoscaling(settings: ServeConfig, batch: int) -> dict[str, Any]:

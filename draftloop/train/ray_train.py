@@ -59,7 +59,7 @@ class RayWorkers:
         need, selector = self.needs[0], self._selector()
         group = placement_group(
             [need.each.bundle] * need.workers,
-            bundle_label_selector=[selector] * need.workers if selector else [],
+            bundle_label_selector=[selector] * need.workers if selector else None,
         )
         try:
             return group.wait(_ROOM_SECONDS)
