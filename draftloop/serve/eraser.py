@@ -40,6 +40,7 @@ class Eraser:
     def _run(self, pause: float) -> None:
         fault_log, done, fresh = FaultLog(), set[Selection](), set[Selection]()
         retention, expired = self._retention, time.time()
+        interval = retention / _ROUNDS
         while not self._closed.wait(pause):
             with fault_log.survived("Forgetting"):
                 asked = set(forgotten(storage.root(self._locations)))
@@ -49,8 +50,8 @@ class Eraser:
                     self._sweeper.wake.set()  # a retrain's samples may lie on this node
                 done, fresh = asked, asked - done
             with fault_log.survived("Dropping old requests from memory"):
-                if (now := time.time()) - expired >= retention / _ROUNDS:
-                    due = now - retention + retention / _ROUNDS  # before the next round
+                if (now := time.time()) - expired >= interval:
+                    due = now - retention + interval + pause  # the next round may come that late
                     self._erase(partial(_selected, [Selection(0, due)]))
                     expired = now
 

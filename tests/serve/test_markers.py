@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from tests.processes import DRAFTLOOP, call, draftloop, started, wait_until
 
 pytestmark = pytest.mark.ray
 RETENTION_SECONDS = 20
+SLACK_SECONDS = 3
 
 
 def holders(folders, marker, tokens):
@@ -65,8 +67,10 @@ def test_a_marker_is_nowhere_after_store_false_forget_or_the_retention_time(conf
         assert found(forgotten) == set()
 
         ask(expired)
+        deadline = time.time() + RETENTION_SECONDS
         wait_until(lambda: found(expired) == {".parquet", ".safetensors"})
         wait_until(lambda: not found(expired), 4 * RETENTION_SECONDS)
+        time.sleep(max(0, deadline + SLACK_SECONDS - time.time()))  # memory has its own thread
         for marker in forgotten, expired:  # nor does the prefix cache still know them
             body = {"messages": [{"role": "user", "content": f"My code is {marker}."}]}
             reply = call(port, "/v1/chat/completions", body | {"max_tokens": 1})[1]
