@@ -10,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from draftloop.kernels import sampling
 from draftloop.kernels.rows import Rows
+from draftloop.kernels.sampling import Drawn, SampledRows, Samplers, Scores
 
 
 class Sizes(NamedTuple):
@@ -25,6 +27,16 @@ class Matrix(Protocol):
     """A weight made ready for inference. Calling it gives `add + x @ weight.T`."""
 
     def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor: ...
+
+
+class PlainMatrix:
+    """A matrix that keeps its weight as [outputs, inputs], so another can be copied over it."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+
+    def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
+        return F.linear(x, self.weight) if add is None else torch.addmm(add, x, self.weight.T)
 
 
 class LayerWeights(NamedTuple):
@@ -99,12 +111,7 @@ class Kernels:
         return torch.frombuffer(memory, dtype=self.dtype).view(shape)
 
     def pack(self, weight: Tensor) -> Matrix:
-        weight = weight.to(self.device, self.dtype)
-
-        def multiply(x: Tensor, add: Tensor | None = None) -> Tensor:
-            return F.linear(x, weight) if add is None else torch.addmm(add, x, weight.T)
-
-        return multiply
+        return PlainMatrix(weight.to(self.device, self.dtype))
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x.float(), gain.shape, eps=eps).to(x.dtype) * gain
@@ -138,3 +145,21 @@ class Kernels:
             mixed = F.scaled_dot_product_attention(folded, keys, values, visible.repeat(group, 1))
             out[first:end] = mixed.reshape(heads, -1, dim).transpose(0, 1)
         return out.flatten(1)
+
+    def move(self, cache: Tensor, sources: Tensor, destinations: Tensor) -> None:
+        """Copy slots within `cache`, which is contiguous and [..., slots, width].
+
+        Both lists are [requests, depth]. A request's moves may be made in order, and those whose
+        source is their destination, as most are, may be skipped.
+        """
+        moved = sources != destinations
+        if len(sources := sources[moved]):
+            cache[..., destinations[moved], :] = cache[..., sources, :]
+
+    def sample(self, logits: Tensor, samplers: Samplers, rows: SampledRows) -> Drawn:
+        """Each row's next token, and its logprobs if its request asks for them."""
+        return sampling.sample(logits, samplers, rows)
+
+    def score(self, logits: Tensor, tokens: Tensor) -> Scores:
+        """The logprob of each row's given token, and the row's likeliest tokens."""
+        return sampling.score(logits, tokens)
