@@ -68,7 +68,7 @@ class Drawn(NamedTuple):
 def noise(keys: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """A number in [0, 1) for each key and position: that output of SplitMix64, seeded by the key.
 
-    It is a function of the position, so a tree's nodes all draw at once, and as plain decoding does.
+    It depends on nothing else, so a tree's nodes all draw at once, and as plain decoding does.
     """
     x = keys.view(np.uint64) + positions.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
