@@ -17,26 +17,37 @@ class Unsuited(Exception):
 
 
 def choose_kernels(
-    device: torch.device, weights: torch.dtype, sizes: Sizes, tuned: bool = True
+    device: torch.device, weights: torch.dtype, sizes: Sizes, tuned: bool = True, exact: bool = True
 ) -> Kernels:
-    """The device's fast path if it runs and agrees with the reference, or else the reference."""
+    """The device's fast path if it runs and agrees with the reference, or else the reference.
+
+    On CUDA, kernels are switched off one by one, and `exact=False` leaves products to cuBLAS.
+    """
     reference = Kernels(device, torch.float32 if device.type == "cpu" else weights)
     if tuned and device.type in ("cpu", "cuda"):
         try:
-            kernels = _fast_path(device, weights, sizes)
+            if device.type == "cuda":
+                return _cuda_path(device, weights, sizes, exact)
+            kernels = _cpu_path(weights, sizes)
             compare(kernels, sizes)
             return kernels
         except Exception as error:  # a missing compiler, a new processor, a wrong result
             reference.fallback = error.with_traceback(None)
+            if exact and not isinstance(error, Unsuited):
+                reference.inexact_because = f"the tuned kernels are off: {error}"
             log.warning("The tuned %s path is off: %s", device.type.upper(), error)
     return reference
 
 
-def _fast_path(device: torch.device, weights: torch.dtype, sizes: Sizes) -> Kernels:
-    if device.type == "cuda":
-        from draftloop.kernels.cuda import CudaKernels
+def _cuda_path(device: torch.device, weights: torch.dtype, sizes: Sizes, exact: bool) -> Kernels:
+    from draftloop.kernels.cuda import CudaKernels, startup
 
-        return CudaKernels(device, weights)
+    kernels = CudaKernels(device, weights, exact)
+    startup.prepare(kernels, sizes)
+    return kernels
+
+
+def _cpu_path(weights: torch.dtype, sizes: Sizes) -> Kernels:
     if not find_spec("numba"):
         raise Unsuited("it needs Numba")
     from draftloop.kernels.cpu import CpuKernels

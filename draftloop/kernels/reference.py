@@ -74,7 +74,8 @@ class Kernels:
 
     name = "reference"
     exact = False  # a row's result is the same, bit for bit, whatever else is in the batch
-    graphable = False
+    inexact_because: str | None = None  # if exactness was wanted, and a check lost it
+    graphable = False  # no operation reads the device from the host
     # Fuses whole layers, given their norms' epsilon. It is optional: `DecoderLayer` is the model.
     stack: Callable[[Sequence[LayerWeights], float], Stack] | None = None
     fallback: Exception | None = None  # why a fast path is not in use, if one was wanted
