@@ -66,7 +66,8 @@ class DecoderLayer(Block):
         rows, shape = probe_rows(self.kernels.device), self.self_attn.shape
         size = len(rows.slots), self.self_attn.q_proj.in_features
         x = torch.randn(size, generator=torch.Generator().manual_seed(0))
-        rotations = self.rotary.table(len(x))
+        x = x.to(self.kernels.device, self.kernels.dtype)
+        rotations = self.rotary.table(len(x)).to(x.device)
         cache = self.kernels.zeros(2, 2, shape.kv_heads, 4 * PAGE_SIZE, shape.head_dim)
         expected, [found] = self(x, rotations, cache[0], rows), stack(x, rotations, cache[1:], rows)
         error = relative_error(found, expected)
