@@ -1,39 +1,78 @@
-"""The CUDA path with no GPU: in Triton's interpreter, through its compiler, and on meta tensors."""
+"""The CUDA kernels' values and bits, in Triton's interpreter."""
 
-import logging
-import os
-import subprocess
-import sys
+import copy
+import json
+import random
+import runpy
+from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from draftloop.check.drafters import Knowing
-from draftloop.check.random_models import LLAMA_8B, RandomSource, largest_that_fits, parameters
-from draftloop.drafters.trained.eagle3 import Eagle3
-from draftloop.engine.config import EngineConfig
-from draftloop.engine.engine import Engine
-from draftloop.kernels import choose
-from draftloop.kernels.reference import Kernels, Sizes
-from draftloop.kernels.rows import Rows, Segment
-from draftloop.models import graphs
-from draftloop.models.cache.pages import new_cache
-from draftloop.models.target import Target
-from draftloop.registry.checkpoint import load_drafter
-from tests import tiny
+from draftloop.kernels.choose import probe_rows, relative_error, rounding
+from draftloop.kernels.reference import Kernels, PlainMatrix
+from draftloop.kernels.rows import PAGE_SIZE, Rows, Segment
+from draftloop.models.layers.decoder_layer import DecoderLayer
+from draftloop.models.layers.shape import Shape
 from tests.processes import ROOT
 
 pytest.importorskip("triton", reason="Triton is in the `triton` extra, on Linux")
-from draftloop.kernels.cuda import CudaKernels, attention, pointwise
+from draftloop.kernels.cuda import attention, tuning
+from draftloop.kernels.cuda.interpreter import interpreted_kernels
+from draftloop.kernels.cuda.plan import AttentionTile, Plan
 
-CPU, META = torch.device("cpu"), torch.device("meta")
-COMPILING = os.environ | {"TRITON_INTERPRET": "0"}
+CPU = torch.device("cpu")
+REFERENCE = Kernels(CPU, torch.float32)
 
 
 @pytest.fixture(autouse=True)
-def few_programs(monkeypatch):
-    """The interpreter takes milliseconds for each."""
-    monkeypatch.setattr(attention, "_MOST_SPLITS", 2)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def short_blocks(monkeypatch):
+    """So that a text of 100 tokens has several runs in each split, and tiles queue for programs."""
+    for name, value in {"NEAR": 16, "SPLITS": 2, "RUN": 2, "_SPARE_PROGRAMS": 1}.items():
+        monkeypatch.setattr(attention, name, value)
+    monkeypatch.setattr(attention, "block_keys", lambda *_: 16)
+
+
+def assert_close(found, expected):
+    assert relative_error(found, expected) <= rounding(found.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 7), (3, 259, 40), (530, 70, 16)])
+def test_a_product_of_any_shape_matches_the_reference(rows, outputs, inputs, dtype):
+    sizes = (outputs, inputs), (rows, 2 * inputs), (rows, 2 * outputs)
+    weight, x, add = (torch.randn(size).to(dtype) for size in sizes)
+    x, add, matrix = x[:, inputs:], add[:, outputs:], interpreted_kernels(dtype).pack(weight)
+    expected = x.float() @ weight.float().T
+    assert_close(matrix(x, add), expected + add)
+    assert_close(matrix(x[None]), expected[None])
+
+
+def test_a_row_of_a_product_has_the_same_bits_in_any_batch_and_tile():
+    kernels, weight, x = interpreted_kernels(), torch.randn(70, 300), torch.randn(150, 300)
+    expected = kernels.pack(weight)(x)
+    for number, tile in enumerate(tuning.PRODUCT_TILES):
+        kernels.plan = Plan((((70, 300), (tile,)),))
+        part = slice(number, 1 + 12 * number)
+        assert torch.equal(kernels.pack(weight)(x[part]), expected[part])
+
+
+def test_a_copy_of_a_matrix_follows_its_own_weight_when_that_is_overwritten():
+    (first, second), x = torch.randn(2, 5, 16), torch.randn(2, 16)
+    matrix = interpreted_kernels().pack(first)
+    slot = copy.deepcopy(matrix)
+    slot.weight.copy_(second)
+    assert isinstance(slot, PlainMatrix) and type(slot) is not PlainMatrix
+    assert_close(slot(x), x @ second.T)
+    assert_close(matrix(x), x @ first.T)
+    with pytest.raises(ValueError, match="rows of 8 do not fit a weight of 5 x 16"):
+        matrix(x[:, :8])
 
 
 @pytest.mark.parametrize(
@@ -41,141 +80,125 @@ def few_programs(monkeypatch):
     [
         (4, 2, 16, 0, torch.float32),
         (7, 1, 24, 0, torch.float32),
-        (1, 1, 128, 3, torch.float32),
-        (4, 1, 16, 70, torch.float16),
+        (1, 1, 128, 3, torch.bfloat16),
+        (20, 1, 8, 70, torch.float16),
     ],
 )
 def test_attention_over_a_cache_trees_and_scattered_pages_matches_the_reference(
-    heads, kv_heads, dim, window, dtype
+    heads, kv_heads, dim, window, dtype, short_blocks
 ):
-    noise = torch.Generator().manual_seed(0)
     tree = [[126], [127], [126, 128], [127, 129], [126, 128, 130], [126, 128, 130, 131]]
     segments = [
         Segment([5, 1, 9, 12, 3, 14, 8, 10, 2], range(125, 126), tree),
-        Segment([7, 0], range(9, 20)),
+        Segment([7, 0], range(12, 23)),
         Segment([4], range(3, 3), [[3], [3, 5], [4]]),  # as a drafter grows its tree
     ]
     rows = Rows.of(segments, CPU)
-    qkv = torch.randn(len(rows.slots), (heads + 2 * kv_heads) * dim, generator=noise).to(dtype)
-    cache = torch.randn(2, kv_heads, 15 * 16, dim, generator=noise).to(dtype)
-    rotations, exact = torch.randn(140, dim, generator=noise) / 2, cache.float().clone()
-    expected = Kernels(CPU, torch.float32).attend(qkv.float(), rotations, exact, rows, window)
-    found = CudaKernels(CPU, dtype).attend(qkv, rotations, cache, rows, window)
-    assert choose.relative_error(found, expected) <= choose.rounding(dtype)
-    assert choose.relative_error(cache, exact) <= choose.rounding(dtype)
+    qkv = torch.randn(len(rows.slots), (heads + 2 * kv_heads) * dim).to(dtype)
+    cache = torch.randn(2, kv_heads, 15 * PAGE_SIZE, dim).to(dtype)
+    rotations, exact = torch.randn(140, dim) / 2, cache.float().clone()
+    expected = REFERENCE.attend(qkv.float(), rotations, exact, rows, window)
+    assert_close(interpreted_kernels(dtype).attend(qkv, rotations, cache, rows, window), expected)
+    assert_close(cache, exact)
 
 
-def test_the_start_up_comparison_passes_and_switches_a_wrong_kernel_off(monkeypatch, caplog):
-    sizes = Sizes(48, 1100, 2, 1, 16)
-    monkeypatch.setattr(choose, "_fast_path", lambda *_: CudaKernels(CPU, torch.float16))
-    assert choose.choose_kernels(CPU, torch.float16, sizes).name == "cuda"
-    monkeypatch.setattr(attention, "attend", lambda qkv, *_: qkv[:, :32])
-    with caplog.at_level(logging.WARNING):
-        assert choose.choose_kernels(CPU, torch.float16, sizes).name == "reference"
-    assert "its attention differs" in caplog.text
+def as_in_a_graph(rows, spare_page, padding):
+    """The same rows in a wide page table, with wide branches, and padding rows after them."""
+    table, owners = torch.full((7, 40), spare_page), torch.tensor([4, 1])
+    table[owners, : rows.pages.shape[1]] = rows.pages.where(rows.pages >= 0, spare_page)
+    return replace(
+        rows,
+        positions=F.pad(rows.positions, (0, padding)),
+        slots=F.pad(rows.slots, (0, padding), value=spare_page * PAGE_SIZE),
+        prefix=F.pad(rows.prefix, (0, padding), value=1),
+        branch=F.pad(rows.branch, (0, 16, 0, padding), value=-1),
+        owner=F.pad(owners[rows.owner], (0, padding), value=6),
+        rank=torch.cat([rows.rank, torch.arange(padding)]),
+        pages=table,
+    )
 
 
-def test_bfloat16_rounding_alone_does_not_fail_that_comparison():
-    choose.compare(Kernels(CPU, torch.bfloat16), LLAMA_8B.sizes)
+@pytest.mark.parametrize(
+    ("start", "depth", "window"), [(0, 19, 0), (14, 5, 0), (77, 6, 0), (94, 20, 0), (110, 18, 50)]
+)
+def test_a_node_in_a_padded_batch_has_the_bits_of_plain_decoding(
+    start, depth, window, short_blocks
+):
+    kernels, chooser = interpreted_kernels(), random.Random(start)
+    pages, spare = chooser.sample(range(12), 12), 12
+    cache, rotations = torch.randn(2, 1, 13 * PAGE_SIZE, 16), torch.randn(160, 16) / 2
+    qkv, decoded = torch.randn(depth, 5 * 16), cache.clone()
+    plain = []
+    for level, at in enumerate(range(start, start + depth)):
+        rows = Rows.of([Segment(pages[:10], range(at, at + 1))], CPU)
+        plain.append(kernels.attend(qkv[level, None], rotations, decoded, rows, window)[0])
 
-
-@pytest.mark.parametrize("capability", [80, 90])
-def test_each_kernel_compiles_once_for_any_rows_and_fits_shared_memory(capability, tmp_path):
-    command = [sys.executable, "-m", "tests.kernels.compile_cuda", str(capability)]
-    environment = COMPILING | {"TRITON_CACHE_DIR": str(tmp_path)}
-    lines = subprocess.check_output(command, env=environment, cwd=ROOT, text=True).splitlines()
-    names, shared = zip(*map(str.split, lines), strict=True)
-    assert sorted(names) == ["_attend", "_merge", "_rms_norm", "_rotate_and_store", "_swiglu"]
-    assert max(map(int, shared)) <= 99 * 1024  # the least of any GPU with bfloat16
-
-
-class Rerun:
-    """In place of a graph: like one, it reads and fills the tensors that it first had."""
-
-    def __call__(self, function):
-        outputs = function()
-        return lambda: [old.copy_(new) for old, new in zip(outputs, function(), strict=True)]
-
-
-@pytest.fixture
-def interpreted(tmp_path, monkeypatch):
-    monkeypatch.setattr(graphs, "ROW_COUNTS", (1, 8))
-    monkeypatch.setattr(graphs, "Recorder", Rerun)
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
-    target = tiny.load(tiny.write_target(tmp_path, num_hidden_layers=1, **heads))
-    target.kernels = CudaKernels(CPU, torch.float32)
-    return target
-
-
-def test_padded_graphs_give_the_plain_text_across_a_swap_to_other_taps(interpreted, tmp_path):
-    prompts, sampling = [[*range(13)], [9, 8]], tiny.greedy(5)
-    expected = [request.text for request in tiny.run(tiny.load(tmp_path), prompts, sampling)]
-    eagle3 = Eagle3(interpreted, Eagle3.Config(taps=(0, 1), min_gain=9))
-    eagle3.pack(interpreted.kernels)
-    engine = Engine(interpreted, EngineConfig(budget=2))
-    assert engine.runner.graphs
-    for drafter in (Knowing(interpreted, expected), eagle3):
-        requests = [engine.request(prompt, sampling, drafter) for prompt in prompts]
-        list(engine.run(requests))
-        assert [request.text for request in requests] == expected
-        assert all(request.drafted for request in requests)
-
-
-def test_a_graph_that_replays_stale_rows_is_switched_off(interpreted, monkeypatch, caplog):
-    monkeypatch.setattr(Rerun, "__call__", lambda _, function: function().copy)
-    with caplog.at_level(logging.WARNING):
-        assert Engine(interpreted, EngineConfig()).runner.graphs is None
-    assert "CUDA graphs are off" in caplog.text
-
-
-class Launch:
-    def __getitem__(self, grid):
-        assert all(isinstance(size, int) for size in grid)
-        return self
-
-    def __call__(self, *arguments, **options):
-        assert {x.device for x in arguments if isinstance(x, torch.Tensor)} == {META}
-
-
-@pytest.mark.parametrize("kernels", [Kernels, CudaKernels])
-def test_a_pass_of_an_8b_model_stays_on_its_device_and_reads_nothing_back(kernels, monkeypatch):
-    """The meta device refuses both a tensor from another device and a read of a value."""
-    for name in ("_rotate_and_store", "_attend", "_merge", "_rms_norm", "_swiglu"):
-        monkeypatch.setattr(attention if hasattr(attention, name) else pointwise, name, Launch())
-    monkeypatch.setattr(graphs, "ROW_COUNTS", (8,))
-    monkeypatch.setattr(graphs, "Recorder", Rerun)
-    monkeypatch.setattr(graphs.Graphs, "compare", lambda *_: None)
-    source = RandomSource("8B", largest_that_fits(LLAMA_8B, 5 * 2**30), CPU)
-    source.tensor = lambda name: torch.empty(source._sizes[name], device=META).bfloat16()
-    target = Target(source, EngineConfig(device="cpu"))
-    target.device, target.kernels = META, kernels(META, torch.bfloat16)
-    runner = target.runner(new_cache(target.shape, target.shape.layers, 2, target.kernels))
-    logits, _ = runner.forward([*range(7)], [Segment([0], range(5), [[5], [5, 6]])], [4, 5, 6])
-    assert (logits.device, logits.dtype, logits.shape) == (META, torch.bfloat16, (3, 128256))
-    assert bool(runner.graphs) == kernels.graphable
-    assert (parameters(LLAMA_8B), target.shape.layers) == (8_030_261_248, 2)
-
-
-def test_a_step_in_bfloat16_makes_no_tensor_on_the_default_device(target_folder, checkpoint):
-    """With the default set to meta, a tensor that is made without naming its device is empty."""
-    target = tiny.load(target_folder)
-    target.kernels = Kernels(CPU, torch.bfloat16)
-    drafter = load_drafter(checkpoint, target)
-    drafter.pack(target.kernels)
-    engine = Engine(target, EngineConfig(budget=4, rule="rejection"))
-    shaping = {"temperature": 1, "top_k": 9, "top_p": 0.9, "min_p": 0.01, "logit_bias": {1: 1}}
-    penalties = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "min_tokens": 3}
-    options = [
-        {},
-        {"logprobs": 1, "prompt_logprobs": 1, "stop_token_ids": (0,)} | shaping | penalties,
+    # The right nodes are scattered among wrong ones, which branch off anywhere.
+    right, branches, path = sorted(chooser.sample(range(depth + 5), depth)), [], []
+    for node in range(depth + 5):
+        branches.append(
+            [*(path if node in right else chooser.choice([[], *branches])), start + node]
+        )
+        path = branches[-1] if node in right else path
+    segments = [
+        Segment(pages[10:], range(20, 22)),
+        Segment(pages[:10], range(start, start), branches),
     ]
-    requests = [engine.request([*range(40)], tiny.greedy(20, **o), drafter) for o in options]
-    with META:
-        list(engine.run(requests))
-    assert all(request.drafted and not request.drafter_failed for request in requests)
+    rows = as_in_a_graph(Rows.of(segments, CPU), spare, padding=3)
+    batch, right = torch.randn(len(rows.slots), 5 * 16), [2 + node for node in right]
+    batch[right] = qkv
+    kernels.plan = Plan((), (AttentionTile(chooser.choice([16, 64]), 4, 3),), (3, 1, 16))
+    found = kernels.attend(batch, rotations, cache, rows, window)
+    assert torch.equal(found[right], torch.stack(plain))
+    assert found.isfinite().all()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_every_check_passes_on_the_gpu():
-    printed = subprocess.check_output([sys.executable, "-m", "draftloop.check"], env=COMPILING)
-    assert b"skipped" not in printed
+def test_offsets_in_a_cache_of_more_than_2_to_the_31_numbers_do_not_overflow(short_blocks):
+    """The cache is address space, of which a few pages are ever touched."""
+    kernels, last = interpreted_kernels(torch.float16), 2**23 + 1
+    qkv, rotations = torch.randn(20, 48).half(), torch.randn(20, 16) / 2
+    found = []
+    for pages in [last, last - 1], [1, 0]:
+        cache = kernels.zeros(2, 1, (pages[0] + 1) * PAGE_SIZE, 16)
+        rows = Rows.of([Segment(pages, range(20))], CPU)
+        attended = kernels.attend(qkv, rotations, cache, rows)
+        kernels.move(cache, rows.slots[None, 17:], rows.slots[None, :3])
+        found.append((attended, cache[:, :, rows.slots]))
+    assert all(map(torch.equal, *found))
+
+
+def test_moves_in_order_give_what_the_reference_gives():
+    sources = torch.tensor([[2, 3, 7, 0], [0, 0, 0, 0], [9, 12, 0, 0]])
+    destinations = torch.tensor([[1, 2, 3, 0], [0, 0, 0, 0], [9, 10, 0, 0]])
+    for cache in torch.randn(35, 2, 2, 16, 40), torch.randn(16, 4100):
+        expected = cache.clone()
+        REFERENCE.move(expected, sources, destinations)
+        interpreted_kernels().move(cache, sources, destinations)
+        assert torch.equal(cache, expected)
+    with pytest.raises(ValueError, match="must be contiguous"):
+        interpreted_kernels().move(cache[:, :8], sources, destinations)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_fused_layer_with_biases_and_head_norms_matches_the_reference(exact, short_blocks):
+    extras = dict.fromkeys(["qkv_bias", "out_bias", "mlp_bias", "head_norms"], True)
+    sizes = {"hidden": 24, "intermediate": 50, "heads": 2, "kv_heads": 1, "head_dim": 16}
+    shape = Shape(vocab=8, layers=1, context=32, windows=(0,), rope_theta=1e4, **sizes, **extras)
+    fused, kernels = DecoderLayer(shape), interpreted_kernels(torch.bfloat16, exact)
+    for weight in fused.parameters():
+        weight.data = (weight.data + torch.randn_like(weight) / 4).bfloat16().float()
+    plain, x = copy.deepcopy(fused), torch.randn(23, 24).bfloat16()
+    fused.pack(kernels)
+    plain.pack(REFERENCE)
+    assert fused.stack and not kernels.fallback
+    assert (type(fused.weights().qkv) is not PlainMatrix) == exact == kernels.exact
+    rotations, cache, rows = fused.rotary.table(32), torch.zeros(2, 1, 64, 16), probe_rows(CPU)
+    expected = plain(x.float(), rotations, cache.clone(), rows)
+    assert_close(copy.deepcopy(fused)(x, rotations, cache.bfloat16(), rows), expected)
+
+
+def test_the_toy_benchmark_proves_the_bits_of_whole_layers_and_times_both_phases(short_blocks):
+    figures = runpy.run_path(ROOT / "benchmarks/gpu_parts/kernels.py")["measure"](toy=True)
+    assert figures == json.loads(json.dumps(figures))
+    assert figures["bits proved"]
+    assert all(figures[f"speed against cuBLAS in {x}"] > 0 for x in ("decoding", "prefill"))
