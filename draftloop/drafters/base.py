@@ -1,6 +1,6 @@
 """The interface that every kind of drafter implements."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,7 +14,8 @@ from draftloop.models.layers.block import Block
 from draftloop.models.layers.shape import Shape
 from draftloop.models.target import Target
 
-Metrics = dict[str, float]
+Metrics = Mapping[str, float]
+Loss = tuple[Tensor, dict[str, Tensor]]  # with its metrics, which are still on the device
 
 MOST_ROUTES = 64  # kept at once, besides the known ones: a client can make up route names
 
@@ -68,16 +69,6 @@ class Sample:
     @classmethod
     def from_arrays(cls, text: list[int], prompt_length: int, *bits: np.ndarray) -> "Sample":
         return cls(text, prompt_length, *(torch.tensor(x).view(torch.bfloat16) for x in bits))
-
-
-def rows_at(samples: Sequence[Sample], depth: int) -> list[int]:
-    """How many of each answer's tokens can be drafted from, that deep."""
-    return [max(0, len(sample.hidden) - 1 - depth) for sample in samples]
-
-
-def newest_tokens(sample: Sample, depth: int) -> list[int]:
-    """For each row at that depth, the last token on its path."""
-    return sample.text[sample.prompt_length + depth : -1]
 
 
 def answers_in(samples: Any) -> Iterable[list[int]]:
@@ -186,8 +177,15 @@ class Drafter(Block):
         copy.load_tensors(self.tensors())
         return copy
 
-    def forward(self, samples: Sequence[Sample], focus: float = 0.0) -> tuple[Tensor, Metrics]:
-        """The loss on a batch. Trainable kinds only.
+    def prepare(self, samples: Sequence[Sample]) -> Any:
+        """The batch for `forward`, as nested tuples of tensors on the host. Trainable kinds only.
+
+        Data workers call this while earlier steps run, so it must not read the weights.
+        """
+        raise NotImplementedError
+
+    def forward(self, batch: Any, focus: float = 0.0) -> Loss:
+        """The loss on a prepared batch that is on the drafter's device. It makes no host read.
 
         `focus` is the share of weight taken from positions that the drafter already gets right.
         At 1 it learns from rejections alone, as in Online Speculative Decoding (Liu et al., 2023).

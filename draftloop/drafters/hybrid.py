@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from draftloop.drafters.base import Drafter, Metrics, Narrowed, Origin, Sample, Verified
+from draftloop.drafters.base import Drafter, Loss, Narrowed, Origin, Sample, Verified
 from draftloop.drafters.parts.tree_policy import best_first
 from draftloop.drafters.training_free.routes import ByRoute
 from draftloop.drafters.tree import ROOT, Budget, Tree
@@ -134,13 +134,15 @@ class Hybrid(Drafter):
         ]
         return type(self)(self.target, None, parts)
 
-    def forward(self, samples: Sequence[Sample], focus: float = 0.0) -> tuple[Tensor, Metrics]:
+    def prepare(self, samples: Sequence[Sample]) -> tuple[Any, ...]:
+        """A batch for each trained part."""
+        trained = (part for part in self._parts if part.trainable)
+        return tuple(x.prepare(list(Narrowed(samples, x.taps, self.taps))) for x in trained)
+
+    def forward(self, batch: tuple[Any, ...], focus: float = 0.0) -> Loss:
         """The sum of the trained parts' losses, and the first one's metrics."""
-        results = [
-            part(list(Narrowed(samples, part.taps, self.taps)), focus)
-            for part in self._parts
-            if part.trainable
-        ]
+        trained = (part for part in self._parts if part.trainable)
+        results = [part(own, focus) for part, own in zip(trained, batch, strict=True)]
         return torch.stack([loss for loss, _ in results]).sum(), results[0][1]
 
     def tensors(self) -> dict[str, Tensor]:

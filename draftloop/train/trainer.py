@@ -125,7 +125,10 @@ class Trainer:
 
     def _train(self, batch: list[int]) -> Metrics:
         torch.manual_seed(self.config.seed + self.step)  # for a kind that trains with noise
-        loss, metrics = self.stepper.model([self.samples[index] for index in batch], self._focus)
+        loss, metrics = self.stepper.model(
+            self.drafter.prepare([self.samples[i] for i in batch]), self._focus
+        )
+        metrics = {name: float(x) for name, x in metrics.items()}
         if not (mean := pooled(loss)).isfinite():
             raise Diverged(
                 "Training diverged: the loss is not finite. Lower training.learning_rate."

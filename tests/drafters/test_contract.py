@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from draftloop.drafters.base import Origin, Sample, Verified, rows_at
+from draftloop.drafters.base import Origin, Sample, Verified
 from draftloop.drafters.parts.backbone import DraftKVCache
 from draftloop.drafters.tree import ROOT, Budget
 from draftloop.engine.config import EngineConfig
@@ -18,6 +18,7 @@ from draftloop.train.trainer import Trainer
 from tests import tiny
 from tests.engine.clock import Simulation
 from tests.family import TRAINED, VARIANTS
+from tests.train.logits import logits_of, outputs_of
 
 UNSTORED = Origin(store=False)
 every_kind = pytest.mark.parametrize("name", VARIANTS)
@@ -116,14 +117,13 @@ def test_it_drafts_the_same_from_a_reused_prefix(drafter, target):
 @torch.no_grad()
 def test_training_and_drafting_give_the_same_logits(drafter, family, name):
     trained, batch = family.load(name), family.samples(drafter.taps)[:2]
-    columns, chances = [trained.answer_columns(sample) for sample in batch], []
-    for depth, outputs in enumerate(trained.outputs(batch)):
-        sizes = rows_at(batch, depth)
-        logits = trained.head.score(outputs, list(zip(columns, sizes, strict=True)))[1]
+    sample, chances, depths = batch[1], [], set()
+    for logits, outputs in zip(
+        logits_of(trained, *batch), outputs_of(trained, *batch), strict=True
+    ):
         shares, order = logits.softmax(1).sort(descending=True)
-        confident = trained.confident(shares, outputs[sizes[0] :])
+        confident = trained.confident(shares, outputs)
         chances.append(torch.empty_like(shares).scatter(1, order, confident))
-    sample, tokens, depths = batch[1], columns[1].tokens.tolist(), set()
     drafter.tree_policy = replace(drafter.tree_policy, min_gain=0)
     for row in range(30):
         length, state = sample.prompt_length + 1 + row, drafter.new_state(UNSTORED)
@@ -133,7 +133,7 @@ def test_training_and_drafting_give_the_same_logits(drafter, family, name):
         for depth, node in enumerate(tree.follow(sample.text[length : length + 3])):
             # A kind that reads only tokens trains on one depth, which stands for all.
             own = chances[depth][row] if len(chances) > 1 else chances[0][row + depth]
-            expected *= own[tokens.index(tree.tokens[node])].item()
+            expected *= own[tree.tokens[node]].item()
             assert tree.chances[node] == pytest.approx(expected, rel=1e-3)
             depths.add(depth)
     assert depths == {0, 1, 2}
@@ -163,11 +163,8 @@ def test_it_goes_on_from_where_it_was_even_with_new_tokens_and_short_answers(fam
     pairs = zip(*(getattr(x, "parts", [x]) for x in (old, trainer.drafter)), strict=True)
     for before, after in ((a, b) for a, b in pairs if a.trainable):
         assert set(before.vocabulary) < set(after.vocabulary)
-        with torch.no_grad():
-            sample = family.samples(before.taps)[0]
-            logits = [
-                x.head.score(x.outputs([sample])[0], [(x.answer_columns(sample), 39)])[0]
-                for x in (before, after)
-            ]
-        kept = after.vocabulary.searchsorted(before.vocabulary)
-        torch.testing.assert_close(logits[1][:, kept], logits[0][:, : len(kept)], atol=1e-3, rtol=0)
+        sample = family.samples(before.taps)[0]
+        old_logits, new_logits = (
+            logits_of(x, sample)[0][:, before.vocabulary] for x in (before, after)
+        )
+        torch.testing.assert_close(new_logits, old_logits, atol=1e-3, rtol=0)

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from draftloop.drafters.parts.losses import LOSSES
+from draftloop.drafters.parts.losses import LOSSES, Teacher
 
-TARGET = torch.tensor([[0.6, 0.3, 0.1]]).log()
+TARGET = Teacher.of(torch.tensor([[0.6, 0.3, 0.1]]).log())
 
 
 @pytest.mark.parametrize(
@@ -12,14 +12,14 @@ TARGET = torch.tensor([[0.6, 0.3, 0.1]]).log()
 )
 def test_each_loss_has_its_papers_value(name, value):
     draft = torch.tensor([[0.2, 0.3, 0.5]]).log()
-    assert LOSSES[name](draft, TARGET).item() == pytest.approx(value, abs=1e-4)
+    assert LOSSES[name](draft, TARGET).value.item() == pytest.approx(value, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_descending_a_loss_leads_to_the_target(name):
-    logits = torch.zeros(1, 3, requires_grad=True)
+    logits = torch.zeros(1, 3)
     for step in range(300):
-        [slope] = torch.autograd.grad(LOSSES[name](logits.log_softmax(1), TARGET), logits)
+        slope = LOSSES[name](logits.log_softmax(1), TARGET).slope
         logits = logits - slope * (1 - step / 300)
-    wanted = torch.tensor([[1.0, 0, 0]]) if name == "ce" else TARGET.exp()
+    wanted = torch.tensor([[1.0, 0, 0]]) if name == "ce" else TARGET.chances
     torch.testing.assert_close(logits.softmax(1), wanted, atol=0.01, rtol=0)

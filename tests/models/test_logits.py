@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from draftloop.data.recorder import answer
+from draftloop.drafters.parts.head_loss import ChunkHead
 from draftloop.drafters.trained.eagle3 import Eagle3
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
@@ -39,11 +40,12 @@ def test_the_teacher_has_the_distribution_that_transformers_gives(tmp_path, kind
 
     config = Eagle3.Config(vocab_size=64, taps=(0, 1), teacher_temperature=1.0)
     drafter = Eagle3.untrained(target, config, [sample])
-    columns = drafter.answer_columns(sample)
-    expected = columns.restrict(whole.logits[0, sample.prompt_length :, columns.tokens])
     hidden = whole.hidden_states[-1][0, sample.prompt_length :]
     torch.testing.assert_close(sample.hidden[1:], hidden.bfloat16(), atol=1e-4, rtol=1e-2)
-    torch.testing.assert_close(drafter._teacher(hidden, columns), expected.log_softmax(1))
+    for chunk in drafter.prepare([sample]).chunks:
+        head = ChunkHead(chunk, len(drafter.vocabulary), None, torch.float32)
+        expected = whole.logits[0, sample.prompt_length :][chunk.rows, chunk.tokens].log_softmax(1)
+        torch.testing.assert_close(head.teacher(target, hidden[chunk.rows], 1.0).logs, expected)
 
     [again] = engine.run([engine.request([*range(10, 20)], tiny.greedy(6), None)])
     assert again.text == sample.text

@@ -58,7 +58,7 @@ def test_a_version_has_the_servers_shape_whatever_the_recipe_says(
     drafter = trained_for(runtime, samples[:2], kind="auto", options={"mlp_ratio": 5, "copy": True})
     export_for(drafter, slot, tmp_path / "export")
     assert slot.misfit(tmp_path / "export") is None and not drafter.config.copy
-    assert len(drafter.outputs(samples[:1])) == 2
+    assert drafter.layout.depths == 2
 
 
 def test_an_embedding_that_the_server_holds_apart_is_sent_too(config, target, tmp_path):

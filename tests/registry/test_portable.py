@@ -10,7 +10,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
 
-from draftloop.drafters.base import rows_at
 from draftloop.errors import UserError
 from draftloop.pipelines.import_drafter import register_imported
 from draftloop.registry.portable import export_drafter, import_drafter
@@ -19,6 +18,7 @@ from draftloop.train.trainer import Trainer
 from tests import tiny
 from tests.processes import draftloop
 from tests.registry.theirs import assert_drafts_as_it_trains
+from tests.train.logits import logits_of, outputs_of
 
 pytestmark = pytest.mark.xdist_group("family")
 PEERS = Path(sys.prefix) / "peers"
@@ -30,8 +30,8 @@ def our_logits(drafter, family):
     """By depth, over the draft vocabulary, and with no copying."""
     sample = family.samples(drafter.taps)[0]
     if drafter.kind == "medusa":
-        return drafter.outputs([sample])
-    return [drafter.head.logits(drafter.head.norm(x)) for x in drafter.outputs([sample])]
+        return [x[:, drafter.vocabulary] for x in logits_of(drafter, sample)]
+    return [drafter.head.logits(drafter.head.norm(x)) for x in outputs_of(drafter, sample)]
 
 
 def assert_same(ours, theirs):
@@ -63,7 +63,7 @@ def their_logits(speculators, folder, drafter, family):
     documents = torch.zeros(taps.shape[:2], dtype=torch.long)
     if drafter.kind == "eagle3":
         reloaded(taps, torch.tensor([text[1:]]), documents)
-        return [x[first - 1 :][: rows_at([sample], depth)[0]] for depth, x in enumerate(seen)]
+        return [x[first - 1 :][: len(sample.hidden) - 1 - depth] for depth, x in enumerate(seen)]
     size, anchors = drafter.config.block_size, 20
     wanted = torch.zeros_like(documents)
     wanted[0, first : first + anchors] = 1

@@ -7,9 +7,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from draftloop.drafters.base import Origin, Verified, rows_at
+from draftloop.drafters.base import Origin, Verified
 from draftloop.drafters.tree import Budget
 from draftloop.registry.checkpoint import storable
+from tests.train.logits import logits_of
 
 VOCAB = 259
 _LAYERS = {
@@ -77,14 +78,9 @@ def save(folder, config, tensors):
     return str(folder)
 
 
-@torch.no_grad()
 def logits(drafter, sample):
-    """By depth, as training computes them."""
-    outputs = enumerate(drafter.outputs([sample]))
-    columns = drafter.answer_columns(sample)
-    return [
-        drafter.head.score(x, [(columns, *rows_at([sample], depth))])[0] for depth, x in outputs
-    ]
+    """By depth, over the draft vocabulary, as training computes them."""
+    return [x[:, drafter.vocabulary] for x in logits_of(drafter, sample)]
 
 
 @torch.no_grad()
@@ -112,9 +108,9 @@ def assert_drafts_as_it_trains(original, sample):
             taps=sample.taps[: len(text) - 1],
             hidden=sample.hidden[: len(text) - sample.prompt_length],
         )
-        scores, chance = logits(trained, ahead), 1.0
+        scores, chance = logits_of(trained, ahead), 1.0
         for depth, node in enumerate(path):
             row = scores[depth][-3 + depth] if len(scores) > 1 else scores[0][-3 + depth]
-            chance *= float(row.softmax(0)[trained.vocabulary.searchsorted(tree.tokens[node])])
+            chance *= float(row.softmax(0)[tree.tokens[node]])
             assert tree.chances[node] == pytest.approx(chance, rel=1e-3)
         assert len(path) == 3

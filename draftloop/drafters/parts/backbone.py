@@ -5,12 +5,11 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftloop.drafters.base import Sample, rows_at
+from draftloop.drafters.parts.attention import Heads, attend, rotated
+from draftloop.drafters.parts.batch import Batch
 from draftloop.drafters.parts.tree_policy import Search, State
-from draftloop.kernels.reference import rotate
 from draftloop.kernels.rows import Rows, Segment
 from draftloop.models.cache.pages import PagePool, new_cache
 from draftloop.models.layers.block import Block
@@ -96,43 +95,6 @@ def _apart(rows: Rows, chosen: list[int]) -> Rows:
     )
 
 
-class UnrolledAttention:
-    """One sample's attention in training: a row sees the text up to its root, then its own path.
-
-    A `window` ends at the row, or with `rooted` at its root, in which case it sees its whole path.
-    """
-
-    def __init__(
-        self, shape: Shape, rotations: Tensor, window: int = 0, rooted: bool = False
-    ) -> None:
-        self._shape, self._rotations = shape, rotations
-        self._window, self._rooted = window, rooted
-        self._steps: list[Tensor] = []  # each [2, kv_heads, rows, dim]
-
-    def step(self, qkv: Tensor, start: int, size: int) -> Tensor:
-        """Attend from the last `size` rows of `qkv`, which holds positions from `start` on."""
-        shape, device = self._shape, qkv.device
-        heads = [shape.heads, shape.kv_heads, shape.kv_heads]
-        q, k, v = qkv.unflatten(1, (sum(heads), shape.head_dim)).split(heads, 1)
-        rotation = self._rotations[start : start + len(qkv)]
-        q = rotate(q[len(q) - size :], rotation[len(q) - size :])
-        self._steps.append(torch.stack([rotate(k, rotation), v]).transpose(1, 2))
-
-        text, *paths = self._steps
-        roots = start + len(qkv) - size - len(paths) + torch.arange(size, device=device)
-        ages = roots[:, None] - torch.arange(text.shape[2], device=device)  # of keys, at each root
-        visible = [ages >= 0] + [torch.eye(size, dtype=torch.bool, device=device)] * len(paths)
-        if self._window:
-            reach = self._window - (0 if self._rooted else len(paths))  # back from the root
-            visible[0] &= ages < reach
-            visible[1:] = [seen & (-depth < reach) for depth, seen in enumerate(visible[1:], 1)]
-        keys, values = torch.cat([text, *(path[:, :, :size] for path in paths)], 2)[:, None]
-        mixed = F.scaled_dot_product_attention(
-            q.transpose(0, 1)[None], keys, values, torch.cat(visible, 1), enable_gqa=True
-        )
-        return mixed[0].transpose(0, 1).flatten(1)
-
-
 class Backbone(Block):
     def __init__(self, shape: Shape, layers: Iterable[Any], positions: int, first: int = 0) -> None:
         """The cache has room for `first` more layers below these, which the caller runs."""
@@ -160,40 +122,37 @@ class Backbone(Block):
 
     def unroll(
         self,
-        samples: Sequence[Sample],
-        inputs: Sequence[Tensor],
-        depths: int = 1,
-        deeper: Callable[[Sample, int, Tensor], Tensor] | None = None,
+        batch: Batch,
+        x: Tensor,
+        deeper: Callable[[int, Tensor], Tensor] | None = None,
         rooted: bool = False,
     ) -> list[Tensor]:
-        """The outputs that `TrainedDrafter.outputs` asks for.
+        """The outputs that `TrainedDrafter.outputs` asks for, given the inputs of the text rows.
 
-        `inputs` has each sample's rows of text, up to the one that predicts its last token.
-        `deeper` gives a sample's inputs at a depth, from its outputs at the one before. `rooted`
-        is as in `UnrolledAttention`.
+        `deeper` gives the inputs at a depth, from the outputs at the one before. With `rooted`, a
+        window ends at a row's root, and so the row sees its whole path.
         """
-        layers, rotations = self.layers, self.kv_cache.rotations
-        contexts = [
-            [UnrolledAttention(self.shape, rotations, layer.window, rooted) for _ in samples]
-            for layer in layers
-        ]
-        firsts = [len(x) - size for x, size in zip(inputs, rows_at(samples, 0), strict=True)]
-        outputs = []
-        for depth in range(depths):
-            sizes = rows_at(samples, depth)
-            if depth and deeper:
-                shorter = (x[:size] for x, size in zip(inputs, sizes, strict=True))
-                inputs = [
-                    deeper(sample, depth, x) for sample, x in zip(samples, shorter, strict=True)
-                ]
-            starts = [first + depth if depth else 0 for first in firsts]
-            for layer, own in zip(layers, contexts, strict=True):
-                lengths = [len(x) for x in inputs]
-                asking = sizes if layer is layers[-1] else lengths
-                qkv = layer.project(torch.cat(list(inputs))).split(lengths)
-                attended = list(map(UnrolledAttention.step, own, qkv, starts, asking))
-                residuals = [x[len(x) - size :] for x, size in zip(inputs, asking, strict=True)]
-                joined = layer.finish(torch.cat(attended), torch.cat(residuals))
-                inputs = joined.split(asking)
-            outputs.append(joined)
+        rotations, texts = self.kv_cache.rotations, []
+        rotation = rotations[batch.positions]
+        for layer in self.layers:
+            texts.append(text := rotated(layer.project(x), self.shape, rotation))
+            queries, tiles = text.queries, batch.text_tiles
+            if layer is self.layers[-1]:  # no layer above needs the other rows
+                queries, x = (y.index_select(0, batch.roots) for y in (queries, x))
+                tiles = batch.tiles
+            assert tiles
+            x = layer.finish(attend(queries[:, None], text, [], tiles, layer.window), x)
+
+        outputs, roots = [x], batch.positions[batch.roots]
+        paths: list[list[Heads]] = [[] for _ in texts]
+        for depth in range(1, len(batch.paths)):
+            assert deeper and batch.tiles
+            x = deeper(depth, x)
+            # Only a draft past the end of its text can lie past the table, and it is not scored.
+            rotation = rotations[(roots + depth).clamp(max=len(rotations) - 1)]
+            for layer, text, path in zip(self.layers, texts, paths, strict=True):
+                path.append(rotated(layer.project(x), self.shape, rotation))
+                queries = path[-1].queries[:, None]
+                x = layer.finish(attend(queries, text, path, batch.tiles, layer.window, rooted), x)
+            outputs.append(x)
         return outputs

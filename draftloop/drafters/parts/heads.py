@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from draftloop.drafters.parts.batch import Batch
+from draftloop.drafters.parts.head_loss import HeadInputs, Objective, head_loss
 from draftloop.drafters.parts.tree_policy import Search, Shortlisted
 from draftloop.drafters.parts.vocabulary import Candidates, Columns
 from draftloop.drafters.settings import Settings, limited
@@ -30,6 +32,7 @@ class OutputHead(Block):
 
     d2t: Tensor  # for each draft id, what to add to get the target's id
     t2d: Tensor  # for each of the target's ids, whether it is in the draft vocabulary
+    longest_match = 0  # above 0 in a head that copies
 
     def __init__(self, target: Target, size: int) -> None:
         super().__init__()
@@ -59,6 +62,14 @@ class OutputHead(Block):
         self.t2d.zero_()[tokens] = True
         for lm_head in self.lm_heads():
             lm_head.weight.copy_(self.first_rows(tokens))
+
+    def inputs(self, outputs: Tensor) -> HeadInputs:
+        """What training makes the logits from. outputs: [depths, rows, hidden]."""
+        raise NotImplementedError
+
+    def forward(self, outputs: Tensor, batch: Batch, objective: Objective) -> tuple[Tensor, ...]:
+        """The `head_loss` of these outputs. It reads the weights of `lm_heads` directly."""
+        return head_loss(self.inputs(outputs), batch, self.target, objective)
 
     def columns(self, texts: Iterable[np.ndarray]) -> Columns:
         """The tokens that may be drafted after each of one request's `texts`."""
@@ -121,6 +132,9 @@ class FrozenHead(OutputHead):
         sliced = self.table()[self.vocabulary]
         return torch.equal(self.lm_head.weight.bfloat16().cpu(), sliced.bfloat16().cpu())
 
+    def inputs(self, outputs: Tensor) -> HeadInputs:
+        return HeadInputs(self.norm(outputs), [self.lm_head.weight])
+
     def score(self, outputs: Tensor, groups: Sequence[tuple[Any, int]]) -> list[Tensor]:
         return list(self.logits(self.norm(outputs)).split([size for _, size in groups]))
 
@@ -150,6 +164,10 @@ class CopyHead(FrozenHead):
         self.copy_head.to(kernels.device, kernels.dtype)
         if kernels.name == "cpu" and self.table().dtype == torch.bfloat16:
             self.shortlist = _compiled_shortlist(self.vocabulary, self.table().data)
+
+    def inputs(self, outputs: Tensor) -> HeadInputs:
+        plain = super().inputs(outputs)
+        return plain._replace(bonuses=self.copy_head(plain.hidden), table=self.table())
 
     def columns(self, texts: Iterable[np.ndarray]) -> Columns:
         return Candidates(list(texts), self.vocabulary, self.longest_match, self.d2t.device)

@@ -37,8 +37,8 @@ class TokenInput(Block):
             narrowest = min(own.dtype, kernels.dtype, key=lambda dtype: dtype.itemsize)
             self.own_embedding = own.to(kernels.device, narrowest)
 
-    def forward(self, tokens: Sequence[int]) -> Tensor:
-        return self.table()[list(tokens)].to(self.like)
+    def forward(self, tokens: Sequence[int] | Tensor) -> Tensor:
+        return self.table()[tokens if isinstance(tokens, Tensor) else list(tokens)].to(self.like)
 
 
 class HiddenStateInput(Block):

@@ -65,10 +65,6 @@ class Columns:
     def __init__(self, tokens: np.ndarray) -> None:
         self.tokens = tokens
 
-    def restrict(self, logits: Tensor) -> Tensor:
-        """Rule out the tokens that a row cannot propose."""
-        return logits
-
 
 class Candidates(Columns):
     """The columns of a head that copies: the draft vocabulary, and then the `extra` tokens, which
@@ -100,9 +96,6 @@ class Candidates(Columns):
     def logits(self, in_vocabulary: Tensor, hidden: Tensor, head: Tensor) -> Tensor:
         """The logits of all columns. The full LM `head` scores the extra tokens."""
         return torch.cat([in_vocabulary, F.linear(hidden, head[self.extra].to(hidden.dtype))], 1)
-
-    def restrict(self, logits: Tensor) -> Tensor:
-        return logits.index_add(1, self._columns, IMPOSSIBLE * self._barred.to(logits))
 
     def favour(self, logits: Tensor, bonuses: Tensor) -> Tensor:
         """Add to each token its level's bonus. bonuses: [rows, longest + 1], for the last rows."""

@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftloop.drafters.base import Drafter, Metrics, Origin, Sample, Verified, rows_at
+from draftloop.drafters.base import Drafter, Loss, Origin, Sample, Verified
 from draftloop.drafters.parts.backbone import Backbone
+from draftloop.drafters.parts.batch import Batch, Layout, packed
+from draftloop.drafters.parts.head_loss import Objective
 from draftloop.drafters.parts.heads import OutputHead
 from draftloop.drafters.parts.inputs import HiddenStateInput
-from draftloop.drafters.parts.losses import LOSSES, LossName, pooled
+from draftloop.drafters.parts.losses import LossName, pooled
 from draftloop.drafters.parts.tree_policy import Search, State, TreePolicy
-from draftloop.drafters.parts.vocabulary import Columns, answer_counts, frequent_tokens
+from draftloop.drafters.parts.vocabulary import answer_counts, frequent_tokens
 from draftloop.drafters.settings import limited
 from draftloop.drafters.tree import Budget, Tree
 from draftloop.kernels.reference import Kernels
@@ -67,10 +69,16 @@ class TrainedDrafter(Drafter):
         """The outputs of every frontier's nodes. By default they were known in advance."""
         return torch.stack([s.state.outputs[len(path)] for s in searches for path in s.paths()])
 
-    def outputs(self, samples: Sequence[Sample]) -> list[Tensor]:
-        """By depth, the outputs along each true answer, one sample after another.
+    @property
+    def layout(self) -> Layout:
+        """What its training batches must hold."""
+        raise NotImplementedError
 
-        Row i of depth d drafts from answer token i, and predicts token i + d + 1.
+    def outputs(self, batch: Batch) -> list[Tensor]:
+        """By depth, the outputs along each true answer: [rows, hidden].
+
+        Row i of depth d drafts from answer token i, and predicts token i + d + 1. Where the answer
+        has no such token, the output only has to be finite.
         """
         raise NotImplementedError
 
@@ -86,7 +94,7 @@ class TrainedDrafter(Drafter):
         return {"embed.": "", "fuse.": "", "backbone.": "", "head.": ""}
 
     def side_loss(self, outputs: Tensor, hidden: Tensor, right: Tensor) -> Tensor | float:
-        """More loss at one depth, given the target's head input and which drafts were right."""
+        """More loss, [depths, rows], given the target's head input and which drafts were right."""
         return 0.0
 
     def confident(self, shares: Tensor, outputs: Tensor) -> Tensor:
@@ -165,36 +173,21 @@ class TrainedDrafter(Drafter):
         if not np.array_equal(self.vocabulary, self.head.t2d.cpu().numpy().nonzero()[0]):
             raise ValueError("its d2t and t2d name different tokens")
 
-    def forward(self, samples: Sequence[Sample], focus: float = 0.0) -> tuple[Tensor, Metrics]:
-        columns, device = [self.answer_columns(x) for x in samples], self.head.d2t.device
-        with torch.no_grad():
-            hidden = [sample.hidden[1:].to(device, torch.float32) for sample in samples]
-            teachers = [self._teacher(*pair) for pair in zip(hidden, columns, strict=True)]
-        losses, metrics, distance = [], {}, LOSSES[self.config.loss]
-        for depth, outputs in enumerate(self.outputs(samples)):
-            groups = list(zip(columns, rows_at(samples, depth), strict=True))
-            scores = self.head.score(outputs, groups)
-            pairs = [(q.log_softmax(1), p[depth:]) for q, p in zip(scores, teachers, strict=True)]
-            each = torch.cat([distance(q, p) for q, p in pairs])
-            right = torch.cat([q.max(1).indices == p.max(1).indices for q, p in pairs])
-            each = each + self.side_loss(outputs, torch.cat([x[depth:] for x in hidden]), right)
-            shares = 1 - focus * right.float()
-            # Over all workers' rows, so that the gradient is the same however a batch is divided.
-            sums = torch.stack([shares, right.float(), torch.ones_like(shares)]).sum(1)
-            weight, hits, rows = pooled(sums)
-            losses.append(each @ shares / weight.clamp(min=1e-3))
-            metrics[f"accuracy_{depth + 1}"] = float(hits / rows.clamp(min=1e-3))
-        weights = self.config.unroll_decay ** torch.arange(len(losses), device=device)
-        return torch.stack(losses) @ weights / weights.sum(), metrics
+    def prepare(self, samples: Sequence[Sample]) -> Batch:
+        return packed(samples, self.layout, self.vocabulary, self.head.longest_match)
 
-    def answer_columns(self, sample: Sample) -> Columns:
-        """The tokens to score for each answer token but the first, which the prefill gives."""
-        text = np.array(sample.text)
-        return self.head.columns(text[:end] for end in range(sample.prompt_length + 1, len(text)))
-
-    def _teacher(self, hidden: Tensor, columns: Columns) -> Tensor:
-        logits = self.target.logits(hidden, columns.tokens)
-        return (columns.restrict(logits) / self.config.teacher_temperature).log_softmax(1)
+    def forward(self, batch: Batch, focus: float = 0.0) -> Loss:
+        # Each output moves to the row whose next token it predicts, so all depths share a teacher.
+        outputs = torch.stack([x.roll(depth, 0) for depth, x in enumerate(self.outputs(batch))])
+        objective = Objective(self.config.loss, self.config.teacher_temperature, focus)
+        sums, shares, right = self.head(outputs, batch, objective)
+        sums = sums + (self.side_loss(outputs, batch.hidden, right) * shares).sum(1)
+        # Over all workers' rows, so that the gradient is the same however a batch is divided.
+        weight, hits, rows = pooled(torch.stack([shares, right, batch.counted.float()]).sum(2))
+        decay = self.config.unroll_decay ** torch.arange(len(sums), device=sums.device)
+        loss = (sums / weight.clamp(min=1e-3) * decay).sum() / decay.sum()
+        accuracies = enumerate(hits / rows.clamp(min=1e-3), 1)
+        return loss, {f"accuracy_{depth}": share for depth, share in accuracies}
 
 
 def _stored_names(drafter: TrainedDrafter, prefix: str) -> dict[str, str]:

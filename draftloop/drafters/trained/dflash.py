@@ -16,15 +16,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftloop.drafters.base import Export, Metrics, Sample, Verified, newest_tokens, rows_at
+from draftloop.drafters.base import Export, Sample, Verified
+from draftloop.drafters.parts.attention import Heads, attend, rotated
 from draftloop.drafters.parts.backbone import Backbone
+from draftloop.drafters.parts.batch import Batch, Layout
 from draftloop.drafters.parts.heads import CopyOptions, FrozenHead, frozen_head
 from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput, checked_taps
 from draftloop.drafters.parts.tree_policy import Search, State
 from draftloop.drafters.settings import limited
 from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.errors import UserError
-from draftloop.kernels.reference import Kernels, rotate
+from draftloop.kernels.reference import Kernels
 from draftloop.kernels.rows import Rows
 from draftloop.models.layers.block import Projection
 from draftloop.models.layers.decoder_layer import DecoderLayer
@@ -92,18 +94,14 @@ class DFlash(TrainedDrafter):
         masks = [self.config.mask_token] * (self.config.block_size - 1)
         return self.embed([token for anchor in anchors for token in (anchor, *masks)])
 
-    def _corrected(self, slots: Tensor, tokens_before: Sequence[int]) -> Tensor:
+    def _corrected(self, slots: Tensor, tokens_before: Sequence[int] | Tensor) -> Tensor:
         if not self.config.correction_rank:
             return slots
         before = F.rms_norm(self.embed(tokens_before), slots.shape[1:])
         return slots + self.markov_out(self.narrow(before))
 
-    def _rotated(self, qkv: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values, each [rows, heads, dim]."""
-        shape, rotation = self.shape, self.backbone.kv_cache.rotations[positions]
-        heads = [shape.heads, shape.kv_heads, shape.kv_heads]
-        q, k, v = qkv.unflatten(1, (sum(heads), shape.head_dim)).split(heads, 1)
-        return rotate(q, rotation), rotate(k, rotation), v
+    def _rotated(self, qkv: Tensor, positions: Tensor) -> Heads:
+        return rotated(qkv, self.shape, self.backbone.kv_cache.rotations[positions])
 
     def _reach(self, layer: int) -> list[int]:
         """For each slot of a layer with a window, how many positions before the anchor it sees."""
@@ -165,55 +163,41 @@ class DFlash(TrainedDrafter):
 
     # Training
 
-    def forward(self, samples: Sequence[Sample], focus: float = 0.0) -> tuple[Tensor, Metrics]:
-        """The loss, without a long answer's end: memory use grows with anchors times text."""
+    @property
+    def layout(self) -> Layout:
+        """A row's root is the position before its anchor. The text passes through no layer."""
+        return Layout(self.config.block_size - 1, layers=1, slots=self.config.block_size)
+
+    def prepare(self, samples: Sequence[Sample]) -> Batch:
+        """The batch, without a long answer's end: memory use grows with anchors times text."""
         ends = [sample.prompt_length + _MOST_ANCHORS for sample in samples]
         cut = [
             Sample(x.text[:end], x.prompt_length, x.taps[: end - 1], x.hidden[:_MOST_ANCHORS])
             for x, end in zip(samples, ends, strict=True)
         ]
-        return super().forward(cut, focus)
+        return super().prepare(cut)
 
-    def outputs(self, samples: Sequence[Sample]) -> list[Tensor]:
-        slots = [self._every_block(sample) for sample in samples]
-        outputs = []
-        for depth in range(self.config.block_size - 1):
-            rows = zip(slots, rows_at(samples, depth), strict=True)
-            before = [token for sample in samples for token in newest_tokens(sample, depth)]
-            outputs.append(self._corrected(torch.cat([x[:n, depth + 1] for x, n in rows]), before))
-        return outputs
-
-    def _every_block(self, sample: Sample) -> Tensor:
-        """The outputs [anchors, slots, hidden]. Each answer token but the last is an anchor."""
-        size, device = self.config.block_size, self.head.d2t.device
-        text = torch.arange(len(sample.taps), device=device)
-        anchors, slots = text[sample.prompt_length :], torch.arange(size, device=device)
-        context = self.hidden_norm(self.fuse(sample.taps))
-        x, positions = self._blocks(newest_tokens(sample, 0)), (anchors[:, None] + slots).flatten()
-        ages = (anchors[:, None] - text)[:, None, None, None]
+    def outputs(self, batch: Batch) -> list[Tensor]:
+        assert batch.tiles
+        size, anchors, rooted = self.config.block_size, batch.paths[0], self.config.rooted_window
+        context = self.hidden_norm(self.fuse(batch.taps))
+        x = self.embed(F.pad(anchors[:, None], (0, size - 1), value=self.config.mask_token).ravel())
+        ahead = torch.arange(1, size + 1, device=anchors.device)
+        positions = (batch.positions[batch.roots, None] + ahead).flatten()
         for at, layer in enumerate(self.backbone.layers):
-            _, text_keys, text_values = self._rotated(layer.self_attn.project(context), text)
+            text = self._rotated(layer.self_attn.project(context), batch.positions)
             q, k, v = (
-                y.unflatten(0, (-1, size)) for y in self._rotated(layer.project(x), positions)
+                y.unflatten(0, (len(anchors), size))
+                for y in self._rotated(layer.project(x), positions)
             )
-            unseen, hidden = ages <= 0, (slots > slots[:, None]) & (at in self.config.causal_layers)
-            if layer.window:
-                reach = torch.tensor(self._reach(at), device=device)
-                unseen = unseen | (ages > reach[:, None, None, None])
-                hidden |= -slots > reach[:, None]
-            # a: anchor; s, r: slot; t: text; h: KV head; g: query head of its group; d: dimension
-            q = q.unflatten(2, (self.shape.kv_heads, -1)) * self.shape.head_dim**-0.5
-            far = torch.einsum("ashgd,thd->ashgt", q, text_keys).masked_fill(unseen, -torch.inf)
-            near = torch.einsum("ashgd,arhd->ashgr", q, k)
-            near = near.masked_fill(hidden[:, None, None], -torch.inf)
-            far, near = torch.cat([far, near], -1).softmax(-1).split([len(text), size], -1)
-            mixed = torch.einsum("ashgt,thd->ashgd", far, text_values)
-            mixed = mixed + torch.einsum("ashgr,arhd->ashgd", near, v)
-            x = layer.finish(mixed.flatten(2).flatten(0, 1), x)
-        return x.unflatten(0, (-1, size))
+            slots = list(map(Heads, q.unbind(1), k.unbind(1), v.unbind(1)))
+            causal = at in self.config.causal_layers
+            x = layer.finish(attend(q, text, slots, batch.tiles, layer.window, rooted, causal), x)
+        drafts = x.unflatten(0, (len(anchors), size)).unbind(1)[1:]
+        return list(map(self._corrected, drafts, batch.paths))
 
     def side_loss(self, outputs: Tensor, hidden: Tensor, right: Tensor) -> Tensor | float:
         if not self.config.confidence:
             return 0.0
-        claims = self.confidence_head(self.head.norm(outputs))[:, 0]
-        return F.binary_cross_entropy_with_logits(claims, right.float(), reduction="none")
+        claims = self.confidence_head(self.head.norm(outputs))[..., 0]
+        return F.binary_cross_entropy_with_logits(claims, right, reduction="none")

@@ -15,8 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftloop.drafters.base import Export, Sample, Verified, newest_tokens
+from draftloop.drafters.base import Export, Verified
 from draftloop.drafters.parts.backbone import Backbone
+from draftloop.drafters.parts.batch import Batch, Layout
 from draftloop.drafters.parts.heads import CopyOptions, FrozenHead, frozen_head
 from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput, checked_taps
 from draftloop.drafters.parts.tree_policy import Search, State
@@ -107,7 +108,7 @@ class Eagle3(TrainedDrafter):
         upper = {f"backbone.layers.{n}.": f"upper.{n - 1}." for n in range(1, self.shape.layers)}
         return super().stored_prefixes() | {"backbone.layers.0.": "midlayer."} | upper
 
-    def _rows(self, tokens: Sequence[int], features: Tensor) -> Tensor:
+    def _rows(self, tokens: Sequence[int] | Tensor, features: Tensor) -> Tensor:
         return torch.cat([self.embed(tokens), features], 1)
 
     def _fed_back(self, outputs: Tensor) -> Tensor:
@@ -148,23 +149,25 @@ class Eagle3(TrainedDrafter):
 
     # Training
 
-    def outputs(self, samples: Sequence[Sample]) -> list[Tensor]:
-        def deeper(sample: Sample, depth: int, outputs: Tensor) -> Tensor:
-            return self._rows(newest_tokens(sample, depth), self._fed_back(outputs))
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.config.unroll, layers=len(self.backbone.layers))
 
-        features = self.fuse(torch.cat([sample.taps[:-1] for sample in samples]))
+    def outputs(self, batch: Batch) -> list[Tensor]:
+        def deeper(depth: int, outputs: Tensor) -> Tensor:
+            return self._rows(batch.paths[depth], self._fed_back(outputs))
+
+        features = self.fuse(batch.taps)
         if self.config.feature_noise and torch.is_grad_enabled():
             size = features.detach().square().mean(1, keepdim=True).sqrt()
             features = features + self.config.feature_noise * size * torch.randn_like(features)
-        rows = self._rows([token for sample in samples for token in sample.text[1:-1]], features)
-        inputs = rows.split([len(sample.text) - 2 for sample in samples])
-        depths, rooted = self.config.unroll, self.config.rooted_window
-        return self.backbone.unroll(samples, inputs, depths, deeper, rooted)
+        rows = self._rows(batch.tokens, features)
+        return self.backbone.unroll(batch, rows, deeper, self.config.rooted_window)
 
     def side_loss(self, outputs: Tensor, hidden: Tensor, right: Tensor) -> Tensor | float:
         """The feature loss. It has a linear map of its own, so it does not bind the logits."""
         if not self.config.feature_loss:
             return 0.0
-        wanted = F.rms_norm(hidden, hidden.shape[1:])
+        wanted = F.rms_norm(hidden.float(), hidden.shape[1:]).expand_as(outputs)
         errors = F.smooth_l1_loss(self.aligner(outputs), wanted, reduction="none")
-        return self.config.feature_loss * errors.mean(1)
+        return self.config.feature_loss * errors.mean(2)

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from draftloop.drafters.base import Sample, Verified, rows_at
+from draftloop.drafters.base import Verified
+from draftloop.drafters.parts.batch import Batch, Layout
 from draftloop.drafters.parts.heads import CopyOptions, frozen_head
 from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput
 from draftloop.drafters.parts.tree_policy import Search, State
@@ -76,14 +77,13 @@ class Hydra(TrainedDrafter):
             outputs[rows] = self.backbone[depth](features, self.embed(tokens))
         return outputs
 
-    def outputs(self, samples: Sequence[Sample]) -> list[Tensor]:
-        features = [self.fuse(x.taps[x.prompt_length - 1 : -1]) for x in samples]
-        outputs = []
-        for depth, head in enumerate(self.backbone):
-            sizes, tokens = rows_at(samples, depth), []
-            for sample, size in zip(samples, sizes, strict=True):
-                for root in range(sample.prompt_length, sample.prompt_length + size):
-                    tokens += sample.text[root : root + depth + 1]
-            own = torch.cat([x[:size] for x, size in zip(features, sizes, strict=True)])
-            outputs.append(head(own, self.embed(tokens)))
-        return outputs
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.config.heads)
+
+    def outputs(self, batch: Batch) -> list[Tensor]:
+        features, embeddings = self.fuse(batch.taps), self.embed(batch.paths.T)
+        return [
+            head(features, embeddings[:, : depth + 1].flatten(0, 1))
+            for depth, head in enumerate(self.backbone)
+        ]

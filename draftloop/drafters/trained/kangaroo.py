@@ -7,11 +7,11 @@ it verifies: their rows cost it little, and the engine needs no special pass.
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from draftloop.drafters.base import Sample, Verified
+from draftloop.drafters.base import Verified
 from draftloop.drafters.parts.backbone import Backbone
+from draftloop.drafters.parts.batch import Batch, Layout
 from draftloop.drafters.parts.heads import CopyOptions, frozen_head
 from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput
 from draftloop.drafters.parts.tree_policy import Search, State
@@ -70,8 +70,10 @@ class Kangaroo(TrainedDrafter):
         layers = list(self.target.decoder.layers)[: self.config.exit_layer]
         return self.fuse(self.backbone.kv_cache.run(layers, self.embed(tokens), segments))
 
-    def outputs(self, samples: Sequence[Sample]) -> list[Tensor]:
+    @property
+    def layout(self) -> Layout:
+        return Layout(depths=1, lag=0, layers=1)
+
+    def outputs(self, batch: Batch) -> list[Tensor]:
         """The taps are what the first layers give, so training does not run them."""
-        features = self.fuse(torch.cat([sample.taps for sample in samples]))
-        inputs = features.split([len(sample.taps) for sample in samples])
-        return self.backbone.unroll(samples, inputs)
+        return self.backbone.unroll(batch, self.fuse(batch.taps))

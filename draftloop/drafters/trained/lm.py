@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from draftloop.drafters.base import Export, Sample, Verified
 from draftloop.drafters.parts.backbone import Backbone
+from draftloop.drafters.parts.batch import Batch, Layout
 from draftloop.drafters.parts.heads import CopyHead, CopyOptions, FrozenHead, frozen_head
 from draftloop.drafters.parts.inputs import TokenInput
 from draftloop.drafters.parts.tree_policy import Search, State
@@ -115,12 +116,13 @@ class LanguageModel(TrainedDrafter):
         rows = self.embed([path[-1] for search in searches for path in search.paths()])
         return self.backbone(rows, segments)
 
-    def outputs(self, samples: Sequence[Sample]) -> list[Tensor]:
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.config.parallel or 1, lag=0, layers=len(self.backbone.layers))
+
+    def outputs(self, batch: Batch) -> list[Tensor]:
         return self.backbone.unroll(
-            samples,
-            [self.embed(sample.text[:-1]) for sample in samples],
-            self.config.parallel or 1,
-            lambda sample, depth, outputs: self.mask.expand_as(outputs),
+            batch, self.embed(batch.tokens), lambda depth, outputs: self.mask.expand_as(outputs)
         )
 
 

@@ -5,12 +5,15 @@ t + 2 + h. Ours score a draft vocabulary, and their tree follows confidence, not
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftloop.drafters.base import Export, Sample, Verified, rows_at
+from draftloop.drafters.base import Export, Verified
+from draftloop.drafters.parts.batch import Batch, Layout
+from draftloop.drafters.parts.head_loss import HeadInputs
 from draftloop.drafters.parts.heads import OutputHead
 from draftloop.drafters.parts.tree_policy import State
 from draftloop.drafters.parts.vocabulary import Columns
@@ -28,10 +31,14 @@ class Head(Block):
         self.lm_head = nn.Linear(hidden, tokens, bias=False)
         self.logits = Projection(self.lm_head)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def features(self, x: Tensor) -> Tensor:
+        """The input of its LM head."""
         for layer in self.layers:
             x = layer(x)
-        return self.logits(x)
+        return x
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.logits(self.features(x))
 
 
 class Residual(Block):
@@ -65,8 +72,12 @@ class MedusaHeads(OutputHead):
                 layer.linear.weight.zero_()
                 layer.linear.bias.zero_()
 
+    def inputs(self, outputs: Tensor) -> HeadInputs:
+        """In training the outputs are each head's `features`, so that no logits are kept."""
+        return HeadInputs(outputs, [lm_head.weight for lm_head in self.lm_heads()])
+
     def score(self, outputs: Tensor, groups: Sequence[tuple[Columns, int]]) -> list[Tensor]:
-        """The outputs are logits already."""
+        """In drafting the outputs are logits already."""
         return list(outputs.split([size for _, size in groups]))
 
 
@@ -93,17 +104,22 @@ class Medusa(TrainedDrafter):
         hidden = self._hidden(last.to(self.kernels.dtype))
         return torch.stack([head(hidden) for head in self.head.blocks], 1)
 
-    def outputs(self, samples: Sequence[Sample]) -> list[Tensor]:
-        taps = (x.taps[x.prompt_length - 1 :, 0] for x in samples)
-        hidden = [self._hidden(x.to(self.head.d2t.device, torch.float32)) for x in taps]
-        return [
-            head(torch.cat([x[:n] for x, n in zip(hidden, rows_at(samples, depth), strict=True)]))
-            for depth, head in enumerate(self.head.blocks)
-        ]
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.config.heads)
+
+    def outputs(self, batch: Batch) -> list[Tensor]:
+        hidden = self._hidden(batch.taps[:, 0].float())
+        return [head.features(hidden) for head in self.head.modules() if isinstance(head, Head)]
+
+    @cached_property
+    def _gain(self) -> Tensor:
+        """The gain of the target's final norm, copied to the device once."""
+        return self.target.final_gain.to(self.target.device)
 
     def _hidden(self, boundary: Tensor) -> Tensor:
         """The input of the target's LM head. The hidden state is rounded first, as in a sample."""
         x, target = boundary.bfloat16().to(boundary), self.target
         if not target.source.native:  # transformers gives it with the norm applied
             return x
-        return F.rms_norm(x, x.shape[1:], target.final_gain.to(x), target.shape.norm_eps)
+        return F.rms_norm(x, x.shape[1:], self._gain.to(x), target.shape.norm_eps)

@@ -1,0 +1,141 @@
+"""Training samples packed into flat tensors on the host, so that no step loops over them."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftloop.drafters.base import Sample
+from draftloop.drafters.parts.attention import Tiles, tiled
+
+CHUNKS = 4  # fixed, so that a step has as many operations whatever the batch
+_ALIGNMENT = 8  # of a matrix's side, for tensor cores
+
+
+class Layout(NamedTuple):
+    """What a kind needs in its batches."""
+
+    depths: int  # how many drafts from each root are trained
+    lag: int = 1  # how far a text row's hidden states lie before its token
+    layers: int = 0  # that attend to the text. With none, only the roots are text rows
+    slots: int = 1  # queries per root, in one attention call
+
+
+class Chunk(NamedTuple):
+    """Consecutive rows of a batch, and the tokens that they are scored on."""
+
+    rows: slice
+    tokens: Tensor  # the draft vocabulary, then any tokens outside it that a row may copy
+    # For a head that copies: the tokens of the rows' texts, with levels as in `Candidates`.
+    columns: Tensor | None = None  # [seen]: where each is in `tokens`
+    levels: Tensor | None = None  # [rows, seen]: 0 if it is not in that row's text
+
+
+class Batch(NamedTuple):
+    """Samples, one after another.
+
+    There is a *row* for each answer token but the last. It is the root of one draft at each depth,
+    and it is where the token after it is scored. *Text rows* are the drafter's inputs along the
+    texts, and the last ones of each sample are its roots.
+    """
+
+    tokens: Tensor  # [text rows]
+    taps: Tensor  # [text rows, taps, hidden]
+    positions: Tensor  # [text rows]
+    roots: Tensor  # [rows]: each one's text row
+    firsts: Tensor  # [rows]: the first row of each one's sample
+    paths: Tensor  # [depths, rows]: a row's token, and those that follow it
+    hidden: Tensor  # [rows, hidden]: the target's head input, which gave the next token
+    counted: Tensor  # [depths, rows]: False where a draft that deep would start in the prompt
+    chunks: tuple[Chunk, ...]
+    tiles: Tiles | None  # of the roots, if there are layers
+    text_tiles: Tiles | None  # of all text rows, if there are several
+
+
+def packed(
+    samples: Sequence[Sample], layout: Layout, vocabulary: np.ndarray, longest_match: int = 0
+) -> Batch:
+    """The batch of these samples. It has copy candidates unless `longest_match` is 0."""
+    texts = [np.array(sample.text) for sample in samples]
+    counts = [len(sample.hidden) - 1 for sample in samples]
+    ends = [len(text) - 1 - layout.lag for text in texts]
+    lengths = ends if layout.layers else counts
+    spans = [np.arange(end - length, end) for end, length in zip(ends, lengths, strict=True)]
+    depths = np.arange(layout.depths)[:, None]
+    tokens, taps, roots, paths = [], [], [], []
+    for sample, text, span, end, count, stop in zip(
+        samples, texts, spans, ends, counts, np.cumsum(lengths), strict=True
+    ):
+        tokens.append(text[span + layout.lag])
+        taps.append(sample.taps[end - len(span) : end])
+        roots.append(np.arange(stop - count, stop))
+        paths.append(text.take(sample.prompt_length + depths + np.arange(count), mode="clip"))
+    return Batch(
+        tokens=_joined(tokens),
+        taps=torch.cat(taps),
+        positions=_joined(spans),
+        roots=_joined(roots),
+        firsts=torch.from_numpy(np.repeat(np.cumsum(counts) - counts, counts)),
+        paths=_joined(paths),
+        hidden=torch.cat([sample.hidden[1:] for sample in samples]),
+        counted=_joined([np.arange(count) >= depths for count in counts]),
+        chunks=_chunks(texts, counts, vocabulary, longest_match),
+        tiles=tiled(lengths, counts, layout.slots) if layout.layers else None,
+        text_tiles=tiled(lengths, lengths) if layout.layers > 1 else None,
+    )
+
+
+def _joined(arrays: Sequence[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.concatenate(arrays, -1))
+
+
+def _chunks(
+    texts: Sequence[np.ndarray], counts: Sequence[int], vocabulary: np.ndarray, longest: int
+) -> tuple[Chunk, ...]:
+    chunks, stops = [], np.cumsum(counts).tolist()
+    for start, stop in pairwise(sorted({stops[-1] * n // CHUNKS for n in range(CHUNKS + 1)})):
+        pieces = [
+            (text[: len(text) - 1 - max(0, end - stop)], rows)
+            for text, count, end in zip(texts, counts, stops, strict=True)
+            if (rows := min(end, stop) - max(end - count, start)) > 0
+        ]
+        scored = copy_candidates(pieces, vocabulary, longest) if longest else [vocabulary]
+        chunks.append(Chunk(slice(start, stop), *map(torch.from_numpy, scored)))
+    return tuple(chunks)
+
+
+def copy_candidates(
+    pieces: Sequence[tuple[np.ndarray, int]], vocabulary: np.ndarray, longest: int
+) -> list[np.ndarray]:
+    """A chunk's `tokens`, `columns` and `levels`.
+
+    A piece is a text, and how many of its last tokens each end the text of one row.
+    """
+    seen = np.unique(np.concatenate([text for text, _ in pieces]))
+    columns = vocabulary.searchsorted(seen)
+    outside = vocabulary.take(columns, mode="clip") != seen
+    padding = -(len(vocabulary) + outside.sum()) % _ALIGNMENT  # columns that no row has seen
+    tokens = np.concatenate([vocabulary, seen[outside], np.zeros(padding, np.int64)])
+    columns[outside] = np.arange(len(vocabulary), len(tokens) - padding)
+    columns = np.concatenate([columns, np.arange(len(tokens) - padding, len(tokens))])
+    levels = [_levels(seen.searchsorted(x), rows, len(columns), longest) for x, rows in pieces]
+    return [tokens, columns, np.concatenate(levels)]
+
+
+def _levels(text: np.ndarray, rows: int, width: int, longest: int) -> np.ndarray:
+    """[rows, width]: each token's level after each of the last `rows` tokens of `text`."""
+    lasts, first_seen = np.arange(len(text) - rows, len(text)), np.full(width, len(text))
+    np.minimum.at(first_seen, text, np.arange(len(text)))
+    levels = (first_seen <= lasts[:, None]).astype(np.int16)
+    row, at = np.nonzero(text[lasts, None] == text)  # `at` is where a match of the row's end ends
+    matching = at < lasts[row]
+    for length in range(1, longest + 1):
+        row, at = row[matching], at[matching]
+        if not len(row):
+            break
+        levels[row, text[at + 1]] = length + 1
+        matching = (at >= length) & (text[at - length] == text[lasts[row] - length])
+    return levels

@@ -1,0 +1,26 @@
+"""One training step of every trained kind."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from draftloop.drafters.kinds import KINDS
+from tests.train.gradients import CASES, FOCUS, fingerprint, random_drafter, random_samples
+
+# Recorded from the plain implementation: autograd through every logit, one sample at a time.
+RECORDED = json.loads((Path(__file__).parents[1] / "fixtures" / "gradients-1.json").read_text())
+
+
+def test_every_trained_kind_has_a_case():
+    assert {name for name, kind in KINDS.items() if kind.trainable} <= CASES.keys()
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_a_packed_batch_has_the_gradients_of_its_samples_taken_one_by_one(target, name):
+    drafter = random_drafter(target, name)
+    loss, metrics = drafter(drafter.prepare(random_samples(target, drafter.taps)), FOCUS)
+    loss.backward()
+    found = {name: x.item() for name, x in ({"loss": loss} | metrics).items()}
+    assert found == pytest.approx(RECORDED[name]["metrics"], rel=1e-4)
+    assert fingerprint(drafter) == pytest.approx(RECORDED[name]["gradient"], rel=1e-3, abs=1e-4)
