@@ -16,6 +16,11 @@ def slot(pages: Sequence[int], offset: int) -> int:
     return pages[offset // PAGE_SIZE] * PAGE_SIZE + offset % PAGE_SIZE
 
 
+def kv_slots(pages: Tensor, owners: Tensor, offsets: Tensor) -> Tensor:
+    """`slot` on the device, for those rows of a page table."""
+    return pages[owners, offsets // PAGE_SIZE] * PAGE_SIZE + offsets % PAGE_SIZE
+
+
 @dataclass(frozen=True)
 class Segment:
     """One sequence's part of a pass: a run of text, then tree nodes that grow from its end."""
@@ -57,30 +62,46 @@ class Rows:
     owner: Tensor  # [rows] index into `pages`
     rank: Tensor  # [rows] how many rows of the same sequence come before it
     pages: Tensor  # [sequences, pages]
-    spans: tuple[tuple[int, int, int], ...]  # per sequence: first row, end row, offsets in use
 
     @classmethod
     def of(cls, segments: Sequence[Segment], device: torch.device) -> "Rows":
         table: list[tuple[int, int, int, int]] = []  # position, slot, prefix, owner
         branches: list[Sequence[int]] = []
-        spans = []
         for owner, segment in enumerate(segments):
-            pages, end, first = segment.pages, segment.text.stop, len(table)
+            pages, end = segment.pages, segment.text.stop
             table += [(at, slot(pages, at), at + 1, owner) for at in segment.text]
             table += [(end + len(b) - 1, slot(pages, b[-1]), end, owner) for b in segment.branches]
             branches += [()] * len(segment.text) + list(segment.branches)
-            spans.append((first, len(table), max([end] + [b[-1] + 1 for b in segment.branches])))
         ranks = [rank for segment in segments for rank in range(segment.size)]
         columns = np.vstack([np.array(table).T, ranks]).astype(np.int64, order="C")
         positions, slots, prefix, owners, rank = torch.from_numpy(columns).to(device)
         branch = _padded(branches, device)
         page_table = _padded([segment.pages for segment in segments], device)
-        return cls(positions, slots, prefix, branch, owners, rank, page_table, tuple(spans))
+        return cls(positions, slots, prefix, branch, owners, rank, page_table)
+
+    @cached_property
+    def spans(self) -> list[tuple[int, int, int]]:
+        """Each sequence's first row, end row and offsets in use. It reads them from the device."""
+        firsts = np.flatnonzero(self.rank.cpu().numpy() == 0)
+        used = torch.maximum(self.prefix, self.branch.amax(1) + 1).cpu().numpy()
+        ends, lengths = [*firsts[1:].tolist(), len(used)], np.maximum.reduceat(used, firsts)
+        return list(zip(firsts.tolist(), ends, lengths.tolist(), strict=True))
+
+    def segments(self) -> list[Segment]:
+        """The inverse of `of`, likewise read from the device."""
+        positions, branches, segments = self.positions.tolist(), self.branch.tolist(), []
+        for first, end, length in self.spans:
+            tree = [[at for at in own if at >= 0] for own in branches[first:end] if own[0] >= 0]
+            pages = self.pages[self.owner[first], : -(-length // PAGE_SIZE)].tolist()
+            text = range(positions[first], positions[end - len(tree) - 1] + 1)
+            segments.append(Segment(pages, text, tree))
+        return segments
 
     def slots_of(self, sequence: int) -> Tensor:
         """[offsets]: where one sequence's keys are."""
-        offsets = torch.arange(self.spans[sequence][2], device=self.pages.device)
-        return self.pages[sequence][offsets // PAGE_SIZE] * PAGE_SIZE + offsets % PAGE_SIZE
+        first, _, length = self.spans[sequence]
+        offsets = torch.arange(length, device=self.pages.device)
+        return kv_slots(self.pages, self.owner[first], offsets)
 
     def visible(self, sequence: int, window: int = 0) -> Tensor:
         """[its rows, offsets]: the keys that each row sees, the last `window` at most."""

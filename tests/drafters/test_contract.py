@@ -62,7 +62,9 @@ def test_it_is_lossless_and_drafts_the_same_in_a_chunked_batch_as_alone(drafter,
 
 @every_kind
 def test_seeded_text_is_the_same_up_to_the_end_of_the_context(drafter, target):
-    prompt, sampling = [[7, 8, 9] * 81], Sampling(temperature=0.8, seed=1, ignore_eos=True)
+    repeats = dict.fromkeys([7, 8, 9], 10)  # so that the kinds that look text up find some
+    prompt = [[7, 8, 9] * 81]
+    sampling = Sampling(temperature=0.8, seed=1, ignore_eos=True, logit_bias=repeats)
     [plain], [fast] = tiny.run(target, prompt, sampling), run(drafter, prompt, sampling, budget=6)
     assert (fast.text, len(fast.text)) == (plain.text, tiny.CONTEXT)
     assert fast.drafted

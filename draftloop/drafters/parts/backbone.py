@@ -28,14 +28,14 @@ class DraftKVCache(Block):
 
     def __init__(self, shape: Shape, layers: int, positions: int) -> None:
         super().__init__()
-        self._shape, self.pool = shape, PagePool()
+        self.shape, self.pool = shape, PagePool()
         self.tensor = torch.empty(layers, 2, shape.kv_heads, 0, shape.head_dim)
         self.register_buffer("rotations", shape.rotary.table(positions), persistent=False)
 
     def _extend(self, pages: list[int], tokens: int) -> None:
         while not self.pool.extend(pages, tokens):
             size = max(32, 2 * self.pool.size)
-            larger = new_cache(self._shape, len(self.tensor), size, self.kernels)
+            larger = new_cache(self.shape, len(self.tensor), size, self.kernels)
             larger[:, :, :, : self.tensor.shape[3]] = self.tensor
             self.tensor = larger
             self.pool.enlarge(size)  # last, so that no page lies beyond a failed allocation
@@ -71,10 +71,10 @@ class DraftKVCache(Block):
         return mixed
 
     def run(
-        self, layers: Sequence[Any], x: Tensor, segments: list[Segment], first: int = 0
+        self, layers: Sequence[Any], x: Tensor, segments: list[Segment] | Rows, first: int = 0
     ) -> Tensor:
         """A forward pass of `layers`, the first of which has the cache's layer `first`."""
-        rows = Rows.of(segments, x.device) if layers else None
+        rows = Rows.of(segments, x.device) if layers and isinstance(segments, list) else segments
         for at, layer in enumerate(layers, first):
             x = layer(x, self.rotations, self.tensor[at], rows)
         return x
@@ -91,7 +91,6 @@ def _apart(rows: Rows, chosen: list[int]) -> Rows:
         owner=torch.arange(len(chosen), device=owners.device),
         rank=torch.zeros_like(owners),
         pages=rows.pages[owners],
-        spans=tuple((n, n + 1, rows.spans[owner][2]) for n, owner in enumerate(owners.tolist())),
     )
 
 
@@ -103,8 +102,14 @@ class Backbone(Block):
         self.layers: Any = nn.ModuleList(layers)
         self.kv_cache = DraftKVCache(shape, first + len(self.layers), positions)
 
-    def forward(self, x: Tensor, segments: list[Segment]) -> Tensor:
+    def forward(self, x: Tensor, segments: list[Segment] | Rows) -> Tensor:
         return self.kv_cache.run(self.layers, x, segments, self.first)
+
+    def store(self, x: Tensor, rows: Rows) -> None:
+        """As much of a forward pass as it takes to store the rows' KV."""
+        *lower, top = self.layers
+        x = self.kv_cache.run(lower, x, rows, self.first)
+        self.kv_cache.attend(top.project(x), self.first + len(lower), rows, window=1)
 
     def prefill(self, x: Tensor, segments: list[Segment]) -> Tensor:
         """A forward pass over text, which gives only each segment's last output."""

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from draftloop.drafters.base import Drafter, Loss, Origin, Sample, Verified
-from draftloop.drafters.parts.backbone import Backbone
+from draftloop.drafters.device.texts import Level, Positions, Texts
+from draftloop.drafters.parts.backbone import Backbone, DraftKVCache
 from draftloop.drafters.parts.batch import Batch, Layout, packed
 from draftloop.drafters.parts.head_loss import Objective
 from draftloop.drafters.parts.heads import OutputHead
@@ -28,7 +29,8 @@ class TrainedDrafter(Drafter):
     """A drafter composed of inputs (`embed`, `fuse`), a `backbone`, a `head` and a `tree_policy`.
 
     A kind gives each tree node an *output*, from which the head scores the node's children. It does
-    so twice: in `roots` and `advance` for drafting, and in `outputs` for training.
+    so in `roots` and `advance` for drafting, and in `outputs` for training. One that is `on_device`
+    also does so with fixed shapes and no host read, in `device_roots` and `device_advance`.
     """
 
     class Config(Drafter.Config):
@@ -41,6 +43,7 @@ class TrainedDrafter(Drafter):
         pace: float = limited(default=1.0, gt=0)  # lower for an import, which has much to lose
 
     trainable = True
+    on_device = False
     head: OutputHead
 
     def __init__(
@@ -59,6 +62,10 @@ class TrainedDrafter(Drafter):
         """The target's ids of the draft vocabulary, ascending."""
         return self.head.vocabulary
 
+    @property
+    def kv_cache(self) -> DraftKVCache | None:
+        return next((part.kv_cache for part in self.children() if isinstance(part, Backbone)), None)
+
     # What a kind supplies
 
     def roots(self, states: Sequence[State], verified: Sequence[Verified]) -> Iterable[Tensor]:
@@ -68,6 +75,19 @@ class TrainedDrafter(Drafter):
     def advance(self, searches: Sequence[Search]) -> Tensor:
         """The outputs of every frontier's nodes. By default they were known in advance."""
         return torch.stack([s.state.outputs[len(path)] for s in searches for path in s.paths()])
+
+    def absorb(self, positions: Positions) -> None:
+        """Store the draft KV of positions that are older than `Texts.newest`, if it has any KV."""
+        raise NotImplementedError
+
+    def device_roots(self, texts: Texts) -> Tensor:
+        """As `roots`: [requests, depths, width]."""
+        raise NotImplementedError
+
+    def device_advance(self, texts: Texts, level: Level) -> Tensor:
+        """As `advance`, for the nodes of one level."""
+        _, width, depth = level.tokens.shape
+        return level.known[:, depth, None].repeat(1, width, 1).flatten(0, 1)
 
     @property
     def layout(self) -> Layout:
@@ -112,9 +132,8 @@ class TrainedDrafter(Drafter):
         return State()
 
     def release(self, state: State) -> None:
-        for part in self.children():
-            if isinstance(part, Backbone):
-                part.kv_cache.pool.release(state.pages)
+        if cache := self.kv_cache:
+            cache.pool.release(state.pages)
 
     def observe(self, states: Sequence[State], verified: Sequence[Verified]) -> None:
         for state, news, own in zip(states, verified, self.roots(states, verified), strict=True):

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftloop.drafters.base import Export, Sample, Verified
+from draftloop.drafters.device.texts import Level, Positions, Texts
 from draftloop.drafters.parts.attention import Heads, attend, rotated
 from draftloop.drafters.parts.backbone import Backbone
 from draftloop.drafters.parts.batch import Batch, Layout
@@ -68,6 +69,7 @@ class DFlash(TrainedDrafter):
         self.hidden_norm = RMSNorm(shape)
         layers = [DecoderLayer(shape, window) for window in shape.windows]
         self.backbone = Backbone(shape, layers, target.shape.context + config.block_size)
+        self.on_device = not any(shape.windows)  # with one, each slot needs a call of its own
         if rank := config.correction_rank:
             self.markov_in, self.markov_out = nn.Linear(hidden, rank), nn.Linear(rank, hidden)
             self.narrow = Projection(self.markov_in)
@@ -90,9 +92,9 @@ class DFlash(TrainedDrafter):
         if self.config.correction_rank:
             self.markov_out.weight.zero_()
 
-    def _blocks(self, anchors: Sequence[int]) -> Tensor:
-        masks = [self.config.mask_token] * (self.config.block_size - 1)
-        return self.embed([token for anchor in anchors for token in (anchor, *masks)])
+    def _blocks(self, anchors: Tensor) -> Tensor:
+        masks = 0, self.config.block_size - 1
+        return self.embed(F.pad(anchors[:, None], masks, value=self.config.mask_token).ravel())
 
     def _corrected(self, slots: Tensor, tokens_before: Sequence[int] | Tensor) -> Tensor:
         if not self.config.correction_rank:
@@ -125,12 +127,19 @@ class DFlash(TrainedDrafter):
             anchor = len(news.text) - 1
             texts.append(cache.text(state, range(anchor - len(news.taps), anchor)))
             blocks.append(cache.text(state, range(anchor, anchor + size)))
-        context = self.hidden_norm(self.fuse(torch.cat([news.taps for news in verified])))
-        anchors = [news.text[-1] for news in verified]
-        x = self._blocks(anchors)
-        text_rows, rows = Rows.of(texts, x.device), Rows.of(blocks, x.device)
+        taps = torch.cat([news.taps for news in verified])
+        self._store(taps, Rows.of(texts, taps.device))
+        anchors = torch.tensor([news.text[-1] for news in verified], device=taps.device)
+        return self._draft_blocks(anchors, Rows.of(blocks, taps.device))
+
+    def _store(self, taps: Tensor, rows: Rows) -> None:
+        context = self.hidden_norm(self.fuse(taps))
         for at, layer in enumerate(self.backbone.layers):
-            cache.attend(layer.self_attn.project(context), at, text_rows, window=1)
+            self.backbone.kv_cache.attend(layer.self_attn.project(context), at, rows, window=1)
+
+    def _draft_blocks(self, anchors: Tensor, rows: Rows) -> Tensor:
+        x, size = self._blocks(anchors), self.config.block_size
+        for at, layer in enumerate(self.backbone.layers):
             x = layer.finish(self._attend_in_block(layer.project(x), at, rows), x)
         slots = x.unflatten(0, (-1, size))[:, 1:]
         roots = self._corrected(slots[:, 0], anchors)
@@ -147,9 +156,9 @@ class DFlash(TrainedDrafter):
             rows = replace(rows, positions=last, prefix=last + 1)
             rotations, in_block = self._unrotated, [size] * size
         windows = [0] * size
-        if 0 < self.shape.windows[layer] < max(length for _, _, length in rows.spans):
+        if (window := self.shape.windows[layer]) and window < max(x[2] for x in rows.spans):
             windows = [far + near for far, near in zip(self._reach(layer), in_block, strict=True)]
-        return cache.attend_each(qkv, layer, rows, windows * len(rows.spans), rotations)
+        return cache.attend_each(qkv, layer, rows, windows * (len(qkv) // size), rotations)
 
     def advance(self, searches: Sequence[Search]) -> Tensor:
         before = [path[-1] for search in searches for path in search.paths()]
@@ -160,6 +169,19 @@ class DFlash(TrainedDrafter):
             return shares
         best = self.confidence_head(self.head.norm(outputs)).sigmoid().float()
         return shares * (best / shares[:, :1]).clamp(min=1e-3, max=1)
+
+    # Drafting on the device
+
+    def absorb(self, positions: Positions) -> None:
+        self._store(positions.taps, positions.rows)
+
+    def device_roots(self, texts: Texts) -> Tensor:
+        self.absorb(texts.newest)
+        return self._draft_blocks(texts.roots, texts.block_rows(self.config.block_size))
+
+    def device_advance(self, texts: Texts, level: Level) -> Tensor:
+        slots = super().device_advance(texts, level)
+        return self._corrected(slots, level.tokens[:, :, -1].flatten())
 
     # Training
 
@@ -181,7 +203,7 @@ class DFlash(TrainedDrafter):
         assert batch.tiles
         size, anchors, rooted = self.config.block_size, batch.paths[0], self.config.rooted_window
         context = self.hidden_norm(self.fuse(batch.taps))
-        x = self.embed(F.pad(anchors[:, None], (0, size - 1), value=self.config.mask_token).ravel())
+        x = self._blocks(anchors)
         ahead = torch.arange(1, size + 1, device=anchors.device)
         positions = (batch.positions[batch.roots, None] + ahead).flatten()
         for at, layer in enumerate(self.backbone.layers):

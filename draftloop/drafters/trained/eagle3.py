@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftloop.drafters.base import Export, Verified
+from draftloop.drafters.device.texts import Level, Positions, Texts
 from draftloop.drafters.parts.backbone import Backbone
 from draftloop.drafters.parts.batch import Batch, Layout
 from draftloop.drafters.parts.heads import CopyOptions, FrozenHead, frozen_head
@@ -89,6 +90,7 @@ class Eagle3(TrainedDrafter):
         first = FirstLayer(shape, config.norm_before_residual)
         upper = [DecoderLayer(shape, window) for window in shape.windows[1:]]
         self.backbone = Backbone(shape, [first, *upper], target.shape.context)
+        self.on_device = not (config.rooted_window and any(shape.windows))
         if config.feature_loss:
             self.aligner = nn.Linear(hidden, hidden, bias=False)
 
@@ -146,6 +148,19 @@ class Eagle3(TrainedDrafter):
             mixed = cache.attend_each(layer.project(x), at, rows, windows, cache.rotations)
             x = layer.finish(mixed, x)
         return x
+
+    # Drafting on the device
+
+    def absorb(self, positions: Positions) -> None:
+        self.backbone.store(self._rows(positions.tokens, self.fuse(positions.taps)), positions.rows)
+
+    def device_roots(self, texts: Texts) -> Tensor:
+        tokens, taps, rows = texts.newest
+        return texts.last(self.backbone(self._rows(tokens, self.fuse(taps)), rows))[:, None]
+
+    def device_advance(self, texts: Texts, level: Level) -> Tensor:
+        x = self._rows(level.tokens[:, :, -1].flatten(), self._fed_back(level.parents))
+        return self.backbone(x, texts.node_rows(level.places))
 
     # Training
 

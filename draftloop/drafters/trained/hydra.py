@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from draftloop.drafters.base import Verified
+from draftloop.drafters.device.texts import Level, Texts
 from draftloop.drafters.parts.batch import Batch, Layout
 from draftloop.drafters.parts.heads import CopyOptions, frozen_head
 from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput
@@ -45,6 +46,7 @@ class Hydra(TrainedDrafter):
         mlp_ratio: int = limited(default=1, gt=0)  # the MLP's width, in hidden sizes
 
     kind = "hydra"
+    on_device = True
 
     def __init__(self, target: Target, config: Config | None = None) -> None:
         config, hidden = config or self.Config(), target.shape.hidden
@@ -63,9 +65,12 @@ class Hydra(TrainedDrafter):
 
     def roots(self, states: Sequence[State], verified: Sequence[Verified]) -> Tensor:
         """A state's outputs are the root's, and then its feature."""
-        features = self.fuse(torch.stack([news.taps[-1] for news in verified]))
-        roots = self.backbone[0](features, self.embed([news.text[-1] for news in verified]))
-        return torch.stack([roots, features], 1)
+        taps = torch.stack([news.taps[-1] for news in verified])
+        return self._roots(taps, [news.text[-1] for news in verified])
+
+    def _roots(self, taps: Tensor, tokens: Sequence[int] | Tensor) -> Tensor:
+        features = self.fuse(taps)
+        return torch.stack([self.backbone[0](features, self.embed(tokens)), features], 1)
 
     def advance(self, searches: Sequence[Search]) -> Tensor:
         nodes = [(search.state, path) for search in searches for path in search.paths()]
@@ -76,6 +81,15 @@ class Hydra(TrainedDrafter):
             tokens = [t for row in rows for t in (int(nodes[row][0].text[-1]), *nodes[row][1])]
             outputs[rows] = self.backbone[depth](features, self.embed(tokens))
         return outputs
+
+    def device_roots(self, texts: Texts) -> Tensor:
+        return self._roots(texts.last(texts.newest.taps), texts.roots)
+
+    def device_advance(self, texts: Texts, level: Level) -> Tensor:
+        _, width, depth = level.tokens.shape
+        features = level.known[:, 1:].repeat(1, width, 1).flatten(0, 1)
+        tokens = torch.cat([texts.roots[:, None, None].expand(-1, width, 1), level.tokens], 2)
+        return self.backbone[depth](features, self.embed(tokens.flatten()))
 
     @property
     def layout(self) -> Layout:

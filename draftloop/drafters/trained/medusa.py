@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftloop.drafters.base import Export, Verified
+from draftloop.drafters.device.texts import Texts
 from draftloop.drafters.parts.batch import Batch, Layout
 from draftloop.drafters.parts.head_loss import HeadInputs
 from draftloop.drafters.parts.heads import OutputHead
@@ -19,6 +20,7 @@ from draftloop.drafters.parts.tree_policy import State
 from draftloop.drafters.parts.vocabulary import Columns
 from draftloop.drafters.settings import limited
 from draftloop.drafters.trained.base import TrainedDrafter
+from draftloop.kernels.reference import Kernels
 from draftloop.models.layers.block import Block, Projection
 from draftloop.models.layers.shape import Shape
 from draftloop.models.target import Target
@@ -87,6 +89,7 @@ class Medusa(TrainedDrafter):
         layers: int = limited(default=1, gt=0)  # per head
 
     kind = "medusa"
+    on_device = True
     export = Export("draftloop.registry.portable.medusa", ("vllm",))
     head: MedusaHeads
 
@@ -99,8 +102,17 @@ class Medusa(TrainedDrafter):
     def taps_for(cls, shape: Shape, config: Config) -> tuple[int, ...]:
         return (shape.layers,)
 
+    def pack(self, kernels: Kernels) -> None:
+        super().pack(kernels)
+        self._gain = self._gain.to(kernels.dtype)
+
     def roots(self, states: Sequence[State], verified: Sequence[Verified]) -> Tensor:
-        last = torch.stack([news.taps[-1, 0] for news in verified])
+        return self._logits(torch.stack([news.taps[-1, 0] for news in verified]))
+
+    def device_roots(self, texts: Texts) -> Tensor:
+        return self._logits(texts.last(texts.newest.taps)[:, 0])
+
+    def _logits(self, last: Tensor) -> Tensor:
         hidden = self._hidden(last.to(self.kernels.dtype))
         return torch.stack([head(hidden) for head in self.head.blocks], 1)
 
