@@ -47,7 +47,7 @@ class Contestant:
     def write_until(self, tokens: int) -> None:
         engine, scheduler = self.engine, self.engine.scheduler
         while self.tokens < tokens:
-            while len(scheduler.running) + len(scheduler.waiting) < engine.config.max_requests:
+            while len(scheduler.running) + len(scheduler.waiting) < engine.limits.max_requests:
                 engine.add(engine.request(next(self._next), self.sampling, self.drafter))
             requests = [*scheduler.running, *scheduler.waiting]
             timed = all(request.decoding for request in requests)

@@ -65,7 +65,7 @@ def test_an_interrupted_call_leaves_no_work_behind(llm, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm._engine.runner, "forward", interrupt)
+        patch.setattr(llm._engine.launcher.runner, "run", interrupt)
         llm.generate(["a"] * 40)
     assert not llm._engine.busy
 

@@ -1,5 +1,6 @@
 """The checks. Each returns what it found, or raises `Failed`, or `Skipped`."""
 
+import time
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
@@ -17,13 +18,15 @@ from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.engine.request import Request
-from draftloop.engine.sampling import adjust, weights
+from draftloop.engine.slots import RequestSlots
+from draftloop.engine.stream import stream_of
 from draftloop.kernels.choose import Unsuited, compare
 from draftloop.kernels.rows import Segment
+from draftloop.kernels.sampling import SampledRows, adjusted, weights
 from draftloop.models.cache.pages import new_cache, page_bytes, pages_for
 from draftloop.models.fallback import from_pretrained
 from draftloop.models.memory import free_bytes
-from draftloop.models.runner import NativeRunner, Runner
+from draftloop.models.runner import Runner
 from draftloop.models.target import Target
 
 _TEXTS = [
@@ -78,17 +81,22 @@ class Proofs:
             raise Skipped(kernels.fallback or "this model and these settings use plain PyTorch")
         compare(kernels, self._target.shape.sizes)
         if kernels.fallback:
-            raise Failed(f"fused layers were switched off at start-up: {kernels.fallback}")
+            lost = ", so output is not exact" if kernels.inexact_because else ""
+            raise Failed(f"a kernel was switched off at start-up{lost}: {kernels.fallback}")
         return f"the {kernels.name} path agrees with the reference"
 
     def graphs(self) -> str:
-        if not self._target.kernels.graphable:
-            raise Skipped("they need the CUDA path")
-        runner = self._engine.runner
-        if not (isinstance(runner, NativeRunner) and runner.graphs):
-            raise Failed("they were switched off at start-up")
-        runner.graphs.compare(self._target.shape.vocab)
-        return "each agrees with a plain pass, and the checks below swap drafters under them"
+        if not self._target.graphable:
+            raise Skipped("they need the CUDA path, and a model that the host takes no part in")
+        launcher = self._engine.launcher
+        if launcher.graphs is None or launcher.on_device is None:
+            raise Failed(f"they were switched off at start-up: {launcher.graphs_failure}")
+        self._answer(self._engine, self._untrained)
+        if launcher.on_device.failure:
+            raise Failed(f"they were switched off for drafting: {launcher.on_device.failure}")
+        if not any(slot.graphs for slot in launcher.on_device.weights.slots):
+            raise Failed("no drafter ran on the device")
+        return "each agrees with an eager pass, and the checks below swap drafters under them"
 
     def transformers(self) -> str:
         target, plain = self._target, self._plain
@@ -107,9 +115,7 @@ class Proofs:
 
     def drafts(self) -> str:
         target = self._target
-        untrained = Eagle3(target, Eagle3.Config(vocab_size=1024))
-        untrained.pack(target.kernels)
-        drafters = [self._knowing, Useless(target), Lookup(target), untrained]
+        drafters = [self._knowing, Useless(target), Lookup(target), self._untrained]
         drafters += [] if self._drafter is None else [self._drafter]
         answers = [self._answer(self._engine, drafter) for drafter in drafters]
         if not sum(sum(request.accepted) for request in answers[0]):
@@ -157,6 +163,12 @@ class Proofs:
         return [self._answer(self._engine, None, [job])[0] for job in range(len(_TEXTS))]
 
     @cached_property
+    def _untrained(self) -> Drafter:
+        drafter = Eagle3(self._target, Eagle3.Config(vocab_size=1024))
+        drafter.pack(self._target.kernels)
+        return drafter
+
+    @cached_property
     def _knowing(self) -> Drafter:
         return Knowing(self._target, [request.text for request in self._plain])
 
@@ -184,15 +196,14 @@ class Proofs:
             for batch in batches
             for job, request in enumerate(batch)
         ]
-        if self._target.kernels.exact:
+        if not (reason := self._target.inexact_because):
             return f"{len(same)} answers are the same, bit for bit"
-        return (
-            f"{sum(same)} answers are the same, and {len(same) - sum(same)} part at a rounding tie"
-        )
+        parted = f"{len(same) - sum(same)} part at a rounding tie"
+        return f"{sum(same)} answers are the same, and {parted} (not exact: {reason})"
 
     def _same(self, request: Request, plain: Request) -> bool:
         """Whether both saw the same distributions, up to and at the first token that differs."""
-        allowed = 0.0 if self._target.kernels.exact else self._tie
+        allowed = self._tie if self._target.inexact_because else 0.0
         for at, (ours, theirs) in enumerate(zip(request.logprobs, plain.logprobs, strict=True)):
             ranked = zip(ours.top.values(), theirs.top.values(), strict=True)
             gap = max(abs(a - b) for a, b in ranked)
@@ -216,11 +227,15 @@ class Proofs:
             cache = new_cache(target.shape, target.shape.layers, 64, target.kernels)
             self._plain_runner = target.runner(cache)
         segment = Segment(range(pages), range(size))
-        logits = self._plain_runner.forward(before.text, [segment], [size - 1]).logits.float()
-        adjust(logits[0], before)
+        logits = self._plain_runner.forward(before.text, [segment], [size - 1]).logits
+        stream = stream_of(target.device, time.perf_counter)
+        (slots := RequestSlots(1, size, target.shape.vocab, 0, stream)).join(before)
+        row = SampledRows(*map(stream.integers, ([before.slot], [size], [[-1]])))
+        options = request.sampling.columns(request.prompt_length)[None]
+        logits = adjusted(logits, slots.samplers, row, options)
         if request.sampling.greedy:
             return bool(logits.max() - logits[0, token] <= 2 * self._tie)
-        chances = weights(logits, [request.sampling])[0]
+        chances = weights(logits, options)[0]
         chances /= chances.sum()
         middle, level = chances[:token].sum() + chances[token] / 2, 1 - before.position_noise()
         return bool(abs(middle - level) <= (chances[token] + self._tie) / 2)

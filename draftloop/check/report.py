@@ -86,20 +86,23 @@ class Timings:
 
 @torch.no_grad()
 def time_passes(target: Target) -> Timings:
-    shape, kernels = target.shape, target.kernels
-    context = min(_CONTEXT, shape.context // 2)
+    context = min(_CONTEXT, target.shape.context // 2)
     pass_ms = {rows: 1e3 * time for rows, time in pass_seconds(target, ROWS, context).items()}
-    stored = 2 if kernels.name == "cpu" else kernels.dtype.itemsize
-    if target.source.native:
-        weight_bytes = stored * (parameters(shape) - shape.vocab * shape.hidden)
-    else:
-        weight_bytes = stored * target.fallback.num_parameters()
-    bandwidth = _bandwidth(kernels)
+    weight_bytes, bandwidth = bytes_per_pass(target), memory_bandwidth(target.kernels)
     limit_ms = 1e3 * weight_bytes / bandwidth
     return Timings(target.source.name, context, weight_bytes, bandwidth, limit_ms, pass_ms)
 
 
-def _bandwidth(kernels: Kernels) -> float:
+def bytes_per_pass(target: Target) -> int:
+    """The size of the weights that a forward pass reads."""
+    shape, kernels = target.shape, target.kernels
+    stored = 2 if kernels.name == "cpu" else kernels.dtype.itemsize
+    if target.source.native:
+        return stored * (parameters(shape) - shape.vocab * shape.hidden)
+    return stored * target.fallback.num_parameters()
+
+
+def memory_bandwidth(kernels: Kernels) -> float:
     """Bytes per second from beyond any cache: the best of a sum and a matrix product."""
     block = torch.ones(2**13, 2**14, device=kernels.device)
     readers: list[Callable[[], object]] = [block.sum, partial(block.mv, block[0])]

@@ -15,6 +15,7 @@ from draftloop.bench.remote import Remote
 from draftloop.bench.rows import summarise
 from draftloop.config import Config
 from draftloop.data.prompts import Prompt, read_prompts
+from draftloop.engine.capacity import least_limits
 from draftloop.engine.options import Sampling
 from draftloop.errors import UserError
 from draftloop.pipelines.distill import distill
@@ -117,8 +118,9 @@ def run_demo(config: Config) -> Report:
 def _learn(config: Config, client: Client, live: list[Prompt]) -> tuple[str, bool]:
     """Retrain and roll out as `serve --learn` does. Returns the outcome, and if it promoted."""
     route_learner = RouteLearner(config, *open_target(config))
+    at_once = least_limits(config.engine, on_gpu=False).max_requests
     with progress("Answering", len(live)) as update:
-        for done, _ in enumerate(client.send(live, config.engine.max_requests), 1):
+        for done, _ in enumerate(client.send(live, at_once), 1):
             update(done)
     time.sleep(2 * config.capture.flush_seconds)
     console.print("Retraining.")

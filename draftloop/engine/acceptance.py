@@ -1,82 +1,56 @@
-"""Accept draft tokens, a tree level at a time, so penalties and stops see the accepted prefix.
+"""Accept draft tokens on the device, by the *match* rule.
 
-*Match*: draw the target's own token, and go on if a child holds it. The drafts never influence
-what is drawn. *Rejection*, where the children were themselves drawn: judge them first, and draw
-from what that leaves.
+Every row draws the target's own token, with the noise of its position. A node is accepted if each
+token on its path is the one that was drawn above it. So drafts never influence what is drawn.
 """
-
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from draftloop.drafters.tree import ROOT, Tree
-from draftloop.engine.rejection import judge
-from draftloop.engine.request import Request
-from draftloop.engine.sampling import adjust, draw, likeliest, score, weights
+from draftloop.engine.arrays import Array, library
+from draftloop.kernels.reference import Kernels
+from draftloop.kernels.sampling import Drawn, SampledRows, Samplers, Scores
 
 
-@dataclass
-class Walk:
-    request: Request
-    tree: Tree
-    root_row: int  # in the logits; node n follows at root_row + 1 + n
-    path: list[int] = field(default_factory=list)  # the accepted nodes
+def accepted_rows(
+    drawn: Array, drafts: Array, path: Array, root: Array, owner: Array, roots: Array
+) -> Array:
+    """[requests, 1 + depth]: each root and the accepted nodes below it, padded with -1.
 
-    def __post_init__(self) -> None:
-        self.root = len(self.request.text) - 1  # its position
-
-    @property
-    def node(self) -> int:
-        return self.path[-1] if self.path else ROOT
-
-    @property
-    def row(self) -> int:
-        return self.root_row + 1 + self.node
+    `drawn` has each row's token, and `drafts` the tokens of `path`. The rest are as in `Inputs`.
+    """
+    xp, count, padding = library(drawn), len(drawn), path < 0
+    above = xp.concat([root[:, None], path[:, :-1]], 1)
+    right = ((drafts == drawn[above]) | padding).all(1)
+    merits = ((~padding).sum(1) * count + xp.arange(count, device=path.device)) * right
+    owned = owner == xp.arange(len(roots), device=path.device)[:, None]
+    best = xp.amax(owned * merits, 1) % count
+    return xp.where(roots[:, None] >= 0, xp.concat([roots[:, None], path[best]], 1), -1)
 
 
-def verify(walks: Sequence[Walk], logits: Tensor) -> None:
-    """Accept or reject each request's draft tokens, and emit its new tokens."""
-    while walks:
-        tokens = _next_tokens(walks, torch.stack([logits[walk.row] for walk in walks]).float())
-        _add_logprobs(walks, logits, tokens)
-        going_on = []
-        for walk, token in zip(walks, tokens, strict=True):
-            walk.request.emit(token)
-            child = walk.tree.child(walk.node, token)
-            if child is not None:
-                walk.path.append(child)
-                if walk.request.finish_reason is None:
-                    going_on.append(walk)
-        walks = going_on
+def sample_reached(
+    kernels: Kernels, logits: Tensor, samplers: Samplers, rows: SampledRows, spare: int
+) -> Drawn:
+    """As `Kernels.sample`, but the rows below a rejected draft, and the `spare` slot's, get zeros.
 
-
-def _next_tokens(walks: Sequence[Walk], logits: Tensor) -> list[int]:
-    for walk, row in zip(walks, logits, strict=True):
-        adjust(row, walk.request)
-    sampled = {row: walk for row, walk in enumerate(walks) if not walk.request.sampling.greedy}
-    tokens = likeliest(logits)
-    if sampled:
-        chances = weights(logits[list(sampled)], [w.request.sampling for w in sampled.values()])
-        for walk, row in zip(sampled.values(), chances, strict=True):
-            if (proposal := walk.tree.proposals.get(walk.node)) is not None:
-                drafts = [walk.tree.tokens[child] for child in walk.tree.children(walk.node)]
-                judge(row, proposal, drafts, walk.request.draft_noise)
-        drawn = draw(chances, [walk.request.position_noise() for walk in sampled.values()])
-        for at, token in zip(sampled, drawn, strict=True):
-            tokens[at] = token
-    return tokens
-
-
-def _add_logprobs(walks: Sequence[Walk], logits: Tensor, tokens: list[int]) -> None:
-    asking = [
-        (walk, token, count)
-        for walk, token in zip(walks, tokens, strict=True)
-        if (count := walk.request.sampling.logprobs) is not None and walk.request.has_room
-    ]
-    if asking:
-        those, theirs, counts = zip(*asking, strict=True)
-        entries = score(logits[[walk.row for walk in those]], theirs, counts)
-        for walk, entry in zip(those, entries, strict=True):
-            walk.request.logprobs.append(entry)
+    It goes a level at a time. That suits a CPU, which pays for every row and never has to wait.
+    """
+    slots, drafts = rows.slots.numpy(), rows.drafts.numpy()
+    tokens, scores = torch.zeros_like(rows.slots), None
+    depths, alive = (drafts >= 0).sum(1), slots != spare
+    latest = torch.zeros(spare + 1, dtype=torch.int64).numpy()
+    for depth in range(drafts.shape[1] + 1):
+        if not len(at := torch.from_numpy((alive & (depths == depth)).nonzero()[0])):
+            break
+        drawn = kernels.sample(logits[at], samplers, SampledRows(*(x[at] for x in rows[:3])))
+        tokens[at] = drawn.tokens
+        if drawn.scores:
+            scores = scores or Scores(
+                *(x.new_zeros(len(slots), *x.shape[1:]) for x in drawn.scores)
+            )
+            for whole, part in zip(scores, drawn.scores, strict=True):
+                whole[at] = part
+        if depth < drafts.shape[1]:
+            latest[slots[at.numpy()]] = drawn.tokens.numpy()
+            alive &= drafts[:, depth] == latest[slots]
+    return Drawn(tokens, scores)

@@ -8,12 +8,13 @@ from draftloop.drafters.settings import Settings, limited
 class EngineConfig(Settings):
     device: str = "auto"
     tuned: bool = True
+    exact: bool = True
     threads: int | None = limited(default=None, gt=0)
     budget: int | None = limited(default=None, ge=0, le=256)
     branches: int | None = limited(default=None, gt=0)
     rule: Literal["match", "rejection"] = "match"
-    max_requests: int = limited(default=32, gt=0)
-    prefill_rows: int = limited(default=256, gt=0)
+    max_requests: int | None = limited(default=None, gt=0)  # None: from the device
+    prefill_rows: int | None = limited(default=None, gt=0)
     kv_gib: float | None = limited(default=None, gt=0)
     memory_share: float | None = limited(default=None, gt=0, le=1)
     prefix_gib: float | None = limited(default=None, ge=0)

@@ -1,16 +1,14 @@
-"""The engine's calls into drafters: batched per drafter, and unable to fail a request."""
+"""The calls into drafters on the host: batched per drafter, and unable to fail a request."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from torch import Tensor
-
 from draftloop.drafters.base import Checked, Drafter, Verified
 from draftloop.drafters.tree import Budget, Tree
-from draftloop.engine.acceptance import Walk
 from draftloop.engine.request import Request
 from draftloop.engine.taps import TapStore
+from draftloop.engine.walk import Walk
 from draftloop.errors import describe
 
 log = logging.getLogger(__name__)
@@ -20,7 +18,7 @@ _MOST_ROWS = 1024  # per call to `observe`, which bounds the memory that catchin
 
 def catch_up(drafter: Drafter, requests: Sequence[Request], store: TapStore) -> None:
     """Give the drafter the accepted tokens and hidden states that it has not yet observed."""
-    with _guard(drafter, requests):
+    with guarded(drafter, requests):
         for request in requests:
             if request.draft_state is None:
                 request.draft_state = drafter.new_state(request.origin)
@@ -39,7 +37,7 @@ def catch_up(drafter: Drafter, requests: Sequence[Request], store: TapStore) -> 
 def propose(drafter: Drafter, budgets: Mapping[Request, Budget]) -> dict[Request, Tree]:
     """Ask for a draft tree per request. Returns none if the drafter has failed."""
     if not any(request.drafter_failed for request in budgets):
-        with _guard(drafter, list(budgets)):
+        with guarded(drafter, list(budgets)):
             states = [request.draft_state for request in budgets]
             trees = dict(zip(budgets, drafter.propose(states, list(budgets.values())), strict=True))
             for request, tree in trees.items():
@@ -48,33 +46,33 @@ def propose(drafter: Drafter, budgets: Mapping[Request, Budget]) -> dict[Request
     return {}
 
 
-def keep_top_tokens(walks: Sequence[Walk], logits: Tensor) -> None:
-    """Keep the target's likeliest tokens at every node, for the drafters that ask for them."""
-    for walk in walks:
-        request, rows = walk.request, slice(walk.root_row, walk.root_row + len(walk.tree) + 1)
-        request.checked = None
-        if request.drafter is not None and request.drafter.top_tokens and request.draft_state:
-            values, tokens = logits[rows].topk(min(request.drafter.top_tokens, logits.shape[1]))
-            shares = values.float().softmax(1).tolist()
-            request.checked = Checked(walk.root, walk.tree, tokens.tolist(), shares)
+def keep_top_tokens(walk: Walk) -> None:
+    """Keep the target's likeliest tokens at every node, for a drafter that asks for them."""
+    request, logits = walk.request, walk.logits
+    request.checked = None
+    if request.drafter is not None and request.drafter.top_tokens and request.draft_state:
+        assert logits is not None
+        values, tokens = logits.topk(min(request.drafter.top_tokens, logits.shape[1]))
+        shares = values.float().softmax(1).tolist()
+        request.checked = Checked(walk.root, walk.tree, tokens.tolist(), shares)
 
 
 def remember(request: Request) -> None:
     shareable = request.origin.store and not request.origin.salted
     if request.drafter is not None and shareable and request.answer:
-        with _guard(request.drafter, []):
+        with guarded(request.drafter, []):
             request.drafter.remember(request.origin, request.answer, request.draft_state)
 
 
 def stop(request: Request) -> None:
     state, request.draft_state, request.observed = request.draft_state, None, 0
     if request.drafter is not None and state is not None:
-        with _guard(request.drafter, []):
+        with guarded(request.drafter, []):
             request.drafter.release(state)
 
 
 @contextmanager
-def _guard(drafter: Drafter, requests: Sequence[Request]) -> Iterator[None]:
+def guarded(drafter: Drafter, requests: Sequence[Request]) -> Iterator[None]:
     try:
         yield
     except Exception as error:

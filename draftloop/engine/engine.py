@@ -1,9 +1,10 @@
-"""The decoding loop: schedule, draft, one forward pass of the target, accept, emit."""
+"""The decoding loop: schedule a step, launch it, and commit the one before."""
 
 import logging
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -11,61 +12,28 @@ from typing import Any
 import torch
 
 from draftloop.drafters.base import Drafter, Origin
-from draftloop.drafters.tree import Budget, Draw, Tree
 from draftloop.engine import drafting
-from draftloop.engine.acceptance import Walk, verify
-from draftloop.engine.budget.base import FixedBudget, Group, Timing, Work, charge, groups
-from draftloop.engine.budget.measured import MeasuredBudget
-from draftloop.engine.capacity import MOST_NODES, capacity
+from draftloop.engine.capacity import batch_limits, capacity, device_bytes
+from draftloop.engine.commit import commit, learn
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.grammar import Grammar
+from draftloop.engine.graphs import CudaGraphs, Recorder
+from draftloop.engine.launch import Launched, Launcher
 from draftloop.engine.options import Sampling
 from draftloop.engine.prefix_cache import PrefixCache
 from draftloop.engine.request import Request
-from draftloop.engine.sampling import score
 from draftloop.engine.scheduler import Scheduler
-from draftloop.engine.taps import TapStore
+from draftloop.engine.stream import stream_of
 from draftloop.errors import RequestError, UserError
-from draftloop.kernels.rows import PAGE_SIZE, Segment, slot
-from draftloop.models.cache.pages import move_slots, new_cache
-from draftloop.models.runner import ForwardOutput
+from draftloop.kernels.rows import PAGE_SIZE
 from draftloop.models.target import Target
 
 log = logging.getLogger(__name__)
 
-_RECENT = 16  # positions: a drafter that is further behind is catching up, not keeping up
-
-
-class Layout:
-    """The rows of one forward pass: each request's text tokens, and then its draft tree."""
-
-    def __init__(self, work: Work, trees: dict[Request, Tree]) -> None:
-        self.tokens: list[int] = []
-        self.segments: list[Segment] = []
-        self.text_rows: dict[Request, range] = {}
-        self.scored: list[int] = []
-        self.walks: dict[Request, Walk] = {}
-        self._prompts: list[tuple[Request, range, int]] = []  # positions, and their first logits
-        for request, text in work.items():
-            self._add(request, text, trees.get(request) or Tree())
-
-    def _add(self, request: Request, text: range, tree: Tree) -> None:
-        rows = self.text_rows[request] = range(len(self.tokens), len(self.tokens) + len(text))
-        self.tokens += request.text[text.start : text.stop] + tree.tokens
-        branches = [[text.stop + n for n in tree.path(node)] for node in range(len(tree))]
-        self.segments.append(Segment(request.pages, text, branches))
-        if unscored := range(request.unscored.start, min(request.unscored.stop, text.stop)):
-            self._prompts.append((request, unscored, len(self.scored)))
-            self.scored += [rows[position - text.start] for position in unscored]
-        if text.stop == len(request.text):
-            self.walks[request] = Walk(request, tree, len(self.scored))
-            self.scored += range(rows.stop - 1, len(self.tokens))
-
-    def score_prompts(self, logits: torch.Tensor) -> None:
-        for request, positions, first in self._prompts:
-            tokens = request.text[positions.start + 1 : positions.stop + 1]
-            alternatives = [request.sampling.prompt_logprobs or 0] * len(tokens)
-            request.prompt_logprobs += score(logits[first:][: len(tokens)], tokens, alternatives)
+OUT_OF_MEMORY = (
+    "The device ran out of memory, even for one request. Lower engine.memory_share or "
+    "engine.kv_gib, or stop what else is using the device."
+)
 
 
 class Engine:
@@ -75,13 +43,19 @@ class Engine:
     """
 
     def __init__(
-        self, target: Target, config: EngineConfig, clock: Callable[[], float] = time.perf_counter
+        self,
+        target: Target,
+        config: EngineConfig,
+        clock: Callable[[], float] = time.perf_counter,
+        recorder: type[Recorder] | None = None,
     ) -> None:
-        self.target, self.config, self._clock = target, config, clock
-        self.step_seconds: dict[str, float] = {}  # what the last step spent them on
-        shape, kernels = target.shape, target.kernels
+        """With a `recorder`, any device runs as a GPU does: with graphs, and one step ahead."""
+        self.target, self.config = target, config
+        self.step_seconds: dict[str, float] = {}  # what the last committed step spent them on
+        shape = target.shape
         target.load()
-        pages, idle_pages = capacity(target, config)
+        self.limits = batch_limits(config, device_bytes(target.device))
+        pages, idle_pages = capacity(target, config, self.limits)
         self.context = min(shape.context, pages * PAGE_SIZE)
         if self.context < shape.context and config.kv_gib is None:
             log.warning(
@@ -90,20 +64,12 @@ class Engine:
                 self.context,
                 shape.context,
             )
-        try:
-            self._cache = new_cache(shape, shape.layers, pages + 1, kernels)
-            self._taps = TapStore(pages * PAGE_SIZE, shape.hidden, kernels)
-        except (OSError, torch.OutOfMemoryError) as error:
-            raise UserError("engine.kv_gib: the device has no room for that much KV.") from error
-        self.runner = target.runner(self._cache)
-        self.scheduler = Scheduler(
-            PrefixCache(pages, idle_pages), self.context, config.max_requests, config.prefill_rows
-        )
-        self._budget = (
-            MeasuredBudget(shape, kernels.cheap_rows)
-            if config.budget is None
-            else FixedBudget(config.budget)
-        )
+        self.scheduler = Scheduler(PrefixCache(pages, idle_pages), self.context, *self.limits)
+        recorder = recorder or (CudaGraphs if target.graphable else None)
+        stream = stream_of(target.device, clock)
+        self.launcher = Launcher(target, config, self.scheduler, stream, recorder)
+        self.overlap = recorder is not None
+        self._in_flight: Launched | None = None
 
     @property
     def busy(self) -> bool:
@@ -166,8 +132,9 @@ class Engine:
         request = self.request([0] * 4, Sampling(max_tokens=6, ignore_eos=True), drafter)
         request.origin = Origin(store=False)
         list(self.run([request]))
-        if isinstance(self._budget, MeasuredBudget) and drafter is not None:
-            self._budget.forget(drafter)  # how it drafts on nonsense says nothing
+        if drafter is not None:  # how it drafts on nonsense says nothing
+            self.launcher.budget.forget(drafter)
+            self.launcher.buckets.forget(drafter)
 
     def add(self, request: Request) -> None:
         self.scheduler.add(request)
@@ -191,7 +158,7 @@ class Engine:
 
     def run(self, requests: Iterable[Request], concurrency: int | None = None) -> Iterator[Request]:
         """Yield requests as they finish, taking new ones only as there is room."""
-        requests, room = iter(requests), concurrency or self.config.max_requests
+        requests, room = iter(requests), concurrency or self.limits.max_requests
         while True:
             for request in islice(requests, room):
                 self.add(request)
@@ -200,118 +167,71 @@ class Engine:
                 return
             for request in self.step():
                 if request.finish_reason:
+                    if request.out_of_memory or (request.record and request.recorded is None):
+                        raise UserError(OUT_OF_MEMORY)
                     room += 1
                     yield request
 
     @torch.no_grad()
     def step(self) -> list[Request]:
-        """Run one forward pass of the target. Returns the requests that advanced."""
+        """Launch a forward pass of the target. Returns the requests that advanced.
+
+        With `overlap`, those are the last step's, which is read while the device runs this one.
+        """
         self.target.kernels.claim_threads()
         plan = self.scheduler.plan()
-        timing = Timing()
         for request in plan.evicted:
-            drafting.stop(request)
-        if not plan.work:
+            self.launcher.leave(request)
+        try:
+            launched = self.launcher.launch(plan.work) if plan.work else None
+        except torch.OutOfMemoryError:
+            launched, self._in_flight = self._in_flight, None
+            return [*self._commit(launched), *self._make_room()]
+        if self.overlap:
+            launched, self._in_flight = self._in_flight, launched
+        return self._commit(launched)
+
+    def _commit(self, launched: Launched | None) -> list[Request]:
+        if launched is None:
             return []
-        trees = self._with_forced(plan.work, self._budget.choose(self._propose(plan.work, timing)))
+        try:
+            advanced = commit(launched, self.launcher, self.scheduler)
+            self.step_seconds = learn(launched, self.launcher).parts()
+        except torch.OutOfMemoryError:  # in a walk, which comes first. Its tokens so far stand
+            advanced = [request for request in launched.walks if request.slot >= 0]
+            self._in_flight = None
+            self._finish(advanced)
+            return list(dict.fromkeys([*advanced, *self._make_room()]))
+        self._finish(advanced)
+        return advanced
 
-        start = self._clock()
-        for request in plan.work:
-            request.started = request.started or start
-        layout = Layout(plan.work, trees)
-        output = self.runner.forward(layout.tokens, layout.segments, layout.scored or [0])
-        self.target.kernels.wait()
-        read = self._clock()
-        layout.score_prompts(output.logits)
-        verify(list(layout.walks.values()), output.logits)
-        drafting.keep_top_tokens(list(layout.walks.values()), output.logits)
-        timing.sampling = self._clock() - read
-        self._keep_accepted(plan.work, layout, output)
-        self.target.kernels.wait()
-        timing.target = self._clock() - start
-
-        self.step_seconds = timing.parts()
-        charge(layout.walks, timing, stretch=self._budget.learn(layout.walks, timing))
-        for request in layout.walks:
+    def _finish(self, advanced: list[Request]) -> None:
+        for request in advanced:
             if request.finish_reason:
                 if request.record:
-                    request.recorded = self._taps.read(
-                        request, range(request.cached), request.record
-                    )
+                    with suppress(torch.OutOfMemoryError):
+                        positions, taps = range(request.cached), self.launcher.taps
+                        request.recorded = taps.read(request, positions, request.record)
                 drafting.remember(request)
                 self._retire(request)
-        return list(layout.walks)
 
-    def _propose(self, work: Work, timing: Timing) -> dict[Request, Tree]:
-        candidates = groups(work, rejection=self.config.rule == "rejection")
-        wanted = self._budget.ask(work, candidates)
-        trees: dict[Request, Tree] = {}
-        for group, requests in candidates.items():
-            asked = filter(wanted.__contains__, requests)
-            fitted = {r: self._fit(r, wanted[r], group, len(wanted)) for r in asked}
-            if budgets := {request: budget for request, budget in fitted.items() if budget.nodes}:
-                trees |= self._draft(group, budgets, timing)
-        return trees
+    def _make_room(self) -> list[Request]:
+        """Start the running requests again from their cached pages, in a smaller batch.
 
-    def _draft(
-        self, group: Group, budgets: dict[Request, Budget], timing: Timing
-    ) -> dict[Request, Tree]:
-        start = self._clock()
-        if far := [r for r in budgets if not r.observed or r.cached - r.observed > _RECENT]:
-            drafting.catch_up(group.drafter, far, self._taps)
-            self.target.kernels.wait()
-        caught_up = self._clock()
-        sound = [request for request in budgets if not request.drafter_failed]
-        drafting.catch_up(group.drafter, sound, self._taps)
-        trees = drafting.propose(group.drafter, budgets)
-        trees |= {
-            r: tree.subtree(r.grammar.allowed(tree)) for r, tree in trees.items() if r.grammar
-        }
-        timing.catching_up[group] = caught_up - start
-        timing.drafting[group] = self._clock() - caught_up
-        timing.asked[group] = list(budgets)
-        return trees
-
-    def _with_forced(self, work: Work, trees: dict[Request, Tree]) -> dict[Request, Tree]:
-        """Add the tokens that a grammar forces as drafts: they are sure to be accepted."""
-        for request in work:
-            if request.grammar and request.decoding and request.draft_room:
-                tree = request.grammar.force(trees.get(request) or Tree())
-                room = self.scheduler.reserve(request, min(len(tree), MOST_NODES // len(work)))
-                trees[request] = tree.pruned(room)
-        return trees
-
-    def _fit(self, request: Request, budget: Budget, group: Group, sharing: int) -> Budget:
-        nodes = self.scheduler.reserve(request, min(budget.nodes, MOST_NODES // sharing))
-        sampling, draw = request.sampling, None
-        if group.mode == "rejection":
-            draw = Draw(sampling.temperature, sampling.top_k, request.draft_noise)
-        return Budget(nodes, budget.floor, self.config.branches, draw)
-
-    def _keep_accepted(self, work: Work, layout: Layout, output: ForwardOutput) -> None:
-        """Move accepted nodes' KV to follow the text, and store the kept rows' hidden states."""
-        kept, moves = {}, []
-        for request, text in work.items():
-            path, end = [], text.stop
-            if walk := layout.walks.get(request):
-                if end > request.prompt_length:
-                    request.drafted += len(walk.tree)
-                    request.drafted_steps += bool(walk.tree)
-                    request.accepted.append(len(walk.path))
-                # The newest token gets no KV yet, even if it was a draft that ended the request.
-                path = walk.path[: len(request.text) - 1 - end]
-            moves += [
-                (slot(request.pages, end + node), slot(request.pages, end + depth))
-                for depth, node in enumerate(path)
-                if node != depth
-            ]
-            rows = layout.text_rows[request]
-            kept[request] = [*rows, *(rows.stop + node for node in path)]
-        move_slots(self._cache, moves)
-        self._taps.write(kept, output.boundaries)
-        for request, surviving in kept.items():
-            self.scheduler.advance(request, request.cached + len(surviving))
+        Returns the request that failed, if not even one row at a time fits.
+        """
+        running = list(self.scheduler.running)
+        log.warning("The device ran out of memory, so %d requests are pre-empted.", len(running))
+        self.launcher.reset(running)
+        if self.scheduler.squeeze():
+            return []
+        for request in running:
+            request.finish_reason, request.out_of_memory = "error", True
+            self._retire(request)
+        return running
 
     def _retire(self, request: Request) -> None:
-        drafting.stop(request)
+        self.launcher.leave(request)
         self.scheduler.remove(request)
+        if not self.scheduler.running:
+            self._in_flight = None  # nobody wants its tokens

@@ -7,8 +7,8 @@ import numpy as np
 
 from draftloop.drafters.settings import Settings, limited
 from draftloop.errors import RequestError
+from draftloop.kernels.sampling import MOST_LOGPROBS
 
-MOST_LOGPROBS = 20
 _LONGEST_STOP = 1000
 _STRONGEST_BIAS = 100
 
@@ -40,9 +40,32 @@ class Sampling(Settings):
         return self.temperature < 1e-5 or not self.top_p  # a smaller divisor could overflow
 
     @cached_property
+    def adjusts(self) -> bool:
+        """Whether a bias, a penalty or `min_tokens` changes the logits."""
+        penalties = self.frequency_penalty, self.presence_penalty, self.repetition_penalty - 1
+        return bool(self.logit_bias or self.min_tokens or any(penalties))
+
+    @cached_property
+    def plain(self) -> bool:
+        """Whether all that it wants of the logits is their argmax."""
+        return self.greedy and not self.adjusts and self.logprobs is None
+
+    @cached_property
     def bias_arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        """`logit_bias`'s tokens and values. Converting thousands at each token would slow all."""
-        return np.array(list(self.logit_bias)), np.array(list(self.logit_bias.values()))
+        """`logit_bias`'s tokens and values. The `n` answers of a call convert them once."""
+        return np.array(list(self.logit_bias)), np.array(list(self.logit_bias.values()), np.float32)
+
+    def columns(self, prompt_length: int) -> np.ndarray:
+        """The options as a row of `Samplers.options`."""
+        shaping = (
+            0 if self.greedy else self.temperature,
+            min(self.top_k, 2**30),
+            self.top_p,
+            self.min_p,
+        )
+        penalties = self.repetition_penalty, self.frequency_penalty, self.presence_penalty
+        rest = prompt_length + self.min_tokens, self.logprobs is not None
+        return np.array([*shaping, self.adjusts, *penalties, *rest], np.float64)
 
     def end_tokens(self, of_the_model: frozenset[int]) -> frozenset[int]:
         return frozenset(self.stop_token_ids) | (frozenset() if self.ignore_eos else of_the_model)

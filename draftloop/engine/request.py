@@ -12,6 +12,7 @@ from torch import Tensor
 from draftloop.drafters.base import Checked, Drafter, Origin
 from draftloop.engine.grammar import Grammar
 from draftloop.engine.options import Sampling
+from draftloop.kernels.sampling import Scores, noise
 from draftloop.models.text import TextStream
 
 
@@ -21,6 +22,17 @@ class Logprob(NamedTuple):
     token: int
     logprob: float
     top: dict[int, float]  # the likeliest tokens at its position, best first
+
+
+def logprobs_of(
+    scores: Scores, rows: Sequence[int], tokens: Sequence[int], alternatives: int
+) -> list[Logprob]:
+    """Those rows of `scores`, which scored `tokens`, with that many of the likeliest each."""
+    own, top, best = (x[list(rows)].tolist() for x in scores)
+    return [
+        Logprob(token, own[at], dict(zip(best[at][:alternatives], top[at], strict=False)))
+        for at, token in enumerate(tokens)
+    ]
 
 
 @dataclass(eq=False)
@@ -40,6 +52,7 @@ class Request:
     grammar: Grammar | None = None
 
     finish_reason: Literal["stop", "length", "cancelled", "error"] | None = None
+    out_of_memory: bool = False  # the cause of its "error", if that is not its grammar
     started: float | None = None  # when its first pass began
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # from its second token on
@@ -50,8 +63,14 @@ class Request:
     reused: int = 0  # tokens of the prompt that it found cached
     pages: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)
+    slot: int = -1  # its row of the device's tables, while it runs
+    stay: int = 0  # how often it has left the batch. Results from an earlier stay are dropped
+    ahead: int = 0  # the most tokens that the steps in flight can add to `text`
 
-    draft_state: Any = None
+    weight_slot: Any = None  # from which it is drafted for on the device, if it is
+    draft_pages: list[int] = field(default_factory=list)  # of that slot's draft KV
+    unobserved: int = 0  # at most that many positions lack their draft KV there
+    draft_state: Any = None  # what a drafter on the host keeps for it
     observed: int = 0  # positions whose taps `draft_state` has seen
     checked: Checked | None = None  # the last pass, until the drafter has seen it
     drafter_failed: bool = False
@@ -78,7 +97,19 @@ class Request:
     @property
     def decoding(self) -> bool:
         """Whether the prefill is over, so that only the newest token lacks its KV."""
-        return self.cached == len(self.text) - 1 and self.cached >= self.prompt_length
+        return self.ahead > 0 or len(self.text) - 1 == self.cached >= self.prompt_length
+
+    @property
+    def awaited(self) -> bool:
+        """Whether its next launch has to wait for the tokens that are in flight.
+
+        A grammar and a drafter on the host need them, and they may end the answer.
+        """
+        return self.ahead > 0 and (
+            len(self.text) + self.ahead >= self.max_length
+            or self.grammar is not None
+            or not (self.drafter is None or self.weight_slot or self.drafter_failed)
+        )
 
     @property
     def has_room(self) -> bool:
@@ -93,7 +124,7 @@ class Request:
         """How many more positions fit in the drafter's context."""
         if self.drafter is None or self.drafter_failed:
             return 0
-        return max(0, self.drafter.context - len(self.text))
+        return max(0, self.drafter.context - len(self.text) - self.ahead)
 
     @property
     def unscored(self) -> range:
@@ -101,16 +132,34 @@ class Request:
         wanted = self.sampling.prompt_logprobs is not None
         return range(len(self.prompt_logprobs), self.prompt_length - 1 if wanted else 0)
 
+    @cached_property
+    def noise_key(self) -> int:
+        """With a token's position, it fixes the random number that draws the token."""
+        if self.sampling.greedy:
+            return 0
+        sequence = np.random.SeedSequence(self.seed, spawn_key=[self.choice])
+        return int(sequence.generate_state(1, np.uint64).view(np.int64)[0])
+
     def position_noise(self) -> float:
-        """The random number in [0, 1) for the next token, fixed by the seed and position."""
-        choice = [self.choice] if self.choice else []
-        key = np.random.SeedSequence([self.seed, len(self.text)], spawn_key=choice)
-        return np.random.default_rng(key).random()
+        """The random number in [0, 1) for the next token."""
+        return float(noise(np.array([self.noise_key]), np.array([len(self.text)]))[0])
 
     @cached_property
     def draft_noise(self) -> np.random.Generator:
         """The generator for drawing and judging drafts, independent of `position_noise`."""
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=[0, 0]))
+
+    def emit_all(self, tokens: list[int]) -> int:
+        """Emit tokens until one ends the answer. Returns how many that took."""
+        roomy = len(self.text) + len(tokens) < self.max_length
+        if roomy and not (self._stops or self.grammar) and self.end_tokens.isdisjoint(tokens):
+            self.text += tokens
+            return len(tokens)
+        for count, token in enumerate(tokens, 1):
+            self.emit(token)
+            if self.finish_reason:
+                return count
+        return len(tokens)
 
     def emit(self, token: int) -> None:
         if not self.has_room:  # it asked only for its prompt to be scored

@@ -11,6 +11,7 @@ from draftloop.kernels.rows import PAGE_SIZE
 from draftloop.models.cache.pages import pages_for
 
 _MOST_OVERTAKEN = 8  # requests that find no pages: each costs a search of the cache, every step
+_SQUEEZED_STEPS = 1000  # after which a batch that ran out of memory may grow again
 
 Priority = tuple[int, int]  # a request's place within its call, and its arrival. Lowest first
 
@@ -35,6 +36,7 @@ class Scheduler:
         self.context = context
         self.max_requests = max_requests
         self.prefill_rows = prefill_rows
+        self._limits, self._squeezed = (max_requests, prefill_rows), 0
         self.waiting: list[Request] = []  # each call's in their order of arrival
         self.running: list[Request] = []
         self._arrivals = count()
@@ -44,32 +46,59 @@ class Scheduler:
         self.waiting.append(request)
 
     def plan(self) -> Plan:
-        """Schedule a row for each decoding request, and a chunk of each prefill."""
-        plan = Plan()
+        """Schedule a row for each decoding request, and a chunk of each prefill.
+
+        An `awaited` request sits a step out. If most are, the plan is empty, and all wait.
+        """
+        plan, awaited = Plan(), {request for request in self.running if request.awaited}
+        if 2 * len(awaited) > len(self.running):
+            return plan
+        self._squeezed -= 1
+        if not self._squeezed:
+            self.max_requests, self.prefill_rows = self._limits
         self._grow(plan)
         if self.waiting and not plan.evicted:
             self._admit_waiting(plan)
         chunks = self._share_prefill()
         for request in self.running:
-            if size := chunks.get(request, 1):
+            if (size := chunks.get(request, 1)) and request not in awaited:
                 plan.work[request] = range(request.cached, request.cached + size)
         return plan
 
+    def squeeze(self) -> bool:
+        """Pre-empt all, and halve the batch and the prefill rows for a while.
+
+        Returns False, and does nothing, if both are as small as they can be.
+        """
+        if len(self.running) <= 1 and self.prefill_rows == 1:
+            return False
+        self.max_requests = max(1, len(self.running) // 2)
+        self.prefill_rows, self._squeezed = max(1, self.prefill_rows // 2), _SQUEEZED_STEPS
+        for request in self.running[::-1]:
+            self._evict(request, Plan())
+        return True
+
     def reserve(self, request: Request, nodes: int) -> int:
         """Reserve pages for up to `nodes` draft tokens. Returns how many there is room for."""
-        length, room = len(request.text), (len(request.pages) + self.pool.free) * PAGE_SIZE
-        nodes = min(nodes, request.draft_room, min(room, self.context) - length)
-        self.pool.extend(request.pages, length + nodes)
+        length, held = len(request.text) + request.ahead, len(request.pages) * PAGE_SIZE
+        nodes = min(nodes, request.draft_room, self.context - length)
+        if length + nodes > held:
+            nodes = min(nodes, held + self.pool.free * PAGE_SIZE - length)
+            self.pool.extend(request.pages, length + nodes)
         return nodes
 
     def advance(self, request: Request, cached: int) -> None:
-        """After a pass, cache the pages that it filled and free those of rejected drafts."""
+        """Cache the pages that a pass has filled, and free those of rejected drafts.
+
+        The device works in order, so both are safe while a pass that uses them is in flight.
+        """
         before, full = request.cached // PAGE_SIZE, cached // PAGE_SIZE
         if full > before:
             for page, key in enumerate(page_keys(request, full)[before:], before):
                 self.pool.publish(key, request.pages[page], request.origin)
         request.cached = cached
-        self.pool.release(request.pages, len(request.text))
+        if (length := len(request.text) + request.ahead) <= (len(request.pages) - 1) * PAGE_SIZE:
+            self.pool.release(request.pages, length)
 
     def remove(self, request: Request) -> None:
         for queue in (self.running, self.waiting):
@@ -77,7 +106,7 @@ class Scheduler:
                 queue.remove(request)
                 break
         self.pool.release(request.pages)
-        request.cached = 0
+        request.cached, request.ahead, request.stay = 0, 0, request.stay + 1
         if request.finish_reason:  # its call has had a turn, so the rest of it goes to the back
             for sibling in self.waiting:
                 if sibling.call == request.call:
@@ -94,10 +123,12 @@ class Scheduler:
         return priorities
 
     def _grow(self, plan: Plan) -> None:
-        """Give each running request a slot for its newest token."""
+        """Give each running request room for its newest token, wherever that turns out to be."""
         for request in list(self.running):
-            while request.pages and not self.pool.extend(request.pages, len(request.text)):
-                self._evict(max(self.running, key=self._priorities().__getitem__), plan)
+            length = len(request.text) + request.ahead
+            while 0 < len(request.pages) * PAGE_SIZE < length < request.max_length:
+                if not self.pool.extend(request.pages, length):
+                    self._evict(max(self.running, key=self._priorities().__getitem__), plan)
 
     def _evict(self, request: Request, plan: Plan) -> None:
         self.remove(request)
@@ -119,7 +150,7 @@ class Scheduler:
             if request in running:
                 lower.remove(request)
             elif len(misfits) == _MOST_OVERTAKEN or (
-                len(running) == self.max_requests and not lower
+                len(running) >= self.max_requests and not lower
             ):
                 break
             elif request.call not in deferred:

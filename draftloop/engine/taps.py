@@ -4,44 +4,60 @@ So a cached prefix can start any drafter with the same taps, and a drafter that 
 nothing: it catches up from here when it is next asked.
 """
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from draftloop.engine.batch import Batch
 from draftloop.engine.request import Request
+from draftloop.engine.stream import Stream
+from draftloop.engine.verify import Verified
 from draftloop.kernels.reference import Kernels
-from draftloop.kernels.rows import slot
+from draftloop.kernels.rows import PAGE_SIZE
 
 USUAL_TAPS = 4
 
 
 class TapStore:
-    def __init__(self, slots: int, hidden: int, kernels: Kernels) -> None:
-        self._size, self._kernels = (slots, hidden), kernels
-        # Plane k holds, for each slot, its request's k-th tap. The usual ones are taken now, so
-        # that a first trained drafter does not find the memory gone.
-        self._planes = [kernels.zeros(slots, hidden) for _ in range(USUAL_TAPS)]
+    def __init__(self, slots: int, hidden: int, kernels: Kernels, stream: Stream) -> None:
+        self._size, self._kernels, self._stream = (USUAL_TAPS, slots, hidden), kernels, stream
+        self._blocks: list[Tensor] = []
+        self._planes: list[Tensor] = []  # plane k holds, for each slot, its request's k-th tap
+        self.make_room(USUAL_TAPS)  # now, so that a first trained drafter does not find it gone
 
-    def write(self, rows: Mapping[Request, list[int]], boundaries: Sequence[Tensor]) -> None:
-        """Store hidden states from the `rows` of a pass that continue each request's text."""
-        moves: dict[tuple[int, ...], list[tuple[int, int]]] = defaultdict(list)
-        for request, own in rows.items():
-            if request.taps:
-                positions = enumerate(own, request.cached)
-                moves[request.taps] += [(row, slot(request.pages, at)) for at, row in positions]
-        for taps, pairs in moves.items():
-            while len(self._planes) < len(taps):
-                self._planes.append(self._kernels.zeros(*self._size))
-            sources, slots = torch.tensor(pairs, device=self._kernels.device).T
+    def make_room(self, taps: int) -> None:
+        while len(self._planes) < taps:
+            self._blocks.append(self._kernels.zeros(*self._size))
+            self._planes += self._blocks[-1].unbind()
+
+    def write(self, batch: Batch, verified: Verified) -> None:
+        """Store the hidden states of a pass's rows, and move them as their KV was moved."""
+        kinds = {request.taps for request in batch.requests}
+        for taps in filter(None, kinds):
+            self.make_room(len(taps))
+            rows: slice | Tensor = slice(batch.rows)
+            if len(kinds) > 1:
+                rows = self._stream.upload(batch.rows_of([r.taps == taps for r in batch.requests]))
+            slots = verified.kv_slots[rows]
             for plane, tap in zip(self._planes, taps, strict=False):
-                plane[slots] = boundaries[tap][sources]
+                plane.index_copy_(0, slots, verified.boundaries[tap][rows].to(plane.dtype))
+        if verified.moves:
+            self.move(*verified.moves, planes=max(map(len, kinds)))
+
+    def move(self, sources: Tensor, destinations: Tensor, planes: int) -> None:
+        for first, block in zip(range(0, planes, USUAL_TAPS), self._blocks, strict=False):
+            self._kernels.move(block[: planes - first], sources, destinations)
+
+    def gather(self, kv_slots: Tensor, planes: Sequence[int]) -> Tensor:
+        """[..., planes, hidden]: the hidden states in those slots."""
+        return torch.stack([self._planes[plane][kv_slots] for plane in planes], -2)
 
     def read(self, request: Request, positions: range, taps: Sequence[int]) -> Tensor:
         """A request's stored hidden states, as [positions, taps, hidden]."""
-        device = self._kernels.device
         if not taps:
-            return torch.empty(len(positions), 0, 0, device=device)
-        slots = torch.tensor([slot(request.pages, at) for at in positions], device=device)
-        return torch.stack([self._planes[request.taps.index(tap)][slots] for tap in taps], 1)
+            return torch.empty(len(positions), 0, 0, device=self._kernels.device)
+        pages, within = np.divmod(np.arange(positions.start, positions.stop), PAGE_SIZE)
+        slots = np.array(request.pages)[pages] * PAGE_SIZE + within
+        return self.gather(self._stream.upload(slots), [request.taps.index(tap) for tap in taps])

@@ -1,4 +1,4 @@
-"""How long a pass of the target takes on this device."""
+"""How long a pass of the target, and drafting for it, take on this device."""
 
 import statistics
 import time
@@ -7,12 +7,19 @@ from functools import partial
 
 import torch
 
+from draftloop.drafters.base import Drafter
+from draftloop.drafters.tree import Budget
+from draftloop.engine.config import EngineConfig
+from draftloop.engine.engine import Engine
+from draftloop.engine.graphs import CudaGraphs, Eager, Recorder
+from draftloop.engine.options import Sampling
 from draftloop.kernels.reference import Kernels
-from draftloop.kernels.rows import Segment
-from draftloop.models.cache.pages import new_cache, pages_for
+from draftloop.kernels.rows import Rows, Segment
+from draftloop.models.cache.pages import new_cache, page_bytes, pages_for
 from draftloop.models.target import Target
 
 _REPEATS = 5
+_PROMPT, _ANSWER = 256, 48  # tokens, at most
 
 
 @torch.no_grad()
@@ -25,13 +32,41 @@ def pass_seconds(target: Target, sizes: Sequence[int], context: int) -> dict[int
     paths: list[list[int]] = []
     for node in range(max(sizes) - 1):
         paths.append([*(paths[node // 4 - 1] if node >= 4 else []), context + node])
-    times = {}
+    times, record = {}, CudaGraphs() if target.graphable else Eager()
     for rows in sizes:
         segment = Segment(pages, range(context - 1, context), paths[: rows - 1])
-        tokens = [row % shape.vocab for row in range(rows)]
-        forward = partial(runner.forward, tokens, [segment], list(range(rows)))
+        scored = torch.arange(rows, device=target.device)
+        forward = record(
+            partial(runner.run, scored % shape.vocab, Rows.of([segment], target.device), scored)
+        )
         times[rows] = statistics.median(seconds(forward, kernels))
     return times
+
+
+def graph_seconds(
+    target: Target,
+    drafters: Sequence[Drafter],
+    budget: Budget,
+    prompt: list[int],
+    recorder: type[Recorder] = CudaGraphs,
+) -> tuple[list[float], float]:
+    """Each drafter's time per step and the target's, in an engine that runs them as graphs."""
+    prompt = prompt[-min(_PROMPT, target.shape.context - _ANSWER) :]
+    pages = pages_for(len(prompt) + _ANSWER + 2 * budget.nodes) + 2
+    kv_gib = pages * page_bytes(target.shape, target.kernels.dtype) / 2**30
+    config = EngineConfig(
+        budget=budget.nodes, branches=budget.branches, max_requests=1, kv_gib=kv_gib
+    )
+    engine, drafting, passes = Engine(target, config, recorder=recorder), [], []
+    for drafter in drafters:
+        engine.add(engine.request(prompt, Sampling(max_tokens=_ANSWER, ignore_eos=True), drafter))
+        steps = []
+        while engine.busy:
+            if engine.step():
+                steps.append(engine.step_seconds)
+        drafting.append(statistics.median(step["drafting"] for step in steps))
+        passes += [step["verifying"] for step in steps]
+    return drafting, statistics.median(passes)
 
 
 def seconds(work: Callable[[], object], kernels: Kernels) -> list[float]:

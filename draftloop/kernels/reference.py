@@ -92,7 +92,7 @@ class Kernels:
     @property
     def cheap_rows(self) -> int:
         """Roughly how many rows a forward pass takes for little more than the cost of one."""
-        return 4 if self.device.type == "cpu" else 64
+        return 4 if self.device.type == "cpu" else 128
 
     def claim_threads(self) -> None:
         """Size the calling thread's own thread pool, before it runs a forward pass."""
@@ -153,9 +153,9 @@ class Kernels:
         Both lists are [requests, depth]. A request's moves may be made in order, and those whose
         source is their destination, as most are, may be skipped.
         """
-        moved = sources != destinations
-        if len(sources := sources[moved]):
-            cache[..., destinations[moved], :] = cache[..., sources, :]
+        before, after = sources.cpu().numpy(), destinations.cpu().numpy()
+        if (moved := before != after).any():
+            cache[..., after[moved], :] = cache[..., before[moved], :]
 
     def sample(self, logits: Tensor, samplers: Samplers, rows: SampledRows) -> Drawn:
         """Each row's next token, and its logprobs if its request asks for them."""

@@ -77,10 +77,10 @@ def noise(keys: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 
 def sample(logits: Tensor, samplers: Samplers, rows: SampledRows) -> Drawn:
-    options = samplers.options[rows.slots].cpu().numpy()
+    options = samplers.options.cpu().numpy()[rows.slots.cpu().numpy()]
     shaped = adjusted(logits, samplers, rows, options)
     tokens = _likeliest(shaped)
-    if len(drawn := np.flatnonzero(options[:, Option.TEMPERATURE])):
+    if len(drawn := options[:, Option.TEMPERATURE].nonzero()[0]):
         keys, positions = samplers.keys[rows.slots].cpu().numpy(), rows.positions.cpu().numpy()
         chances = weights(shaped[drawn], options[drawn])
         tokens[drawn] = draw(chances, noise(keys[drawn], positions[drawn]))
@@ -92,7 +92,7 @@ def adjusted(logits: Tensor, samplers: Samplers, rows: SampledRows, options: np.
 
     `options` has those of each row.
     """
-    changed = np.flatnonzero(options[:, Option.ADJUSTED])
+    changed = options[:, Option.ADJUSTED].nonzero()[0]
     logits = logits.to(torch.float32, copy=bool(len(changed)))
     for row in changed:
         own, slot, path, x = options[row], int(rows.slots[row]), rows.drafts[row], logits[row]

@@ -89,6 +89,9 @@ class FallbackRunner:
         logits = torch.cat([output.logits for output in outputs])
         return ForwardOutput(logits, [torch.cat(parts) for parts in boundaries])
 
+    def run(self, tokens: Tensor, rows: Rows, scored: Tensor) -> ForwardOutput:
+        return self.forward(tokens.tolist(), rows.segments(), scored.tolist())
+
     def _groups(self, segments: Sequence[Segment]) -> Iterator[list[Segment]]:
         group: list[Segment] = []
         keys = 0

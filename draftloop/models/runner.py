@@ -9,7 +9,6 @@ from torch import Tensor
 from draftloop.kernels.reference import Matrix
 from draftloop.kernels.rows import Rows, Segment
 from draftloop.models.decoder import Decoder
-from draftloop.models.graphs import Graphs
 
 
 class ForwardOutput(NamedTuple):
@@ -20,28 +19,31 @@ class ForwardOutput(NamedTuple):
 
 
 class Runner(Protocol):
+    """Both methods store every row's KV, and give logits for the `scored` rows, at least one."""
+
     def forward(
         self, tokens: list[int], segments: Sequence[Segment], scored: list[int]
     ) -> ForwardOutput:
-        """Store every row's KV, and give logits for the `scored` rows, of which there are some."""
+        """A pass that the host describes."""
+
+    def run(self, tokens: Tensor, rows: Rows, scored: Tensor) -> ForwardOutput:
+        """A pass that is described on the device. `scored` ascends."""
 
 
 class NativeRunner:
     def __init__(self, embedding: Tensor, decoder: Decoder, head: Matrix, cache: Tensor) -> None:
         self._embedding, self._decoder, self._head, self._cache = embedding, decoder, head, cache
-        self.graphs: Graphs | None = None
-
-    def layers(self, tokens: Tensor, rows: Rows) -> list[Tensor]:
-        return self._decoder(self._embedding[tokens].to(self._cache.dtype), self._cache, rows)
 
     def forward(
         self, tokens: list[int], segments: Sequence[Segment], scored: list[int]
     ) -> ForwardOutput:
         device = self._cache.device
-        # Copying to a GPU waits for its work to end, so every copy comes before the pass.
-        wanted = torch.tensor(scored, device=device)
-        if self.graphs and self.graphs.can_run(tokens, segments):
-            boundaries = self.graphs.run(tokens, segments)
-        else:
-            boundaries = self.layers(torch.tensor(tokens, device=device), Rows.of(segments, device))
-        return ForwardOutput(self._head(self._decoder.norm(boundaries[-1][wanted])), boundaries)
+        ids, wanted = torch.tensor(tokens, device=device), torch.tensor(scored, device=device)
+        return self.run(ids, Rows.of(segments, device), wanted)
+
+    def run(self, tokens: Tensor, rows: Rows, scored: Tensor) -> ForwardOutput:
+        x = self._embedding.index_select(0, tokens).to(self._cache.dtype)
+        last = (boundaries := self._decoder(x, self._cache, rows))[-1]
+        if scored.shape != tokens.shape:
+            last = last.index_select(0, scored)
+        return ForwardOutput(self._head(self._decoder.norm(last)), boundaries)

@@ -12,10 +12,8 @@ from torch import Tensor
 from draftloop.errors import UserError
 from draftloop.kernels.choose import choose_kernels
 from draftloop.kernels.reference import Kernels, Matrix
-from draftloop.kernels.rows import PAGE_SIZE
 from draftloop.models.decoder import EMBEDDING, FINAL_NORM, HEAD, Decoder
 from draftloop.models.fallback import FallbackRunner, Tokens, TransformersHead, load_model, product
-from draftloop.models.graphs import checked_graphs
 from draftloop.models.memory import free_bytes
 from draftloop.models.outer import final_norm, without_layers
 from draftloop.models.runner import NativeRunner, Runner
@@ -50,7 +48,7 @@ class Target:
         self.source = source
         self.shape = source.shape
         self.device = find_device(config.device)
-        self._tuned = config.tuned
+        self._tuned, self._exact = config.tuned, config.exact
         if config.threads:
             torch.set_num_threads(min(config.threads, torch.get_num_threads()))
 
@@ -60,7 +58,7 @@ class Target:
         # A CPU computes in float32, so there no matrix is rounded to the type of the others.
         widened = self.source.mixed and self.device.type == "cpu"
         dtype = torch.float32 if widened else self.source.dtype
-        return choose_kernels(self.device, dtype, self.shape.sizes, tuned)
+        return choose_kernels(self.device, dtype, self.shape.sizes, tuned, self._exact)
 
     @cached_property
     def embedding(self) -> Tensor:
@@ -184,13 +182,27 @@ class Target:
             getattr(self, part)
 
     def runner(self, cache: Tensor) -> Runner:
-        """What runs forward passes over `cache`, whose last page it keeps for padding rows."""
+        """What runs forward passes over `cache`."""
         if not self.source.native:
             return FallbackRunner(self.fallback, self.shape, cache)
-        runner = NativeRunner(self.embedding, self.decoder, self.head, cache)
-        if self.kernels.graphable:
-            spare_page = cache.shape[3] // PAGE_SIZE - 1
-            runner.graphs = checked_graphs(
-                runner.layers, self.shape.context, self.shape.vocab, spare_page, self.device
-            )
-        return runner
+        return NativeRunner(self.embedding, self.decoder, self.head, cache)
+
+    @property
+    def inexact_because(self) -> str | None:
+        """Why a row's bits may depend on its batch, and so on speculation. None if they do not."""
+        kernels = self.kernels
+        if kernels.exact:
+            return None
+        if not self.source.native:
+            return "this model runs on the transformers fallback"
+        if not self._tuned:
+            return "engine.tuned is false"
+        lost = kernels.inexact_because or kernels.fallback
+        if self.device.type == "cuda" and not self._exact:
+            return "engine.exact is false"
+        return str(lost or "this model and device have no tuned kernels")
+
+    @property
+    def graphable(self) -> bool:
+        """Whether a pass reads nothing back to the host, so that it can be a CUDA graph."""
+        return self.source.native and self.kernels.graphable

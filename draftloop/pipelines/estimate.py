@@ -12,6 +12,7 @@ from draftloop.cluster.remote import delegate
 from draftloop.config import Config, TrainingConfig
 from draftloop.data.hidden_states import hidden_states
 from draftloop.data.recorder import answer
+from draftloop.engine.capacity import batch_limits, device_bytes
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.models.target import Target
@@ -55,7 +56,8 @@ def estimate(config: Config) -> Estimate:
         suppliers.check_extractor(taps)
         suppliers.check_answers()
         suppliers.check_prefill(taps)
-    at_once = AT_ONCE * len(config.backend.upstreams) or config.engine.max_requests
+    ours = batch_limits(config.engine, device_bytes(target.device)).max_requests
+    at_once = AT_ONCE * len(config.backend.upstreams) or ours
     timed: list[list[int]] = []
     prompts = prefilled = written = 0
     for task in read_tasks(

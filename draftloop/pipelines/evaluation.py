@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from draftloop.backends.slot import DrafterSlot
 from draftloop.drafters.base import Drafter, Sample
 from draftloop.drafters.tree import Budget
+from draftloop.engine.budget.buckets import SIZES
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.replay import Acceptance, replay
-from draftloop.engine.timing import pass_seconds
+from draftloop.engine.timing import graph_seconds, pass_seconds
 from draftloop.models.target import Target
 from draftloop.registry.portable.fitting import as_served
 
@@ -48,7 +49,7 @@ class Scorer:
     @property
     def budget(self) -> Budget:
         """The draft budget: about what one stream gets, and fixed so that versions compare."""
-        nodes = self.target.kernels.cheap_rows - 1
+        nodes = min(self.target.kernels.cheap_rows - 1, SIZES[-1])
         if self.target.device.type == "cpu":  # stored scores stay comparable when a tile grows
             nodes = min(nodes, _MOST_CPU_NODES)
         return Budget(self.engine.budget or nodes, branches=self.engine.branches)
@@ -93,6 +94,11 @@ class Scorer:
         They take turns, so that a slow spell of the machine hits all of them. Each step counts at
         its fastest of several rounds, which also leaves out warming up.
         """
+        if self.target.graphable:  # from the host, a drafter would take several times as long
+            first = samples[0][0]
+            return graph_seconds(
+                self.target, drafters, self.budget, first.text[: first.prompt_length]
+            )
         rows, forward = self.budget.nodes + 1, float("inf")
         context = min(samples[0][0].prompt_length, self.target.shape.context - rows)
         rounds: list[list[list[float]]] = [[] for _ in drafters]  # [drafter, round, step]

@@ -24,7 +24,7 @@ from draftloop.cluster.remote import worker_config
 from draftloop.cluster.resources import share
 from draftloop.cluster.threads import apart
 from draftloop.config import Config, ServeConfig
-from draftloop.engine.capacity import context_length, memory_share
+from draftloop.engine.capacity import context_length, least_limits, memory_share
 from draftloop.errors import UserError
 from draftloop.models.hub import resolve_revision
 from draftloop.pipelines.learner import Learner
@@ -162,7 +162,8 @@ def application(config: Config) -> serve.Application:
         check_room(config.cluster, needs)
     scale: dict[str, Any] = {"num_replicas": fewest}
     if most > fewest:
-        batch = config.engine.max_requests if native else batch_size(config.backend.args)
+        ours = least_limits(config.engine, bool(resources.gpus)).max_requests
+        batch = ours if native else batch_size(config.backend.args)
         scale = {"autoscaling_config": _autoscaling(config.serve, batch)}
     deployment = serve.deployment(
         Replica,

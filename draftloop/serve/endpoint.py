@@ -19,7 +19,7 @@ from draftloop.backends.native import EngineFailed, EngineThread, Update, answer
 from draftloop.config import Config, ServeConfig
 from draftloop.data.recorder import recorded_boundaries, sample_of
 from draftloop.drafters.base import Origin
-from draftloop.engine.engine import Engine
+from draftloop.engine.engine import OUT_OF_MEMORY, Engine
 from draftloop.engine.grammar import Grammar, Grammars
 from draftloop.engine.options import Sampling
 from draftloop.engine.request import Request
@@ -115,7 +115,8 @@ class Endpoint:
     outage = failure
 
     def status(self, route: str | None) -> dict[str, Any]:
-        return self.watcher.status(route)
+        reason = self.engine.target.inexact_because
+        return self.watcher.status(route) | {"exact": reason is None, "inexact_because": reason}
 
     def _forget(self, selected: Callable[[Origin], bool]) -> None:
         self._compiler.clear()
@@ -135,7 +136,7 @@ class Endpoint:
         if failure := self.engine_thread.failure:
             raise HTTPException(503, str(failure), {"Retry-After": "5"})
         unfinished = (sum(not r.finish_reason for r in job.requests) for job in self._jobs)
-        capacity = self.config.engine.max_requests + self.config.serve.max_queue
+        capacity = self.engine.limits.max_requests + self.config.serve.max_queue
         if queue_is_full(unfinished, answers, capacity):
             raise HTTPException(429, "The queue is full. Try again shortly.", {"Retry-After": "1"})
 
@@ -221,13 +222,16 @@ class Endpoint:
 
     def _finished(self, job: Job, request: Request, first_token: float) -> None:
         job.unfinished -= 1
+        if request.out_of_memory:
+            raise EngineFailed(OUT_OF_MEMORY)
         if request.finish_reason == "error":
             reason = request.grammar and request.grammar.error
             raise RequestError(f"The answer's format could not be enforced: {reason}.")
         answer = answer_of(request)
         self.metrics.finished(answer, job.arrived, request.started or job.arrived, first_token)
         if self.capture and (ticket := job.tickets.get(request)):
-            sample = partial(sample_of, self.engine.target, request) if ticket.record else None
+            recorded = request.recorded is not None
+            sample = partial(sample_of, self.engine.target, request) if recorded else None
             self.capture.offer(Offer(answer, ticket.arm, ticket.taps, sample))
 
     async def _events(self, job: Job, reply: Reply) -> AsyncIterator[str]:

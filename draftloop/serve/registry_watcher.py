@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from torch import OutOfMemoryError
+
 from draftloop.cluster.threads import apart
 from draftloop.config import DEFAULT_ROUTE, LearnConfig, ServeConfig
 from draftloop.drafters.base import Drafter
@@ -147,6 +149,8 @@ class RegistryWatcher:
                 self._loaded[route, version] = drafter
             except Unreachable as fault:
                 return str(fault)
+            except OutOfMemoryError:  # the next poll tries again
+                return f"The device has no memory for version {version} of the route '{route}'."
             except UserError as refusal:
                 self._loaded[route, version] = str(refusal)
         return self._loaded[route, version]

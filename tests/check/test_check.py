@@ -7,8 +7,9 @@ import torch
 
 from draftloop.check.proofs import Failed, Proofs
 from draftloop.check.report import check_and_print
-from draftloop.engine import acceptance, engine, rejection
+from draftloop.engine import rejection, walk
 from draftloop.engine.config import EngineConfig
+from draftloop.kernels import sampling
 from draftloop.kernels.reference import Kernels
 from tests import tiny
 from tests.processes import ROOT
@@ -36,7 +37,7 @@ def test_it_runs_from_a_bare_checkout_with_no_network():
 
 
 def test_it_fails_where_accepted_kv_is_left_behind(target, eagle3, monkeypatch, capsys):
-    monkeypatch.setattr(engine, "move_slots", lambda *_: None)
+    monkeypatch.setattr(type(target.kernels), "move", lambda *_: None)
     assert check_and_print(EngineConfig(), target, eagle3, as_json=True) == 1
     report = json.loads(capsys.readouterr().out)
     assert outcomes(report)[:5] == ["passed", "skipped", "passed", "failed", "failed"]
@@ -48,31 +49,30 @@ def test_in_bfloat16_it_allows_rounding_and_nothing_more(target_folder, monkeypa
     proofs = Proofs(target, EngineConfig(), None)
     for proof in (proofs.transformers, proofs.drafts, proofs.scheduling):
         proof()
-    monkeypatch.setattr(engine, "move_slots", lambda *_: None)
+    monkeypatch.setattr(type(target.kernels), "move", lambda *_: None)
     with pytest.raises(Failed):
         proofs.drafts()
 
 
 @pytest.mark.parametrize("fault", ["penalties", "seeds"])
 def test_an_option_that_drafting_disturbs_is_no_rounding_tie(target_folder, monkeypatch, fault):
-    adjust, draw, level = acceptance.adjust, acceptance.draw, []
+    sample = sampling.sample
 
-    def adjusting(logits, request):
-        level[:] = [request.drafter is not None]
-        if not (level[0] and fault == "penalties"):
-            adjust(logits, request)
+    def disturbed(logits, samplers, rows):
+        """A node is drawn with the noise of its root, or as if the text were empty."""
+        depths = (rows.drafts >= 0).sum(1)
+        if fault == "seeds":
+            return sample(logits, samplers, rows._replace(positions=rows.positions - depths))
+        unseen = samplers._replace(counts=0 * samplers.counts, marks=0 * samplers.marks)
+        return sample(logits, unseen if depths.any() else samplers, rows)
 
-    def drawing(weights, noise):
-        return draw(weights, [1 - x for x in noise] if level[0] and fault == "seeds" else noise)
-
-    monkeypatch.setattr(acceptance, "adjust", adjusting)
-    monkeypatch.setattr(acceptance, "draw", drawing)
+    monkeypatch.setattr(sampling, "sample", disturbed)
     with pytest.raises(Failed, match="an answer differs"):
         Proofs(tiny.load(target_folder, tuned=False), EngineConfig(), None).drafts()
 
 
 def test_its_distribution_check_judges_drawn_drafts(target, monkeypatch):
     judged = []
-    monkeypatch.setattr(acceptance, "judge", lambda *a: judged.append(1) or rejection.judge(*a))
+    monkeypatch.setattr(walk, "judge", lambda *a: judged.append(1) or rejection.judge(*a))
     Proofs(target, EngineConfig(), None).distribution("rejection")
     assert len(judged) >= 300

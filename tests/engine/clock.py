@@ -9,7 +9,7 @@ from draftloop.engine.engine import Engine
 class Simulation:
     """A pass is nearly flat up to `cheap_rows` and then linear. Every time is off by up to 10%."""
 
-    def __init__(self, target, config, cheap_rows=8, slope=0.01):
+    def __init__(self, target, config, cheap_rows=8, slope=0.01, recorder=None):
         self.now, self.cheap_rows, self._noise = 0.0, cheap_rows, random.Random(0)
         # The budget's first guess follows the processor, and a simulation must not.
         # This clock charges nothing for context, as if the layers were far larger than the keys.
@@ -17,14 +17,14 @@ class Simulation:
             patch.object(type(target.kernels), "cheap_rows", 8),
             patch.object(type(target.shape), "layer_weights", 10**12),
         ):
-            self.engine = Engine(target, config, clock=lambda: self.now)
-        forward = self.engine.runner.forward
+            self.engine = Engine(target, config, lambda: self.now, recorder)
+        forward = self.engine.launcher.runner.run
 
         def timed_forward(tokens, *arguments):
             self.spend(max(1 + slope * len(tokens), 0.25 + 0.75 * len(tokens) / self.cheap_rows))
             return forward(tokens, *arguments)
 
-        self.engine.runner.forward = timed_forward
+        self.engine.launcher.runner.run = timed_forward
 
     def spend(self, seconds):
         self.now += seconds * self._noise.uniform(0.9, 1.1)

@@ -62,7 +62,7 @@ class Machine:
         rows = len(live) + sum(map(len, trees.values()))
         seconds = max(1 + rows / 30, 0.25 + 0.75 * rows / 4)
         timing.target = slowdown * seconds * noise.lognormvariate(0, 0.1)
-        self._budget.learn(walks, timing)
+        self._budget.learn(self._budget.launched(0), walks, timing)
         return walks
 
     def _chain(self, budget):

@@ -8,11 +8,11 @@ from scipy.stats import chisquare
 from draftloop.check.distribution import Experiment
 from draftloop.check.drafters import Opinionated
 from draftloop.drafters.tree import Proposal, Tree
-from draftloop.engine import acceptance, rejection
+from draftloop.engine import rejection, walk
 from draftloop.engine.budget.measured import MeasuredBudget
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
-from draftloop.engine.request import Request
+from draftloop.kernels import sampling
 from tests import tiny
 from tests.engine.clock import Simulation
 
@@ -57,8 +57,8 @@ def forget_the_residual(monkeypatch):
 
 
 def share_noise_between_positions(monkeypatch):
-    noise = lambda request: np.random.default_rng(request.seed).random()  # noqa: E731
-    monkeypatch.setattr(Request, "position_noise", noise)
+    noise = sampling.noise
+    monkeypatch.setattr(sampling, "noise", lambda keys, positions: noise(keys, 0 * positions))
 
 
 def prune_by_the_drafts_own_token(monkeypatch):
@@ -98,7 +98,7 @@ def test_judging_leaves_the_weight_of_tokens_that_were_never_proposed(siblings):
 
 def test_eagle3s_drawn_drafts_keep_the_distribution(target, eagle3, samples, monkeypatch):
     judged, sample = [], samples[0]
-    monkeypatch.setattr(acceptance, "judge", lambda *a: judged.append(1) or rejection.judge(*a))
+    monkeypatch.setattr(walk, "judge", lambda *a: judged.append(1) or rejection.judge(*a))
     likely = list(dict.fromkeys(sample.text[sample.prompt_length :]))[:3]
     experiment = Experiment(target, sample.text[: sample.prompt_length], likely, 3, 2.0)
     engine = Engine(target, EngineConfig(budget=4, rule="rejection"))

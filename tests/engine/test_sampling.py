@@ -1,5 +1,6 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -9,7 +10,9 @@ from scipy.stats import chisquare
 
 from draftloop.engine.options import Sampling
 from draftloop.engine.request import Request
-from draftloop.engine.sampling import adjust, draw, weights
+from draftloop.engine.slots import RequestSlots
+from draftloop.engine.stream import Stream
+from draftloop.kernels import sampling as reference
 
 LOGITS = torch.randn(600, generator=torch.Generator().manual_seed(0)) * 2
 
@@ -20,9 +23,27 @@ def request(sampling, prompt=(0,), answer=()):
     return made
 
 
+def in_a_slot(request, vocab):
+    """The samplers, and the row that draws the request's next token."""
+    stream = Stream(torch.device("cpu"), float)
+    slots = RequestSlots(1, len(request.text), vocab, 0, stream)
+    slots.join(request)
+    row = [request.slot], [len(request.text)], [[-1]]
+    return slots.samplers, reference.SampledRows(*map(stream.integers, row))
+
+
 def drawn(sampling, length=1):
-    noise = request(sampling, [0] * length).position_noise()
-    return draw(weights(LOGITS[None], [sampling]), [noise])[0]
+    made = in_a_slot(request(sampling, [0] * length), len(LOGITS))
+    return int(reference.sample(LOGITS[None], *made).tokens)
+
+
+def adjust(logits, request):
+    options = request.sampling.columns(request.prompt_length)[None]
+    logits[:] = reference.adjusted(logits[None], *in_a_slot(request, len(logits)), options)[0]
+
+
+def weights(logits, samplings):
+    return reference.weights(logits, np.stack([sampling.columns(1) for sampling in samplings]))
 
 
 shapings = st.builds(

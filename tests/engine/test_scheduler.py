@@ -18,9 +18,9 @@ LONG = list(range(100))
 
 def rows_read(engine, monkeypatch):
     """A list that gets each pass's number of rows."""
-    counts, forward = [], engine.runner.forward
+    counts, forward = [], engine.launcher.runner.run
     monkeypatch.setattr(
-        engine.runner, "forward", lambda *a: counts.append(len(a[0])) or forward(*a)
+        engine.launcher.runner, "run", lambda *a: counts.append(len(a[0])) or forward(*a)
     )
     return counts
 

@@ -70,9 +70,10 @@ def serve_until(config, route_learner, done):
     versions = set()
     with running(config) as server:
         # Only the target's passes take time, so that no verdict hangs on this machine's pace.
-        forward, passes = server.engine.runner.forward, []
-        server.engine.runner.forward = lambda *arguments: passes.append(1) or forward(*arguments)
-        server.engine._clock = passes.__len__
+        launcher, passes = server.engine.launcher, []
+        run = launcher.runner.run
+        launcher.runner.run = lambda *arguments: passes.append(1) or run(*arguments)
+        launcher.stream.clock = passes.__len__
         for seed in range(10, 30):
             route_learner.roll_out()
             if done():

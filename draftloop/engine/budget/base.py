@@ -3,15 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from draftloop.drafters.base import Drafter
 from draftloop.drafters.tree import Budget, Tree
-from draftloop.engine.acceptance import Walk
+from draftloop.engine.batch import Work
 from draftloop.engine.request import Request
+from draftloop.engine.walk import Walk
 
 Mode = Literal["greedy", "match", "rejection"]
-Work = Mapping[Request, range]
 
 
 class Group(NamedTuple):
@@ -19,14 +19,15 @@ class Group(NamedTuple):
 
     drafter: Drafter
     mode: Mode
+    on_device: bool = False
 
 
 @dataclass
 class Timing:
     """How long the parts of one step took, in seconds."""
 
-    target: float = 0.0  # the pass, and the walks
-    sampling: float = 0.0  # the walks alone
+    target: float = 0.0  # the pass, sampling and acceptance
+    sampling: float = 0.0  # the last two alone, unless they are in a graph
     asked: dict[Group, list[Request]] = field(default_factory=dict)
     drafting: dict[Group, float] = field(default_factory=dict)
     catching_up: dict[Group, float] = field(default_factory=dict)  # after a prefill or a rest
@@ -40,16 +41,25 @@ class Timing:
         }
 
 
-def groups(requests: Iterable[Request], rejection: bool) -> dict[Group, list[Request]]:
+def draws_drafts(request: Request, rejection: bool) -> bool:
+    """Whether its drafts are sampled, and judged by the rejection rule."""
+    # A grammar prunes a draft for its own token, which would bias a drawn one.
+    sampling = request.sampling
+    return rejection and sampling.seed is None and not (sampling.greedy or request.grammar)
+
+
+def groups(
+    requests: Iterable[Request], rejection: bool, on_device: bool = False
+) -> dict[Group, list[Request]]:
     """Group the requests that can be drafted for, by drafter and sampling mode."""
-    found = defaultdict(list)
+    found: dict[tuple[Any, Mode], list[Request]] = defaultdict(list)
     for request in requests:
         if request.drafter is not None and request.decoding and request.draft_room:
-            # A grammar prunes a draft for its own token, which would bias a drawn one.
-            drawn = rejection and request.sampling.seed is None and not request.grammar
-            mode: Mode = "greedy" if request.sampling.greedy else "rejection" if drawn else "match"
-            found[Group(request.drafter, mode)].append(request)
-    return found
+            mode: Mode = "greedy"
+            if not request.sampling.greedy:
+                mode = "rejection" if draws_drafts(request, rejection) else "match"
+            found[request.drafter, mode].append(request)
+    return {Group(*key, on_device): requests for key, requests in found.items()}
 
 
 class FixedBudget:
@@ -64,21 +74,27 @@ class FixedBudget:
     def choose(self, trees: dict[Request, Tree]) -> dict[Request, Tree]:
         return trees
 
-    def learn(self, walks: Mapping[Request, Walk], timing: Timing) -> float:
+    def launched(self, other_nodes: int) -> Any:
+        """What `learn` needs of this step, which also has that many nodes from the device."""
+
+    def learn(self, step: Any, walks: Mapping[Request, Walk], timing: Timing) -> float:
         """Take in a step's timing. Returns its pass's time over that of a pass with no drafts."""
         return 1.0
 
+    def forget(self, drafter: Drafter) -> None:
+        """Drop what has been learned of a drafter."""
 
-def charge(walks: Mapping[Request, Walk], timing: Timing, stretch: float) -> None:
+
+def charge(nodes: Mapping[Request, int], timing: Timing, stretch: float) -> None:
     """Add to each request what this step would have cost extra, had all been drafted as it was.
 
     Rollouts compare drafters on that. Under load, a request's own tokens per step say little: they
-    are paid for with rows, and with the other requests' time.
+    are paid for with rows, and with the other requests' time. `nodes` has every emitting request.
     """
-    nodes, plain = sum(len(walk.tree) for walk in walks.values()), timing.target / stretch
+    plain = max(timing.target, 1e-9) / stretch
+    per_node = (stretch - 1) * len(nodes) / max(1, sum(nodes.values()))
     for group, requests in timing.asked.items():
         # A drafter's time grows with about the root of its batch.
-        drafting = timing.drafting[group] * (len(walks) / len(requests)) ** 0.5 / plain
+        drafting = timing.drafting[group] * (len(nodes) / len(requests)) ** 0.5 / plain
         for request in requests:
-            rows = (stretch - 1) * len(walks) * len(walks[request].tree) / max(1, nodes)
-            request.drafting_passes += drafting + rows
+            request.drafting_passes += drafting + per_node * nodes[request]

@@ -16,13 +16,14 @@ import numpy as np
 
 from draftloop.drafters.base import Drafter
 from draftloop.drafters.tree import Budget, Tree
-from draftloop.engine.acceptance import Walk
-from draftloop.engine.budget.base import Group, Mode, Timing, Work
+from draftloop.engine.batch import Work
+from draftloop.engine.budget.base import Group, Mode, Timing
 from draftloop.engine.budget.calibration import Calibration
 from draftloop.engine.budget.choice import THRESHOLDS, Forecast, allot, foresee, row_prices
 from draftloop.engine.budget.costs import Costs, Curve
 from draftloop.engine.budget.history import History, Record
 from draftloop.engine.request import Request
+from draftloop.engine.walk import Walk
 from draftloop.models.layers.shape import Shape
 
 _LARGEST_TREE = 64
@@ -55,6 +56,7 @@ class Step:
     weights: dict[Request, float]
     load: float  # with no drafts
     prefills: bool
+    other_nodes: int = 0
 
 
 class MeasuredBudget:
@@ -106,11 +108,17 @@ class MeasuredBudget:
         counts = allot(list(chances.values()), weights, step.load, allocation.prices)
         return trees | {r: trees[r].pruned(count) for r, count in zip(chances, counts, strict=True)}
 
-    def learn(self, walks: Mapping[Request, Walk], timing: Timing) -> float:
+    def launched(self, other_nodes: int) -> Step | None:
         step, self._step = self._step, None  # or an idle engine would keep a drafter alive
+        if step:
+            step.other_nodes = other_nodes
+        return step
+
+    def learn(self, step: Step | None, walks: Mapping[Request, Walk], timing: Timing) -> float:
         if step is None:
             return 1.0
         load = step.load + sum(step.weights[r] * len(walk.tree) for r, walk in walks.items())
+        load += step.other_nodes
         if not step.prefills:  # a prompt's rows skip the head, and would look too cheap
             self._passes.record(load, timing.target)
         if (allocation := self._allocation) is None:
@@ -121,7 +129,7 @@ class MeasuredBudget:
             record.credit = min(0.0, record.credit + _PROBE_SHARE * timing.target)
             if group not in timing.drafting:
                 continue
-            theirs = [walks[request] for request in requests]
+            theirs = [walks[request] for request in requests if request in walks]
             _calibrate(record.calibration, theirs)
             nodes = sum(len(walk.tree) for walk in theirs)
             asked = len(requests) if record.budget else min(_PROBED, len(requests))

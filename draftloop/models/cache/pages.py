@@ -1,7 +1,7 @@
 """The KV cache's tensor, and the allocator of its pages."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -22,13 +22,6 @@ def new_cache(shape: Shape, layers: int, pages: int, kernels: Kernels) -> Tensor
 
 def page_bytes(shape: Shape, dtype: torch.dtype) -> int:
     return shape.layers * 2 * shape.kv_heads * PAGE_SIZE * shape.head_dim * dtype.itemsize
-
-
-def move_slots(cache: Tensor, moves: Sequence[tuple[int, int]]) -> None:
-    """Copy each (source, destination) slot, in every layer. All reads precede all writes."""
-    if moves:
-        sources, destinations = torch.tensor(moves, device=cache.device).T
-        cache[:, :, :, destinations] = cache[:, :, :, sources]
 
 
 class PagePool:

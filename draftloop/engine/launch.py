@@ -1,0 +1,292 @@
+"""Launch a step: draft, verify, sample, accept and move KV, without waiting for the device."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftloop.drafters.tree import Budget, Draw, Tree
+from draftloop.engine import drafting
+from draftloop.engine.arrays import Array, library
+from draftloop.engine.batch import Batch, Bucket, Inputs, Work
+from draftloop.engine.budget.base import FixedBudget, Group, draws_drafts, groups
+from draftloop.engine.budget.buckets import Ask, BucketBudget
+from draftloop.engine.budget.measured import MeasuredBudget
+from draftloop.engine.capacity import MOST_NODES
+from draftloop.engine.config import EngineConfig
+from draftloop.engine.device_drafting import DeviceDrafting
+from draftloop.engine.graphs import Recorder, VerifyGraphs
+from draftloop.engine.request import Request
+from draftloop.engine.scheduler import Scheduler
+from draftloop.engine.slots import RequestSlots
+from draftloop.engine.stream import Mark, Stream
+from draftloop.engine.taps import TapStore
+from draftloop.engine.verify import Verified, Verifier
+from draftloop.engine.walk import Walk
+from draftloop.errors import UserError
+from draftloop.kernels.rows import PAGE_SIZE
+from draftloop.kernels.sampling import Scores
+from draftloop.models.cache.pages import new_cache
+from draftloop.models.target import Target
+
+log = logging.getLogger(__name__)
+
+_RECENT = 16  # positions: a drafter that is further behind is catching up, not keeping up
+
+
+class Drafted(NamedTuple):
+    """One call of a drafter."""
+
+    group: Group
+    requests: list[Request]
+    marks: tuple[Mark, Mark, Mark]  # before catching up, after it, and after drafting
+    ask: Ask | None = None  # if it drafted on the device
+    fair: bool = True  # its time is that of a usual call
+
+
+@dataclass
+class Launched:
+    """A step in flight. Its tensors on the host may be read once `done` has passed."""
+
+    batch: Batch
+    stays: list[int]  # each request's, at the launch
+    most: list[int]  # tokens that it can add to each
+    drafted: list[Drafted]
+    budget_step: Any
+    started: Mark
+    forwarded: Mark | None = None  # if the pass was not a graph
+    done: Mark = None
+    walking: float = 0.0  # seconds that its commit took to accept on the host
+    results: Array = field(init=False)  # [2, requests, 1 + depth]: `kept` and `emitted`
+    scored: np.ndarray = field(init=False)  # the rows that `scores` has
+    scores: Scores | None = None
+    prompt_scores: dict[Request, tuple[range, Scores]] = field(default_factory=dict)
+    walks: dict[Request, Walk] = field(default_factory=dict)
+
+
+class Launcher:
+    """Owns the engine's state on the device, and gives the device each step's work."""
+
+    def __init__(
+        self,
+        target: Target,
+        config: EngineConfig,
+        scheduler: Scheduler,
+        stream: Stream,
+        recorder: type[Recorder] | None,
+    ) -> None:
+        """With a `recorder`, trained drafters run on the device, and the step as graphs."""
+        self._config, self._scheduler, self.stream = config, scheduler, stream
+        shape, kernels, pages = target.shape, target.kernels, scheduler.pool.size
+        self.kernels, requests = kernels, scheduler.max_requests
+        try:
+            self.cache = new_cache(shape, shape.layers, pages + 1, kernels)  # and a spare page
+            self.taps = TapStore((pages + 1) * PAGE_SIZE, shape.hidden, kernels, stream)
+            self.slots = RequestSlots(requests, scheduler.context, shape.vocab, pages, stream)
+        except (OSError, torch.OutOfMemoryError) as error:
+            raise UserError("engine.kv_gib: the device has no room for that much KV.") from error
+        self.runner = target.runner(self.cache)
+        self._verify = Verifier(self.runner, kernels, self.cache, self.slots)
+        self.budget: MeasuredBudget | FixedBudget = MeasuredBudget(shape, kernels.cheap_rows)
+        if config.budget is not None:
+            self.budget = FixedBudget(config.budget)
+        self.measured = config.budget is None
+        self.buckets = BucketBudget(kernels.cheap_rows)
+        self.on_device: DeviceDrafting | None = None
+        self.graphs: VerifyGraphs | None = None
+        self.graphs_failure: str | None = None
+        if recorder:
+            self.on_device = DeviceDrafting(self.slots, self.taps, stream, config, pages)
+            self._record_graphs(self.on_device, recorder)
+
+    def _record_graphs(self, on_device: DeviceDrafting, recorder: type[Recorder]) -> None:
+        try:
+            verify = partial(self._verify, trees=on_device.trees)
+            graphs = VerifyGraphs(verify, self.slots, self.stream, recorder())
+            graphs.compare()
+            self.graphs, on_device.record = graphs, recorder()
+        except Exception as error:
+            self.graphs_failure = f"{type(error).__name__}: {error}"
+            log.warning("CUDA graphs are off. %s", self.graphs_failure)
+
+    def launch(self, work: Work) -> Launched:
+        for request in work:
+            if request.slot < 0:
+                self._join(request)
+        drafted: list[Drafted] = []
+        nodes, depths = self._draft_on_device(work, drafted)
+        trees = self._draft_on_host(work, drafted)
+        started = self.stream.mark()
+        self.slots.pages.update([r.slot for r in work], [r.pages for r in work])
+        batch = Batch(work, trees, nodes, max(depths.values(), default=0))
+        most = [
+            emits and 1 + depths.get(request, min(count, batch.depth))
+            for request, emits, count in zip(work, batch.emitting, batch.nodes, strict=True)
+        ]
+        step = self.budget.launched(sum(nodes.values()))
+        launched = Launched(batch, [r.stay for r in work], most, drafted, step, started)
+        self._run(launched)
+        for (request, text), tokens in zip(work.items(), most, strict=True):
+            request.unobserved += len(text) + max(0, tokens - 1)
+            if not request.ahead and not request.decoding:
+                self._scheduler.advance(request, text.stop)
+            request.ahead += tokens
+        return launched
+
+    def _join(self, request: Request) -> None:
+        request.started = request.started or self.stream.clock()
+        self.slots.join(request)
+        on_host = request.grammar or draws_drafts(request, self._config.rule == "rejection")
+        if self.on_device and not on_host:
+            self.on_device.join(request)
+            self.slots.pages.update([request.slot], [request.pages])  # it may draft at once
+
+    def leave(self, request: Request) -> None:
+        """Free all that a request holds on the device, apart from its KV pages."""
+        drafting.stop(request)
+        self.slots.leave(request)
+        if self.on_device:
+            self.on_device.leave(request)
+
+    def reset(self, running: list[Request]) -> None:
+        """Trust nothing that a step which failed half-way has left on the device."""
+        for request in running:
+            self.leave(request)
+        self.slots.pages.invalidate()
+        if self.on_device:
+            self.on_device.pages.invalidate()
+
+    # Verifying
+
+    def _run(self, launched: Launched) -> None:
+        batch, stream = launched.batch, self.stream
+        verified = self._verified(launched)
+        self.taps.write(batch, verified)
+        results = library(verified.kept).stack([verified.kept, verified.emitted])
+        launched.results = stream.download(results) if isinstance(results, Tensor) else results
+        if verified.scores and any(r.sampling.logprobs is not None for r in batch.requests):
+            launched.scores = Scores(*map(stream.download, verified.scores))
+        for request, (positions, rows) in batch.prompts.items():
+            logits = verified.logits[launched.scored.searchsorted(rows.start) :][: len(rows)]
+            tokens = self.slots.text[request.slot, positions.start + 1 : positions.stop + 1]
+            scores = Scores(*map(stream.download, self.kernels.score(logits, tokens)))
+            launched.prompt_scores[request] = positions, scores
+        self._start_walks(launched, verified.logits)
+        launched.done = stream.mark()
+
+    def _verified(self, launched: Launched) -> Verified:
+        batch, spare, upload = launched.batch, self.slots.spare, self.stream.upload
+        if self.graphs and (bucket := self.graphs.bucket(batch.rows, batch.depth)):
+            launched.scored = np.arange(bucket.rows)
+            return self.graphs.run(bucket, upload(batch.packed(bucket, launched.scored, spare)))
+
+        def forwarded() -> None:
+            launched.forwarded = self.stream.mark()
+
+        launched.scored = batch.scored()
+        bucket = Bucket(len(batch.requests), batch.rows, batch.depth, len(launched.scored))
+        packed, on_cpu = batch.packed(bucket, launched.scored, spare), self.cache.is_cpu
+        inputs = Inputs.of(packed if on_cpu and not self.on_device else upload(packed), bucket)
+        trees = self.on_device.trees if self.on_device and batch.on_device else None
+        greedy = all(request.sampling.plain for request in batch.requests)
+        lazily = on_cpu and (batch.depth > 0 or bool(batch.prompts))
+        return self._verify(inputs, trees, greedy, lazily, forwarded)
+
+    def _start_walks(self, launched: Launched, logits: Tensor) -> None:
+        """Follow each request that the host drafts or accepts for, and keep the logits it needs."""
+        batch = launched.batch
+        for at, request in enumerate(batch.requests):
+            drafter = None if request.weight_slot else request.drafter
+            if batch.walked[at] or (drafter is not None and batch.emitting[at]):
+                walk = launched.walks[request] = Walk(request, batch.trees.get(request) or Tree())
+                if batch.walked[at] or (drafter is not None and drafter.top_tokens):
+                    root = launched.scored.searchsorted(batch.roots[at])
+                    own = logits[root : root + 1 + len(walk.tree)]
+                    walk.logits = own.clone() if self.graphs else own
+
+    # Drafting
+
+    def _draft_on_device(
+        self, work: Work, drafted: list[Drafted]
+    ) -> tuple[dict[Request, int], dict[Request, int]]:
+        """Leave trees on the device. Returns each one's nodes, and the depth that it may have."""
+        nodes: dict[Request, int] = {}
+        depths: dict[Request, int] = {}
+        if not self.on_device:
+            return nodes, depths
+        candidates = groups([r for r in work if r.weight_slot], rejection=False, on_device=True)
+        counts = {group: len(requests) for group, requests in candidates.items()}
+        if (fixed := self._config.budget) is None:
+            asked = self.buckets.ask(counts, len(work), sum(map(len, work.values())))
+        else:
+            size = min(fixed, MOST_NODES // len(work))
+            asked = {group: Ask(size, count) for group, count in counts.items() if size}
+        for group, ask in asked.items():
+            requests, slot = candidates[group], candidates[group][0].weight_slot
+            if ask.requests < len(requests):
+                requests = sorted(requests, key=lambda request: request.unobserved)[: ask.requests]
+            shape = self.on_device.shape(slot, ask.nodes)
+            roomy = self.on_device.reserve(requests, shape)
+            room = {r: count for r in roomy if (count := self._scheduler.reserve(r, shape.nodes))}
+            if requests := list(room):
+                with drafting.guarded(group.drafter, requests):
+                    start = self.stream.mark()
+                    self.on_device.catch_up(requests, shape)
+                    caught_up = self.stream.mark()
+                    fair = self.on_device.draft(requests, shape)
+                    marks, ask = (
+                        (start, caught_up, self.stream.mark()),
+                        ask._replace(requests=len(room)),
+                    )
+                    drafted.append(Drafted(group, requests, marks, ask, fair))
+                    nodes |= room
+                    depths |= dict.fromkeys(room, shape.depth)
+        return nodes, depths
+
+    def _draft_on_host(self, work: Work, drafted: list[Drafted]) -> dict[Request, Tree]:
+        theirs = [request for request in work if not request.weight_slot]
+        candidates = groups(theirs, rejection=self._config.rule == "rejection")
+        if self.on_device and not candidates:
+            return {}
+        wanted = self.budget.ask(work, candidates)
+        trees: dict[Request, Tree] = {}
+        for group, requests in candidates.items():
+            asked = filter(wanted.__contains__, requests)
+            fitted = {r: self._fit(r, wanted[r], group, len(wanted)) for r in asked}
+            if budgets := {request: budget for request, budget in fitted.items() if budget.nodes}:
+                trees |= self._propose(group, budgets, drafted)
+        trees = self.budget.choose(trees)
+        for request in theirs:  # what a grammar forces is sure to be accepted
+            if request.grammar and request.decoding and request.draft_room:
+                tree = request.grammar.force(trees.get(request) or Tree())
+                room = self._scheduler.reserve(request, min(len(tree), MOST_NODES // len(work)))
+                trees[request] = tree.pruned(room)
+        return trees
+
+    def _propose(
+        self, group: Group, budgets: Mapping[Request, Budget], drafted: list[Drafted]
+    ) -> dict[Request, Tree]:
+        start = self.stream.mark()
+        if far := [r for r in budgets if not r.observed or r.cached - r.observed > _RECENT]:
+            drafting.catch_up(group.drafter, far, self.taps)
+        caught_up = self.stream.mark()
+        sound = [request for request in budgets if not request.drafter_failed]
+        drafting.catch_up(group.drafter, sound, self.taps)
+        trees = drafting.propose(group.drafter, budgets)
+        trees |= {
+            r: tree.subtree(r.grammar.allowed(tree)) for r, tree in trees.items() if r.grammar
+        }
+        drafted.append(Drafted(group, list(budgets), (start, caught_up, self.stream.mark())))
+        return trees
+
+    def _fit(self, request: Request, budget: Budget, group: Group, sharing: int) -> Budget:
+        nodes = self._scheduler.reserve(request, min(budget.nodes, MOST_NODES // sharing))
+        sampling, draw = request.sampling, None
+        if group.mode == "rejection":
+            draw = Draw(sampling.temperature, sampling.top_k, request.draft_noise)
+        return Budget(nodes, budget.floor, self._config.branches, draw)
