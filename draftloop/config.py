@@ -91,6 +91,7 @@ class ReadingConfig(Settings):
     format: Literal["jsonl", "json", "table", "unquoted", "parquet", "text"] | None = None
     encoding: Annotated[Text, AfterValidator(_known_encoding)] | None = None
     skip_bad: bool = False
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 class DistillConfig(Settings):

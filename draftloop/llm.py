@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from draftloop.chat.prompt import encode_chat
+from draftloop.chat.rendering import Rendering
 from draftloop.config import load_arguments
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
@@ -71,18 +72,23 @@ class LLM:
         self,
         messages: Conversation | Sequence[Conversation],
         tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         **options: Any,
     ) -> list[Completion]:
         """Answer a conversation, or each of a list of them, through the model's chat template.
 
-        `messages` and `tools` are as the HTTP API takes them. Tool calls stay in the text.
+        The named arguments are as the HTTP API takes them. Thinking and calls stay in the text.
         """
+        rendering = Rendering.of(chat_template_kwargs, continues=continue_final_message)
+        context = self._engine.context
         many = isinstance(messages, Sequence) and all(isinstance(x, list | tuple) for x in messages)
         batch, prompts = messages if many else [messages], []
         for number, turns in enumerate(batch):
             with _numbered(number, len(batch)):
-                prompts.append(encode_chat(self._source, turns, tools, self._engine.context))
-        return self._answer(prompts, options, chat=True)
+                prompts.append(encode_chat(self._source, turns, tools, context, rendering))
+        return self._answer(prompts, options, chat=not continue_final_message)
 
     def _encode(self, prompt: Prompt) -> list[int]:
         try:

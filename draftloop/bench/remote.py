@@ -67,6 +67,7 @@ class Remote:
         body = {"model": self.model, "messages": as_openai(prompt.messages), **self.extra}
         body |= {"max_tokens": sampling.max_tokens, "temperature": sampling.temperature}
         body |= {"tools": prompt.tools} if prompt.tools else {}
+        body |= {"chat_template_kwargs": prompt.variables} if prompt.variables else {}
         return body | ({} if sampling.greedy else {"seed": sampling.seed})
 
     def _ask(self, start: float, case: Case) -> tuple[Answer, list[tuple[float, str]]]:

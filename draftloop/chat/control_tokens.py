@@ -10,8 +10,8 @@ template joins together, and it refuses vocabularies that hold the spelling as a
 
 import re
 import secrets
-from collections.abc import Callable, Collection, Iterable
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
@@ -66,12 +66,7 @@ class ControlTokens:
         An assistant's text may hold its own markup, such as `<think>`, but nothing that ends its
         turn. `thorough` also masks whatever the template could join or trim into a spelling.
         """
-
-        def mask(text: str) -> str:
-            text = self._any.sub(_masked, text)
-            if thorough and text.strip().strip(_BRACKETS) in self._cores:
-                text = re.sub(r"\S", _masked, text, count=1)
-            return self._ends.sub(_masked, text) if thorough else text
+        mask = partial(self._mask, thorough=thorough)
 
         def of_turn(turn: Turn) -> Turn:
             own = ("content", "reasoning_content") if turn["role"] == "assistant" else ()
@@ -82,6 +77,17 @@ class ControlTokens:
             return turn | texts | {key: mask(text) for key, text in rest.items()}
 
         return Chat([*map(of_turn, chat.turns)], [_function(tool, mask) for tool in chat.tools])
+
+    def masked_values(self, values: Mapping[str, Any], thorough: bool = False) -> dict[str, Any]:
+        """A template's variables, with every spelling in their values masked."""
+        mask = partial(self._mask, thorough=thorough)
+        return {name: _within(value, mask) for name, value in values.items()}
+
+    def _mask(self, text: str, thorough: bool) -> str:
+        text = self._any.sub(_masked, text)
+        if thorough and text.strip().strip(_BRACKETS) in self._cores:
+            text = re.sub(r"\S", _masked, text, count=1)
+        return self._ends.sub(_masked, text) if thorough else text
 
     def confine(self, masked: str, tokens: list[int]) -> list[int]:
         """The tokens of a rendered text, with no control token but those that were not masked.
@@ -178,7 +184,7 @@ def _function(holder: dict[str, Any], mask: Mask) -> dict[str, Any]:
 def _within(value: Any, mask: Mask) -> Any:
     if isinstance(value, dict):
         return {mask(key): _within(item, mask) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_within(item, mask) for item in value]
     return mask(value) if isinstance(value, str) else value
 

@@ -3,14 +3,16 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from draftloop.chat.control_tokens import ControlTokens, unmasked
 from draftloop.chat.messages import Chat, Tool, Turn, normalise
+from draftloop.chat.rendering import USUAL, Rendering
 from draftloop.chat.rewrites import THINK, THOUGHT, spoken
 from draftloop.chat.templates import Template, TemplateFault
-from draftloop.chat.tool_calls import open_thinking
+from draftloop.chat.thinking import place_after
 from draftloop.errors import RequestError
 
 if TYPE_CHECKING:
@@ -30,20 +32,33 @@ _PROBED: "WeakKeyDictionary[Source, _Probed]" = WeakKeyDictionary()
 
 
 def encode_chat(
-    source: "Source", messages: Any, tools: Any = (), context: int | None = None
+    source: "Source",
+    messages: Any,
+    tools: Any = (),
+    context: int | None = None,
+    rendering: Rendering = USUAL,
 ) -> list[int]:
     """The tokens of a conversation in any layout that `normalise` reads, up to the answer."""
-    return encode_normalised(source, normalise(messages, tools), context)
+    return encode_normalised(source, normalise(messages, tools), context, rendering)
 
 
-def encode_normalised(source: "Source", chat: Chat, context: int | None = None) -> list[int]:
+def encode_normalised(
+    source: "Source", chat: Chat, context: int | None = None, rendering: Rendering = USUAL
+) -> list[int]:
     """A normalised conversation's tokens. One far beyond `context` is refused unrendered."""
     if not chat.turns:
         raise RequestError("messages: give a list of turns, with role and content.", "messages")
     if context:
         _refuse_if_far_too_long(source, chat, context)
-    _, template, controls = _probed(source)
-    masked = controls.masked(chat)
+    rendering.check(chat)
+    _, usual, controls = _probed(source)
+
+    def with_masks(thorough: bool) -> tuple[Chat, Rendering]:
+        variables = controls.masked_values(rendering.variables, thorough)
+        return controls.masked(chat, thorough), replace(rendering, variables=variables)
+
+    masked, options = with_masks(thorough=False)
+    template = usual.given(options)
     try:
         rewrites = template.fit(masked)
         rendered = template.render(masked, rewrites)
@@ -52,9 +67,9 @@ def encode_normalised(source: "Source", chat: Chat, context: int | None = None) 
         raise RequestError(message, "messages") from None
     text = unmasked(rendered)
     tokens = source.encode(text, False, context)
-    if (thorough := controls.masked(chat, thorough=True)) != masked:
+    if (thorough := with_masks(thorough=True)) != (masked, options):
         with suppress(TemplateFault):  # a template may look for the very text that is now masked
-            if unmasked(again := template.render(thorough, rewrites)) == text:
+            if unmasked(again := usual.given(thorough[1]).render(thorough[0], rewrites)) == text:
                 rendered = again
     return controls.confine(rendered, tokens)
 
@@ -65,9 +80,11 @@ def encode_answer(
     tools: Sequence[Tool] = (),
     finished: bool = True,
     context: int | None = None,
+    rendering: Rendering = USUAL,
 ) -> list[int]:
     """The tokens of an assistant's turn as its model writes it, with an end token if `finished`."""
     _, template, controls = _probed(source)
+    template = template.given(Rendering(controls.masked_values(rendering.variables)))
     [turn] = controls.masked(Chat([answer])).turns
     opening, text = _written(template, turn, tools)
     last = "" if "tool_calls" in turn else turn["content"] or turn.get("reasoning_content", "")
@@ -106,7 +123,8 @@ def _written(template: Template, turn: Turn, tools: Sequence[Tool]) -> tuple[str
         bare = {"reasoning_content": reasoning.strip("\n"), "content": turn["content"].lstrip("\n")}
         turn = turn | bare
     text = spoken(turn)
-    return opening, text.removeprefix(f"{THINK}\n") if open_thinking(opening) else text
+    opened = place_after(opening).phase == "thinking"
+    return opening, text.removeprefix(f"{THINK}\n") if opened else text
 
 
 def _refuse_if_far_too_long(source: "Source", chat: Chat, context: int) -> None:

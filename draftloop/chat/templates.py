@@ -8,17 +8,20 @@ tag is missing or the template raises, it gets the mildest rewrites under which 
 import re
 import secrets
 from collections.abc import Collection, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
 from draftloop.chat import rewrites
 from draftloop.chat.messages import Chat, Tool, Turn, as_openai, normalise
+from draftloop.chat.rendering import USUAL, Rendering
 from draftloop.chat.rewrites import THINK, THOUGHT, Rewrite
 
 # Digits come through any filter unchanged. The one 9 keeps a tag from overlapping another.
 _TAG = "9" + "".join(secrets.choice("012345678") for _ in range(14))
 _TAGS = re.compile(rf"{_TAG}\d{{7}}")
+_NOT_CONTINUED = "it does not show the last turn's text as it is, so that cannot be continued"
 
 # In the order in which they are applied, each with how far it departs from the template's own way.
 _REWRITES: dict[Rewrite, int] = {
@@ -126,7 +129,7 @@ class Template:
     """A tokenizer's chat template, and what probes have shown of it. Threads can share one."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._forms = tokenizer, _Forms()
+        self._tokenizer, self._forms, self._rendering = tokenizer, _Forms(), USUAL
         self._find_forms()
         # These would break some templates, so they are only for those that they are seen to help.
         examples: dict[Rewrite, Chat] = {
@@ -145,6 +148,12 @@ class Template:
             map(self._shows, (last, _exchange(reasoning_content="a")))
         )
         self._shows_ids = self._text_of(_exchange()).count("probe0000") > 1
+
+    def given(self, rendering: Rendering) -> "Template":
+        """The same template, which renders with one request's options."""
+        other = copy(self)
+        other._rendering = rendering
+        return other
 
     def fit(self, chat: Chat) -> list[Rewrite]:
         """The mildest rewrites under which the template shows all of the conversation.
@@ -173,14 +182,21 @@ class Template:
         """The text of a rewritten conversation. With `prompt`, it opens the assistant's turn."""
         chat = _apply(steps, chat)
         turns = as_openai(chat.turns) if self._forms.text_arguments else chat.turns
+        options = self._rendering
+        if options.continues and turns[-1]["role"] != "assistant":
+            raise TemplateFault(_NOT_CONTINUED)
         try:
             return self._tokenizer.apply_chat_template(
                 [*map(self._spelled, turns)],
                 chat.tools or None,
-                add_generation_prompt=prompt,
+                add_generation_prompt=prompt and options.opens_turn and not options.continues,
+                continue_final_message=options.continues,
                 tokenize=False,
+                **options.variables,
             )
         except Exception as error:  # a template is a program, and can fail in any way
+            if str(error).startswith("continue_final_message"):  # that error quotes the prompt
+                raise TemplateFault(_NOT_CONTINUED) from None
             raise TemplateFault(str(error) or type(error).__name__) from error
 
     def _text_of(self, chat: Chat, prompt: bool = True) -> str:

@@ -36,6 +36,7 @@ def _print_all(found: Iterable[Prompt]) -> None:
             later = [{"role": "user", "content": text} for text in prompt.follow_ups]
             entry: dict[str, Any] = {"messages": prompt.messages + later, "tools": prompt.tools}
             entry |= {"answer": prompt.answer, "origin": prompt.origin}
+            entry |= {"chat_template_kwargs": prompt.variables} if prompt.variables else {}
             spool.write(f"{',' if number else '['}\n{json.dumps(entry, default=str)}")
         spool.write("\n]\n")
         spool.seek(0)

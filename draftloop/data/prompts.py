@@ -4,9 +4,10 @@ import json
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from draftloop.chat.prompt import encode_chat
+from draftloop.chat.rendering import Rendering
 from draftloop.config import ReadingConfig
 from draftloop.data.prompt_files.layouts import Conversation, understand
 from draftloop.data.prompt_files.records import BadRecord, BadRecords
@@ -33,10 +34,11 @@ class Prompt(Conversation):
             for question in self.follow_ups
             for role, text in (("assistant", ""), ("user", question))
         ]
+        rendering = Rendering(self.variables)
         try:
-            tokens = whole = encode_chat(source, self.messages, self.tools, context)
+            tokens = whole = encode_chat(source, self.messages, self.tools, context, rendering)
             if later:
-                whole = encode_chat(source, self.messages + later, self.tools, context)
+                whole = encode_chat(source, self.messages + later, self.tools, context, rendering)
         except UserError as error:
             raise BadRecord(str(error).rstrip(".")) from error
         if len(whole) + (written := max_tokens * (1 + len(self.follow_ups))) > context:
@@ -69,9 +71,11 @@ def read_as(
     if name is None:
         raise UserError(f"No prompts were named. Give {flag} a file or a hub dataset.")
     good, left_out, bad = 0, 0, BadRecords(reading.skip_bad)
+    usual = usual_variables(reading)
     for origin, record in records(name, reading, endpoint):
         try:
             prompt = Prompt(origin=origin, **vars(understand(record, reading.column)))
+            prompt.variables = usual | prompt.variables
             _check_unicode(prompt)
             result = convert(prompt)
         except BadRecord as fault:
@@ -87,6 +91,14 @@ def read_as(
         log.warning("%s: %d parts such as images are left out.", name, left_out)
     if not good:
         raise UserError(f"{name}: it holds no prompts.")
+
+
+def usual_variables(reading: ReadingConfig) -> dict[str, Any]:
+    """The chat template's variables for records that do not set them."""
+    try:
+        return dict(Rendering.of(reading.chat_template_kwargs).variables)
+    except UserError as error:
+        raise UserError(f"reading.{error}") from None
 
 
 def _check_unicode(prompt: Prompt) -> None:

@@ -18,6 +18,7 @@ from draftloop import storage
 from draftloop.config import CaptureConfig, Config, ReadingConfig
 from draftloop.data.prompt_files.records import BadRecord, BadRecords, Record
 from draftloop.data.prompt_files.sources import records
+from draftloop.data.prompts import usual_variables
 from draftloop.data.request_logs import ledger as ledgers
 from draftloop.data.request_logs.exchange import Exchange, Reason, Skip
 from draftloop.data.request_logs.layouts import Logged
@@ -142,7 +143,7 @@ class Reader:
         self._source, self._route, self._column = source, route, reading.column
         self._models, self._ledger, self._staging = models, ledger, staging
         self._barred, self._bad = traffic.barred(), BadRecords(reading.skip_bad)
-        self._skipped = Counter[Reason]()
+        self._skipped, self._variables = Counter[Reason](), usual_variables(reading)
 
     def read(self, found: Iterable[Record]) -> Counter[Reason]:
         for record in found:
@@ -186,7 +187,8 @@ class Reader:
             raise Skip(Reason.FORGOTTEN)
         if known.done or self._staging.has(exchange.id):
             raise Skip(Reason.ALREADY_INGESTED)
-        self._staging.add(exchange.id, model, facts, tokens_of(exchange, self._source))
+        tokens = tokens_of(exchange, self._source, self._variables)
+        self._staging.add(exchange.id, model, facts, tokens)
 
 
 def _bars(selection: Selection, trace: Trace, undated: bool) -> bool:

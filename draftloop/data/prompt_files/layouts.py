@@ -6,9 +6,10 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 from draftloop.chat.messages import Tool, Turn, normalise
+from draftloop.chat.rendering import Effort, Rendering
 from draftloop.data.prompt_files.json_files import parse
 from draftloop.data.prompt_files.records import BadRecord
 from draftloop.errors import RequestError
@@ -26,6 +27,7 @@ class Conversation:
     answer: Turn | None = None  # the record's own
     follow_ups: list[str] = field(default_factory=list)  # each asked once the last is answered
     tools: list[Tool] = field(default_factory=list)
+    variables: dict[str, Any] = field(default_factory=dict)  # for the chat template
     left_out: int = 0  # parts that are not text, and tools that are not functions
     category: str | None = None
 
@@ -71,9 +73,30 @@ def understand(record: Any, column: str | None) -> Conversation:
     result.messages = [turn for turn in system if turn != turns[0]] + turns
     result.answer = result.answer or _answer(fields, name)
     result.tools, result.left_out = chat.tools, len(left_out)
+    result.variables = template_variables(fields)
     if isinstance(category := (outer | fields).get("category"), str | int):
         result.category = str(category).strip() or None
     return result
+
+
+def template_variables(request: Mapping[str, Any]) -> dict[str, Any]:
+    """What a request asks of the chat template, in the fields of any of the three APIs."""
+
+    def within(name: str, key: str) -> Any:
+        return value.get(key) if isinstance(value := request.get(name), Mapping) else None
+
+    thinking = within("thinking", "type")
+    efforts = [
+        "none" if thinking == "disabled" else request.get("reasoning_effort"),
+        *(within(name, "effort") for name in ("reasoning", "output_config")),
+    ]
+    effort = next((x for x in efforts if x in get_args(Effort)), None)
+    try:
+        asked = Rendering.of(_structure(request.get("chat_template_kwargs") or None), effort)
+    except RequestError as error:
+        raise BadRecord(str(error).rstrip(".")) from None
+    thinks = {"enable_thinking": True} if thinking in ("enabled", "adaptive") else {}
+    return {**thinks, **asked.variables}
 
 
 def _locate(fields: dict[str, Any], column: str | None) -> tuple[dict[str, Any], str, bool]:

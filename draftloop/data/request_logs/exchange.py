@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
+from typing import Any
 
 from draftloop.chat.messages import Chat, Turn
 
@@ -52,6 +53,7 @@ class Exchange:
     models: tuple[str, ...] = ()  # every name that the record gives its model, the truest first
     senders: tuple[str, ...] = ()  # every id that it gives its user
     sampling: str = "{}"
+    variables: dict[str, Any] = field(default_factory=dict)  # for the chat template
 
     @cached_property
     def text(self) -> str:

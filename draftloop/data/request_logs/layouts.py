@@ -13,7 +13,12 @@ from typing import Any
 
 from draftloop.chat.messages import Chat
 from draftloop.data.prompt_files.json_files import parse
-from draftloop.data.prompt_files.layouts import fields_of, prompt_fields, understand
+from draftloop.data.prompt_files.layouts import (
+    fields_of,
+    prompt_fields,
+    template_variables,
+    understand,
+)
 from draftloop.data.prompt_files.records import BadRecord
 from draftloop.data.request_logs import responses
 from draftloop.data.request_logs.exchange import Answer, Exchange, Prompt, Reason, Skip
@@ -112,6 +117,8 @@ class Logged:
             "senders": _names(users),
             "sampling": json.dumps(options),
         }
+        if any(isinstance(prompt, Chat) for prompt, _ in pairs):
+            facts["variables"] = template_variables(self.request)
         return [Exchange(prompt, answer, **facts) for prompt, answer in pairs]
 
     def _own_answer(self) -> tuple[Prompt, Answer]:

@@ -1,10 +1,12 @@
 """An exchange as the tokens that the target read and wrote."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from draftloop.chat.messages import Chat
 from draftloop.chat.prompt import encode_answer, encode_continuation, encode_normalised
+from draftloop.chat.rendering import Rendering
 from draftloop.data.prompt_files.records import BadRecord
 from draftloop.data.request_logs.exchange import Answer, Exchange, Prompt, Reason, Skip
 from draftloop.data.traces import split_key
@@ -22,13 +24,18 @@ class Tokens:
     turns: int = 0  # of its conversation so far
 
 
-def tokens_of(exchange: Exchange, source: "Source") -> Tokens:
-    """Raises `Skip` if no drafter could learn from them, or `BadRecord`."""
+def tokens_of(exchange: Exchange, source: "Source", usual: Mapping[str, Any]) -> Tokens:
+    """Raises `Skip` if no drafter could learn from them, or `BadRecord`.
+
+    `usual` has the chat template's variables for a request that does not set them.
+    """
+    rendering = Rendering({**usual, **exchange.variables})
     asked, context = exchange.prompt, source.shape.context
     try:
-        prompt, answer = _prompt(asked, source), _answer(exchange.answer, asked, source)
+        prompt = _prompt(asked, source, rendering)
+        answer = _answer(exchange.answer, asked, source, rendering)
         opening = _opening(asked) if isinstance(asked, Chat) else None
-        conversation = split_key(encode_normalised(source, opening, context)) if opening else None
+        conversation = split_key(_prompt(opening, source, rendering)) if opening else None
     except RequestError as error:
         if "exceeds the context" in str(error):
             raise Skip(Reason.TOO_LONG) from None
@@ -44,16 +51,16 @@ def tokens_of(exchange: Exchange, source: "Source") -> Tokens:
     return Tokens(prompt, answer, conversation, len(asked.turns) if isinstance(asked, Chat) else 0)
 
 
-def _prompt(asked: Prompt, source: "Source") -> list[int]:
+def _prompt(asked: Prompt, source: "Source", rendering: Rendering) -> list[int]:
     if isinstance(asked, list):
         return asked
     if isinstance(asked, Chat):
-        return encode_normalised(source, asked, source.shape.context)
+        return encode_normalised(source, asked, source.shape.context, rendering)
     start = source.tokenizer.bos_token
     return source.encode(asked, not (start and asked.startswith(start)), source.shape.context)
 
 
-def _answer(answer: Answer, asked: Prompt, source: "Source") -> list[int]:
+def _answer(answer: Answer, asked: Prompt, source: "Source", rendering: Rendering) -> list[int]:
     said, stop, context = answer.said, answer.stop, source.shape.context
     if isinstance(said, list):
         return said
@@ -63,7 +70,7 @@ def _answer(answer: Answer, asked: Prompt, source: "Source") -> list[int]:
     ends = answer.finished and stop is None
     if isinstance(said, dict):
         tools = asked.tools if isinstance(asked, Chat) else []
-        tokens = encode_answer(source, said, tools, ends, context)
+        tokens = encode_answer(source, said, tools, ends, context, rendering)
     else:
         lead = asked if isinstance(asked, str) else "\n"
         tokens = encode_continuation(source, lead, said, context)
