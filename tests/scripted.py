@@ -13,20 +13,25 @@ from draftloop.serve.endpoint import Endpoint
 from tests import tiny
 
 
-def write_scripted(folder, pieces, special=(), tokenizer=None):
-    """It writes the `pieces`, a token each, and then its end token."""
+def write_scripted(folder, pieces, special=(), tokenizer=None, cued=()):
+    """It writes the `pieces`, a token each, and then its end token.
+
+    After a prompt that ends with the first piece of `cued`, it writes the rest of those instead.
+    """
     tiny.write_target(folder, num_hidden_layers=1, max_position_embeddings=2048)
     tokenizer = tokenizer or AutoTokenizer.from_pretrained(folder)
-    new = [piece for piece in pieces if piece not in tokenizer.get_vocab()]
+    new = [piece for piece in (*pieces, *cued) if piece not in tokenizer.get_vocab()]
     tokenizer.add_tokens([AddedToken(x, special=x in special, normalized=False) for x in new])
     tokenizer.save_pretrained(folder)
-    script = [*tokenizer.convert_tokens_to_ids(list(pieces)), tokenizer.eos_token_id]
+    said, other = (tokenizer.convert_tokens_to_ids(list(x)) for x in (pieces, cued))
+    end = [tokenizer.eos_token_id]
+    script = said + end + (other[1:] + end if other else [])
 
     model = AutoModelForCausalLM.from_pretrained(folder)
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
     places = torch.zeros(len(tokenizer), dtype=torch.long)  # how much of the script is said
-    places[script[:-1]] = torch.arange(1, len(script))
+    places[said + other] = torch.arange(1, len(script))
     for weight in model.parameters():
         weight.data = torch.zeros_like(weight) if weight.dim() == 2 else torch.ones_like(weight)
     model.get_input_embeddings().weight.data[range(len(places)), places] = 1

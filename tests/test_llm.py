@@ -7,7 +7,7 @@ import pytest
 
 import draftloop
 from draftloop.engine.options import Sampling
-from draftloop.serve.protocols.openai import ChatCompletion
+from draftloop.serve.generation import ChatCompletion
 from tests import tiny
 from tests.stores import register
 

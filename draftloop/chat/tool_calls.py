@@ -1,150 +1,141 @@
-"""Read tool calls from a model's answer, as it streams.
+"""Tell tool calls from text as an answer streams, and pass their arguments on as they are written.
 
-| Models | Write |
-| --- | --- |
-| Hermes, Qwen | `<tool_call>{"name": ..., "arguments": ...}</tool_call>` |
-| Mistral | `[TOOL_CALLS]name[ARGS]{...}`, or `[TOOL_CALLS]` and a JSON list |
-| Llama 3 | JSON objects, as the whole answer |
+A call follows one of the opening tags, or else calls are the whole answer, as Llama 3's are.
+`call_formats` reads the call itself.
 """
 
-import json
 import re
-import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+from draftloop.chat.call_formats import FUNCTION, Written, checked_arguments, read_call
+from draftloop.chat.parts import Call, Part, before_partial
+
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
-_MISTRAL = "[TOOL_CALLS]"
-_THINKING = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+_OPENERS = OPEN, "[TOOL_CALLS]", "<|tool_call|>"
+_CLOSERS = CLOSE, "<|/tool_call|>"
 # The reader must see these, also where they are special tokens.
-MARKERS = frozenset(
-    {OPEN, CLOSE, _MISTRAL, "[CALL_ID]", "[ARGS]", *_THINKING.keys(), *_THINKING.values()}
-)
+MARKERS = frozenset({*_OPENERS, *_CLOSERS, "[CALL_ID]", "[ARGS]"})
 
-_TAG = re.compile(rf"(?:(?<!\s)\s+)?(?:{OPEN}|{re.escape(_MISTRAL)})\s*")
-_NAMED = re.compile(r"([\w.:-]+)\s*(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*")
-_AFTER = re.compile(rf"(?:[\s;,]*{CLOSE}|[\s;,]+(?=[{{\[]|\Z))?\s*")
+_OPENER, _CLOSER = ("|".join(map(re.escape, tags)) for tags in (_OPENERS, _CLOSERS))
+_TAG = re.compile(rf"(?:(?<!\s)\s+)?(?:(?:{_OPENER})\s*+(?:\[\s*+(?=\{{))?|(?={FUNCTION}))")
+_BARE = re.compile(r"\s*+(?:\[\s*+)?(?=\{|\Z)")
+_NEXT = re.compile(r"[\s;,]*+(?:\]?[\s;,]*+\[?\s*+)(?=\{)")
+_AFTER = re.compile(rf"(?:\s*+\])?(?:[\s;,]*+(?:{_CLOSER}|\Z))?")
+_PUNCTUATION = " \t\r\n;,[]"
 
-Function = dict[str, str]  # a name, and arguments as JSON
 
+@dataclass(frozen=True)
+class Callables:
+    """The tools that an answer may call."""
 
-def open_thinking(prompt: str) -> str | None:
-    """The tag that closes the thinking which a prompt's last words have opened, if they have."""
-    return next((end for tag, end in _THINKING.items() if prompt.rstrip().endswith(tag)), None)
+    schemas: Mapping[str, Any]  # each tool's parameters, by its name
+    # Whether some arguments fit a strict tool. Its calls are held back until they are whole.
+    judges: Mapping[str, Callable[[str], bool]] = field(default_factory=dict)
+    most: int | None = None  # calls beyond this many are dropped
+    bare: bool = True  # an answer that is only JSON may be a call
+    streamed: bool = False  # arguments are passed on before their call is known to be sound
+
+    def streams(self, name: str) -> bool:
+        return self.streamed and name in self.schemas and name not in self.judges
+
+    def allow(self, name: str, arguments: str) -> bool:
+        if name not in self.schemas or (usual := checked_arguments(arguments)) is None:
+            return False
+        return name not in self.judges or self.judges[name](usual)
 
 
 class CallReader:
     """Holds text back from where a call may begin. What proves to be none is text after all.
 
-    Thinking is always text: a call that the model only considers there is not made.
+    A streamed call cannot be taken back. If it proves to be cut off or malformed, it is noted in
+    `broken`. How the text is cut into pieces changes nothing, so neither does a drafter.
     """
 
-    def __init__(
-        self,
-        valid: Callable[[str, str], bool],
-        most: int | None,
-        hidden: Collection[str] = (),
-        thinking_until: str | None = None,
-        bare: bool = True,
-    ) -> None:
-        """`valid` judges a call by its name and arguments. `hidden` markers never become text.
+    def __init__(self, tools: Callables) -> None:
+        self._tools, self._held = tools, ""
+        self._at_start, self._behind_call = tools.bare, False
+        self._count, self._sent = 0, 0  # of the calls so far, and of the open one's arguments
+        self._open: Call | None = None
+        self.broken: set[Call] = set()
 
-        With `bare`, an answer that is only JSON may be a call.
-        """
-        self._valid, self._most, self._hidden = valid, most, hidden
-        self._thinking_until = thinking_until
-        self._held, self._at_start, self._may_think = "", bare, not thinking_until
-
-    def push(self, piece: str, finished: bool) -> tuple[str, list[dict[str, Any]]]:
-        """The text that is now final and, at the end, the calls in OpenAI's shape."""
+    def push(self, piece: str, finished: bool) -> list[Part]:
+        """The text and arguments that are now final."""
         self._held += piece
-        text = self._take(self._thinking())
-        functions: list[Function] = []
+        return list(self._read(finished)) if finished or self._tools.streamed else []
+
+    def _read(self, finished: bool) -> Iterator[Part]:
+        while lead := self._next_call(finished):
+            yield Part("text", self._take(lead.start()))
+            at = len(lead[0])
+            call = read_call(self._held, at, self._tools.schemas, finished)
+            if call and call.named_first and self._tools.streams(call.name):
+                yield from self._arguments(call)
+            if not finished and (call is None or call.end is None):
+                return
+            self._at_start = False
+            if call and call.end and self._tools.allow(call.name, call.arguments):
+                yield from self._arguments(call)
+                self._end_call(call.end)
+            elif call and self._open:
+                self.broken.add(self._open)
+                self._end_call(call.end or len(self._held))
+            else:
+                self._behind_call = False
+                yield Part("text", self._take(max(at, 1)))
+        if not self._behind_call:
+            yield Part("text", self._take(self._final_text(finished)))
+
+    def _next_call(self, finished: bool) -> re.Match[str] | None:
+        """The markup that may lead to the next call. That behind the last call is dropped."""
+        if self._at_start:
+            bare = _BARE.match(self._held)
+            if bare and (self._tools.streamed or self._is_bare()):
+                return bare
+            self._at_start = False
+        if self._behind_call:
+            if following := _NEXT.match(self._held):
+                return following
+            rest = self._held.lstrip(_PUNCTUATION)
+            if not finished and any(x.startswith(rest) and x != rest for x in _CLOSERS):
+                return None
+            self._take(_after_call(self._held, 0))
+            self._behind_call = False
+        return _TAG.search(self._held)
+
+    def _is_bare(self) -> bool:
+        """Whether the held text is calls and nothing else."""
+        text, at, following = self._held, 0, _BARE.match(self._held)
+        while following:
+            call = read_call(text, following.end(), self._tools.schemas, finished=True)
+            if not (call and call.end and self._tools.allow(call.name, call.arguments)):
+                return False
+            following = _NEXT.match(text, at := call.end)
+        return not text[_after_call(text, at) :].strip()
+
+    def _arguments(self, call: Written) -> Iterator[Part]:
+        """What is new of a call's arguments."""
+        if self._tools.most is None or self._count < self._tools.most:
+            self._open = self._open or Call.new(self._count, call.name)
+            yield Part("call", call.arguments[self._sent :], self._open)
+            self._sent = len(call.arguments)
+
+    def _end_call(self, end: int) -> None:
+        self._take(end)
+        self._count, self._open, self._sent, self._behind_call = self._count + 1, None, 0, True
+
+    def _final_text(self, finished: bool) -> int:
+        """How many of the held characters are text, whatever follows them."""
         if finished:
-            rest = self._take(len(self._held))
-            rest, functions = (rest, []) if self._thinking_until else self._split(rest)
-            text += rest
-        elif not self._thinking_until and (plain := self._take(self._plain())):
-            text, self._at_start = text + plain, False
-        for marker in self._hidden:
-            text = text.replace(marker, "")
-        # Mistral's template insists on ids of nine characters.
-        return text, [
-            {"id": uuid.uuid4().hex[:9], "type": "function", "function": function}
-            for function in functions[: self._most]
-        ]
+            return len(self._held.rstrip() if self._count else self._held)
+        return len(self._held[: before_partial(self._held, [*_OPENERS, FUNCTION])].rstrip())
 
     def _take(self, count: int) -> str:
         taken, self._held = self._held[:count], self._held[count:]
         return taken
 
-    def _thinking(self) -> int:
-        """How many of the held characters are thinking."""
-        if self._may_think:
-            start = self._held.lstrip()
-            opened = (end for tag, end in _THINKING.items() if start.startswith(tag))
-            self._thinking_until = next(opened, None)
-            self._may_think = any(tag.startswith(start) for tag in _THINKING.keys() - {start})
-        if not (end := self._thinking_until):
-            return 0
-        if end not in self._held:
-            return _before_partial(self._held, [end])
-        self._thinking_until = None
-        return self._held.index(end) + len(end)
 
-    def _plain(self) -> int:
-        """How many of the held characters can be no part of a call."""
-        if self._may_think or self._is_bare(self._held):
-            return 0
-        if tag := _TAG.search(self._held):
-            return tag.start()
-        return len(self._held[: _before_partial(self._held, [OPEN, _MISTRAL])].rstrip())
-
-    def _is_bare(self, text: str) -> bool:
-        return self._at_start and text.lstrip().startswith(("{", "["))
-
-    def _split(self, text: str) -> tuple[str, list[Function]]:
-        """The text that is no call, and the calls."""
-        if self._is_bare(text):  # with no tag, JSON is a call only if nothing else follows
-            functions, end = self._calls(text, len(text) - len(text.lstrip()))
-            if functions and end == len(text):
-                return "", functions
-        rest, functions, kept, at = [], [], 0, 0
-        while tag := _TAG.search(text, at):
-            found, at = self._calls(text, tag.end())
-            if found:
-                rest.append(text[kept : tag.start()].rstrip())
-                functions += found
-                kept = len(text[:at].rstrip())
-        return "".join([*rest, text[kept:].rstrip() if functions else text]), functions
-
-    def _calls(self, text: str, at: int) -> tuple[list[Function], int]:
-        """The run of valid calls that begins at `at`, and where it ends."""
-        functions: list[Function] = []
-        try:
-            while not functions or text.startswith(("{", "["), at):
-                named = _NAMED.match(text, at)
-                value, end = json.JSONDecoder().raw_decode(text, named.end() if named else at)
-                value = {"name": named[1], "arguments": value} if named else value
-                listed = value if isinstance(value, list) and value else [value]
-                functions += [self._function(call) for call in listed]
-                at = after.end() if (after := _AFTER.match(text, end)) else end
-        except (ValueError, TypeError, KeyError, RecursionError):
-            pass
-        return functions, at
-
-    def _function(self, call: Any) -> Function:
-        name = call["name"]
-        given = call.get("arguments", call.get("parameters", {} if len(call) == 1 else None))
-        given = json.loads(given) if isinstance(given, str) else given
-        arguments = json.dumps(given, ensure_ascii=False, allow_nan=False)
-        arguments.encode()  # an escape may have spelled half a surrogate pair
-        if not (isinstance(given, dict) and self._valid(name, arguments)):
-            raise ValueError(name)
-        return {"name": name, "arguments": arguments}
-
-
-def _before_partial(text: str, tags: list[str]) -> int:
-    """The length of `text` without an end that may be the beginning of a tag."""
-    sizes = (n for tag in tags for n in range(1, len(tag)) if text.endswith(tag[:n]))
-    return len(text) - max(sizes, default=0)
+def _after_call(text: str, end: int) -> int:
+    """Where the markup behind a call ends."""
+    return after.end() if (after := _AFTER.match(text, end)) else end

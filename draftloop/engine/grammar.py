@@ -1,6 +1,7 @@
 """Structured output, through llguidance. A grammar also prunes drafts, and adds what it forces."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -88,8 +89,37 @@ class _Growth:
         self.size += max(-most, min(most, self._process.memory_info().rss - before))
 
 
-class Grammar:
-    """Where one answer stands in its grammar."""
+class Grammar(ABC):
+    """What one answer may write next. That depends only on its tokens so far."""
+
+    @abstractmethod
+    def copy(self) -> "Grammar":
+        """A grammar for another answer of the request."""
+
+    @property
+    @abstractmethod
+    def error(self) -> str | None:
+        """Why the grammar failed in the middle of an answer, if it has."""
+
+    @abstractmethod
+    def mask(self, logits: Tensor) -> None:
+        """Set the logits of the tokens that cannot come next to minus infinity."""
+
+    @abstractmethod
+    def advance(self, token: int) -> None:
+        """Move past a token that was emitted."""
+
+    @abstractmethod
+    def allowed(self, tree: Tree) -> list[int]:
+        """The draft nodes that are worth verifying."""
+
+    @abstractmethod
+    def force(self, tree: Tree) -> Tree:
+        """A chain of the tokens that must come next, and then what `tree` drafted after them."""
+
+
+class CompiledGrammar(Grammar):
+    """Where one answer stands in a grammar of llguidance's."""
 
     def __init__(self, matcher: "LLMatcher", tokens: _Tokens) -> None:
         self._matcher, self._tokens, self._growth = matcher, tokens, _Growth()
@@ -97,15 +127,14 @@ class Grammar:
         self._forced: list[int] = []
         self._allowed: Mask | None = None  # at this position, once it has been computed
 
-    def copy(self) -> "Grammar":
-        """A grammar for another answer of the request. Copies share the lexer and its limits."""
+    def copy(self) -> "CompiledGrammar":
+        """Copies share the lexer and its limits."""
         other = copy(self)
         other._matcher = self._matcher.deep_copy()
         return other
 
     @property
     def error(self) -> str | None:
-        """Why the grammar failed in the middle of an answer, if it has."""
         if self._growth.size > GROWTH_MIB << 20:
             return f"{TOO_AMBIGUOUS} (it took over {GROWTH_MIB} MiB)"
         return reason(self._matcher.get_error()) if self._matcher.is_error() else None
@@ -153,7 +182,6 @@ class Grammar:
         return sorted(kept - {ROOT})
 
     def force(self, tree: Tree) -> Tree:
-        """A chain of the tokens that must come next, and then what `tree` drafted after them."""
         self._look_ahead()
         ended, end = self._matcher.is_stopped(), self._tokens.tokenizer.eos_token
         forced = [end] if ended else self._forced[:_MOST_FORCED]
@@ -185,6 +213,6 @@ class Grammars:
         """The target's vocabulary for llguidance. The first call can take a second."""
         return self._tokens.vocabulary
 
-    def compile(self, rule: str) -> Grammar:
+    def compile(self, rule: str) -> CompiledGrammar:
         """Nothing limits this call, so a client's rule must have passed `Sandbox` first."""
-        return Grammar(new_matcher(self._tokens.tokenizer, rule), self._tokens)
+        return CompiledGrammar(new_matcher(self._tokens.tokenizer, rule), self._tokens)

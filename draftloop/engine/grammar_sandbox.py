@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 MEMORY_MIB = 64  # for all the grammars of one test compile
+_LARK = "%lark "
 _LONGEST_REASON = 800  # characters
 TOO_AMBIGUOUS = "a pattern or a length limit has too many ways to match, so simplify it"
 _PLAINLY = {  # llguidance's words, and ours
@@ -57,6 +58,11 @@ class OutOfTime(Exception):
 def json_rule(schema: dict[str, Any] | str) -> str:
     """The rule for a JSON schema. The tabs mark it for `restate`: no other rule has a raw one."""
     return f"%json \t{json.dumps(schema)}\t"
+
+
+def lark_rule(grammar: str) -> str:
+    """The rule for a client's grammar in GBNF or Lark. The child converts it, within its limits."""
+    return f"{_LARK}\t{json.dumps(grammar)}\t"
 
 
 def new_matcher(tokenizer: "LLTokenizer", rule: str) -> "LLMatcher":
@@ -158,7 +164,9 @@ def _try(tokenizer: "LLTokenizer", rules: list[str]) -> list[str] | tuple[str, i
     for index, rule in enumerate(rules):
         parts, places = rule.split("\t"), dict[str, str]()
         try:
-            parts[1::2] = [json.dumps(restate(json.loads(x), places)) for x in parts[1::2]]
+            for at in range(1, len(parts), 2):
+                given, is_lark = json.loads(parts[at]), parts[at - 1].endswith(_LARK)
+                parts[at] = _nested_lark(given) if is_lark else json.dumps(restate(given, places))
             restated.append("".join(parts))
             matchers.append(new_matcher(tokenizer, restated[-1]))
         except RecursionError:
@@ -170,6 +178,15 @@ def _try(tokenizer: "LLTokenizer", rules: list[str]) -> list[str] | tuple[str, i
             words = max((words for words in places if words in why), key=len, default=None)
             return why + (f", at {places[words][:120]}" if words else ""), index
     return restated
+
+
+def _nested_lark(grammar: str) -> str:
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    lark = any_to_lark(grammar).lstrip().removeprefix("%llguidance {}")
+    if "%llguidance" in lark:  # its options could turn forcing on
+        raise ValueError("a grammar cannot set %llguidance options")
+    return f"{{\n{lark}\n}}"
 
 
 def _limit(kind: int, most: int) -> None:

@@ -13,8 +13,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
+from draftloop.chat.answers import AnswerFormat
 from draftloop.chat.messages import Turn
 from draftloop.chat.prompt import encode_answer, encode_chat
+from draftloop.chat.rendering import Rendering
 from draftloop.config import DistillConfig, ReadingConfig
 from draftloop.data.prompt_files.records import BadRecord
 from draftloop.data.prompts import Prompt, read_as
@@ -38,8 +40,9 @@ class Task:
     prompt: list[int]
     kept: list[int] = field(default_factory=list)  # the file's answer, in place of the target's
     follow_ups: list[str] = field(default_factory=list)
-    messages: list[Turn] = field(default_factory=list)  # these two only for follow-ups
+    messages: list[Turn] = field(default_factory=list)  # these three only for follow-ups
     tools: list[dict[str, Any]] = field(default_factory=list)
+    variables: dict[str, Any] = field(default_factory=dict)  # for the chat template
 
     @classmethod
     def of(cls, record: Prompt, source: Source, settings: DistillConfig, context: int) -> Self:
@@ -48,29 +51,34 @@ class Task:
             raise BadRecord("it has no answer for --keep-answers to keep")
         # A score must say how well the target's own answers are drafted, so it writes those.
         if settings.keep_answers and record.answer and split_key(prompt) > settings.held_out:
-            return cls(prompt, encode_answer(source, record.answer)[: settings.max_tokens])
+            kept = encode_answer(source, record.answer, rendering=Rendering(record.variables))
+            return cls(prompt, kept[: settings.max_tokens])
         if record.follow_ups:
-            return cls(prompt, [], record.follow_ups, record.messages, record.tools)
+            return cls(
+                prompt, [], record.follow_ups, record.messages, record.tools, record.variables
+            )
         return cls(prompt)
 
     @property
     def stored(self) -> Any:
         """The task as JSON. Stored answers are found by its hash, so a plain one is just tokens."""
-        return asdict(self) if self.kept or self.follow_ups else self.prompt
+        if not (self.kept or self.follow_ups):
+            return self.prompt
+        return {name: x for name, x in asdict(self).items() if x or name != "variables"}
 
     @classmethod
     def load(cls, stored: Any) -> Self:
         return cls(**stored) if isinstance(stored, dict) else cls(stored)
 
     def followed(self, sample: Sample | Trace, source: Source) -> Self:
-        said = [t for t in sample.text[sample.prompt_length :] if t not in source.end_tokens]
+        said = AnswerFormat(source).turn(self.prompt, sample.text[sample.prompt_length :])
         question, *later = self.follow_ups
         messages = [
             *self.messages,
-            {"role": "assistant", "content": source.decode(said)},
+            said,
             {"role": "user", "content": question},
         ]
-        prompt = encode_chat(source, messages, self.tools)
+        prompt = encode_chat(source, messages, self.tools, rendering=Rendering(self.variables))
         return replace(self, prompt=prompt, follow_ups=later, messages=messages)
 
 

@@ -1,4 +1,4 @@
-"""The Ray Serve application: an OpenAI-compatible endpoint that follows the registry."""
+"""The Ray Serve application. It speaks OpenAI's and Anthropic's APIs, and follows the registry."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -83,10 +83,12 @@ def key_of(headers: Mapping[str, str], keys: Sequence[ApiKey]) -> ApiKey | None:
     """The API key that a request presents, or None if the server has no keys. Raises 401."""
     if not keys:
         return None
-    scheme, _, shown = headers.get("authorization", "").partition(" ")
-    digest = _digest(shown)  # of one length, so that the time does not tell a key's
-    matches = [key for key in keys if hmac.compare_digest(_digest(key.key), digest)]
-    if scheme.lower() != "bearer" or not matches:
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    # Anthropic's clients use the second header, and send both if both are configured.
+    shown = [bearer] * (scheme.lower() == "bearer") + [headers.get("x-api-key", "")]
+    digests = [_digest(x) for x in shown if x]  # of one length, so the time does not tell a key's
+    matches = [key for x in digests for key in keys if hmac.compare_digest(_digest(key.key), x)]
+    if not matches:
         raise HTTPException(401, "The API key is missing or wrong.", {"WWW-Authenticate": "Bearer"})
     return matches[0]
 

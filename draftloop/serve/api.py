@@ -1,7 +1,7 @@
 """The native back end's HTTP paths. None of them can change a drafter."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,11 +14,16 @@ from draftloop.serve.access import client_of, key_of
 from draftloop.serve.access_log import request_id
 from draftloop.serve.base_api import Replicas, base_api, read_body
 from draftloop.serve.endpoint import Endpoint
-from draftloop.serve.protocols.openai import ChatCompletion, Completion
+from draftloop.serve.generation import Generation
+from draftloop.serve.protocols import anthropic, openai, responses
 from draftloop.serve.protocols.tokenize import Detokenize, Tokenize
+from draftloop.serve.reply import Writer
+from draftloop.serve.translation import renaming
 
 _SMALL_BODY = 1 << 16  # a larger one is parsed on a thread
 _MOST_LARGE = 16  # bodies that /tokenize and /detokenize hold at once
+
+Reader = Callable[[bytes], tuple[Generation, Writer]]
 
 
 def build_api(endpoint: Endpoint, fleet: Replicas) -> fastapi.FastAPI:
@@ -42,18 +47,31 @@ def build_api(endpoint: Endpoint, fleet: Replicas) -> fastapi.FastAPI:
     api = base_api(endpoint, fleet)
     guarded = fastapi.APIRouter(dependencies=[fastapi.Depends(authorise)])
 
-    def completing(kind: type[ChatCompletion | Completion]) -> Callable[..., Awaitable[Response]]:
+    def completing(read: Reader, names: Mapping[str, str]) -> Callable[..., Awaitable[Response]]:
         async def complete(http: fastapi.Request) -> Response:
             client = client_of(http.headers, keys, default_route)
             endpoint.check_room()
             small = len(raw := await read_body(http)) < _SMALL_BODY
-            body = kind.parse(raw) if small else await asyncio.to_thread(kind.parse, raw)
-            return await endpoint.complete(body, client, request_id(http.headers))
+            body, writer = read(raw) if small else await asyncio.to_thread(read, raw)
+            with renaming(names):
+                return await endpoint.complete(body, writer, client, request_id(http.headers))
 
         return complete
 
-    guarded.post("/v1/chat/completions")(completing(ChatCompletion))
-    guarded.post("/v1/completions")(completing(Completion))
+    guarded.post("/v1/chat/completions")(completing(openai.read_chat, {}))
+    guarded.post("/v1/completions")(completing(openai.read_text, {}))
+    guarded.post("/v1/responses")(completing(responses.read, responses.NAMES))
+    guarded.post(anthropic.PATH)(completing(anthropic.read, anthropic.NAMES))
+
+    @guarded.post(f"{anthropic.PATH}/count_tokens")
+    async def count_tokens(http: fastapi.Request) -> Response:
+        def work(raw: bytes) -> dict[str, Any]:
+            endpoint.check_name((chat := anthropic.CountTokens.parse(raw).chat()).model)
+            chat.check()
+            with renaming(anthropic.NAMES):
+                return {"input_tokens": len(chat.encode(source, most_tokens)[0])}
+
+        return await tokenizing(http, work)
 
     @guarded.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -68,7 +86,7 @@ def build_api(endpoint: Endpoint, fleet: Replicas) -> fastapi.FastAPI:
     async def tokenize(http: fastapi.Request) -> Response:
         def work(raw: bytes) -> dict[str, Any]:
             endpoint.check_name((body := Tokenize.parse(raw)).model)
-            body.check(source.tokenizer.chat_template)
+            body.check()
             tokens = body.encode(source, most_tokens)
             return {"count": len(tokens), "max_model_len": context, "tokens": tokens}
 

@@ -15,7 +15,7 @@ from draftloop.serve import limits
 from draftloop.serve.access import key_of
 from draftloop.serve.access_log import note_status, request_id
 from draftloop.serve.metrics import Metrics, Snapshot, exposition
-from draftloop.serve.protocols.openai import error_body
+from draftloop.serve.protocols import anthropic, openai
 
 
 class UnknownModel(RequestError):
@@ -88,7 +88,8 @@ def base_api(service: Service, fleet: Replicas, **options: Any) -> fastapi.FastA
         field = getattr(error, "field", None)
         service.metrics.refused(status)
         note_status(request_id(http.headers), status, field)
-        return JSONResponse(error_body(message, status, field), status, headers)
+        api = anthropic if anthropic.PATH in http.scope["path"] else openai
+        return JSONResponse(api.error_body(message, status, field), status, headers)
 
     for kind in (HTTPException, RequestError, ClientDisconnect, EngineFailed, Exception):
         api.add_exception_handler(kind, refuse)

@@ -28,6 +28,10 @@ class Body(BaseModel):
         for name, value in values.items() if isinstance(values, dict) else ():
             if too_deep(value):
                 raise RequestError(f"{name[:64]}: it is nested over {NESTING} deep.", name[:64])
+        return cls.of(values)
+
+    @classmethod
+    def of(cls, values: Any) -> Self:
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -45,11 +49,11 @@ def _each(names: str, *idle: Any) -> dict[str, tuple[Any, ...]]:
 _UNSUPPORTED = {
     **_each("prompt messages prompt_logprobs prompt_embeds chat_template truncate_prompt_tokens"),
     **_each("audio moderation web_search_options max_new_tokens lora_path custom_logit_processor"),
-    **_each("guided_grammar guided_whitespace_pattern structural_tag"),
+    **_each("guided_whitespace_pattern structural_tag"),
     **_each("regex json_schema ebnf grammar"),
     **_each("echo add_special_tokens continue_final_message use_beam_search watermarking", False),
     **_each("include_stop_str_in_output no_stop_trim return_weight_versions", False),
-    **_each("return_token_ids return_tokens_as_token_ids return_token_strs", False),
+    **_each("return_tokens_as_token_ids return_token_strs", False),
     **_each("return_prompt_text", False),
     **_each("add_generation_prompt include_reasoning", True),
     **_each("top_logprobs min_new_tokens", 0),
@@ -76,12 +80,13 @@ class Options(Body, extra="allow"):
 
     model: str | None = None
 
-    def check(self, chat_template: object) -> None:
-        extras = self.model_extra or {}
-        for name, value in extras.items():
+    def check(self) -> None:
+        for name, value in (self.model_extra or {}).items():
             if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
-                raise RequestError(f"{name}: this server does not support it.", name)
-        thinks = any(word in str(chat_template).lower() for word in ("think", "reasoning"))
-        if thinks and "reasoning_effort" in extras:
-            message = "reasoning_effort: this server cannot turn this model's thinking off."
-            raise RequestError(message, "reasoning_effort")
+                raise unsupported(name)
+
+
+def unsupported(path: str, advice: str = "") -> RequestError:
+    """The refusal of a field, which a dotted path may name."""
+    message = f"{path}: this server does not support it. {advice}"
+    return RequestError(message.rstrip(), path.partition(".")[0])

@@ -1,7 +1,6 @@
 """How a replica answers a completion. It needs no Ray, so it is tested without one."""
 
 import asyncio
-import json
 import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
@@ -31,12 +30,13 @@ from draftloop.serve.access_log import note_answers
 from draftloop.serve.base_api import UnknownModel
 from draftloop.serve.capture import Capture, Offer
 from draftloop.serve.eraser import Eraser
+from draftloop.serve.generation import Generation
 from draftloop.serve.limits import bounded, queue_is_full
 from draftloop.serve.metrics import KV_USAGE, REGISTRY_ERRORS, RUNNING, WAITING, Metrics
-from draftloop.serve.protocols.openai import ChatCompletion, Generation, error_body
 from draftloop.serve.registry_watcher import KnownRoutes, RegistryWatcher
-from draftloop.serve.reply import Reply
+from draftloop.serve.reply import Answers, Reply, Writer
 from draftloop.serve.structured import Compiler
+from draftloop.serve.thinking import Thinking
 from draftloop.train.trainer import first_taps
 
 
@@ -90,7 +90,8 @@ class Endpoint:
         self.engine.warm_up(self.watcher.champion())
         self.watcher.start(config.serve.poll_seconds)
         self.engine_thread = EngineThread(self.engine, config.serve.stall_seconds)
-        self._compiler = Compiler(Grammars(self.source))
+        self._compiler = Compiler(grammars := Grammars(self.source))
+        self._thinking = Thinking(self.source, grammars)
         kept, pause = (config.locations, config.capture), config.serve.poll_seconds
         self.eraser = Eraser(*kept, self.source.name, pause, self._forget)
         self.known_routes = KnownRoutes(config.serve, config.drafter, route)
@@ -139,10 +140,13 @@ class Endpoint:
         if queue_is_full(unfinished, answers, capacity):
             raise HTTPException(429, "The queue is full. Try again shortly.", {"Retry-After": "1"})
 
-    async def complete(self, body: Generation, client: Client, name: str) -> Response:
+    async def complete(
+        self, body: Generation, writer: Writer, client: Client, name: str
+    ) -> Response:
+        """Answer a request. `writer` gives the reply the shape of the API that it came through."""
         arrived = time.perf_counter()
         self.check_name(body.model)
-        body.check(self.source.tokenizer.chat_template)
+        body.check()
         sampling, senders = body.sampling(self._defaults), (body.user, body.safety_identifier)
         origin = client.origin(body.store, *senders, body.cache_salt, self.known_routes)
         self.check_room(body.answers)
@@ -157,7 +161,8 @@ class Endpoint:
         except RequestError as error:
             error.field = body.prompt_field if error.field == "prompt" else error.field
             raise
-        reply = Reply(body, requests, self.source, judges)
+        readers = self._thinking.readers(body, requests, judges, grammar is not None)
+        reply = writer(Answers(requests, readers, self.source))
         self.check_room(body.answers)
         self._jobs.add(job := Job(name, arrived, requests, tickets, len(requests)))
         if body.stream:
@@ -177,8 +182,8 @@ class Endpoint:
         drafter, arm = self.watcher.pick(route, bool(capture)) if body.speculation else (None, None)
         prompts, explicit = body.encode(self.source, context), body.token_limit is not None
         samplings = bounded(sampling, [len(prompt) for prompt in prompts], context, explicit)
-        chat = isinstance(body, ChatCompletion)
-        options = {"origin": origin, "chat": chat, "grammar": grammar, "call": object()}
+        grammar = self._thinking.constraint(body, prompts[0], grammar)
+        options = {"origin": origin, "chat": body.opens_text, "grammar": grammar, "call": object()}
         requests, tickets = [], {}
         for prompt, own in zip(prompts, samplings, strict=True):
             ticket = capture and self._ticket(capture, route, arm, len(prompt))
@@ -231,25 +236,18 @@ class Endpoint:
             self.capture.offer(Offer(answer, ticket.arm, ticket.taps, sample))
 
     async def _events(self, job: Job, reply: Reply) -> AsyncIterator[str]:
-        def next_event(update: Update) -> str | None:
-            return _event(chunk) if (chunk := reply.chunk(*update)) else None
-
         try:
             async with aclosing(self._generate(job, self.config.serve.chunk_seconds)) as updates:
                 async for update in updates:
                     if job.requests[0].sampling.logprobs is None:
-                        event = next_event(update)
+                        event = reply.events(update)
                     else:  # many logprobs at once would hold up every other stream
-                        event = await asyncio.to_thread(next_event, update)
+                        event = await asyncio.to_thread(reply.events, update)
                     if event:
                         yield event
         except (EngineFailed, RequestError) as error:
             status = 400 if isinstance(error, RequestError) else 500
             self.metrics.refused(status)
-            yield _event(error_body(str(error), status))
+            yield reply.failure(str(error), status)
             return
-        yield "".join(map(_event, reply.closing_chunks())) + "data: [DONE]\n\n"
-
-
-def _event(value: dict[str, Any]) -> str:
-    return f"data: {json.dumps(value)}\n\n"
+        yield reply.closing()

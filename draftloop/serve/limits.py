@@ -16,6 +16,7 @@ TOOLS = 256
 TOKENS = 8_000_000  # over all answers, each with its prompt
 LOGPROBS = 1_000_000  # with their alternatives, and with those of echoed prompts
 ECHOED_CHARACTERS = 32_000_000
+ERROR_CHARACTERS = 1000  # of a message, which may quote the request
 TOKENIZED = 131_072  # by /tokenize and /detokenize, or the context if that is longer
 
 

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from draftloop.chat.messages import ROLES, normalise
 from draftloop.chat.prompt import encode_normalised
+from draftloop.chat.rendering import Effort, Rendering
 from draftloop.chat.tool_calls import OPEN
 from draftloop.errors import RequestError
 from draftloop.models.source import Source
@@ -14,9 +15,11 @@ from draftloop.serve import limits
 from draftloop.serve.body import Body
 from draftloop.serve.structured import json_rule, literal
 
+FunctionName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
+
 
 class Function(Body):
-    name: str = Field(pattern=r"^[\w.:-]{1,128}$")
+    name: FunctionName
     description: str | None = None
     parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
     strict: bool = False
@@ -49,6 +52,22 @@ Messages = Annotated[list[Message], Field(min_length=1, max_length=limits.MESSAG
 Tools = Annotated[list[Tool], Field(max_length=limits.TOOLS, fail_fast=True)]
 
 
+class Templated(Body):
+    """The fields that say how the chat template is to render a conversation."""
+
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Effort | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    def rendering(self) -> Rendering:
+        opens, continues = self.add_generation_prompt, self.continue_final_message
+        if continues and opens and "add_generation_prompt" in self.model_fields_set:
+            message = "continue_final_message: it cannot be combined with add_generation_prompt."
+            raise RequestError(message, "continue_final_message")
+        return Rendering.of(self.chat_template_kwargs, self.reasoning_effort, opens, continues)
+
+
 def call_of(functions: Sequence[Function]) -> str:
     """The rule for exactly one call, of any of `functions`."""
     openings = (literal(f'{{"name": {literal(f.name)}, "arguments": ') for f in functions)
@@ -65,7 +84,11 @@ def tagged_call_of(functions: Sequence[Function]) -> str:
 
 
 def encode_chat(
-    messages: Sequence[Message], tools: Sequence[Tool], source: Source, context: int | None = None
+    messages: Sequence[Message],
+    tools: Sequence[Tool],
+    source: Source,
+    context: int,
+    rendering: Rendering,
 ) -> list[int]:
     """The prompt's tokens. `draftloop.chat` reads the turns, in every layout that it knows."""
     chat = normalise(messages, tools)
@@ -76,4 +99,4 @@ def encode_chat(
     # One message can hold many results, and each becomes a turn.
     if len(chat.turns) > limits.MESSAGES:
         raise RequestError(f"messages: give at most {limits.MESSAGES:,} turns.", "messages")
-    return encode_normalised(source, chat, context)
+    return encode_normalised(source, chat, context, rendering)

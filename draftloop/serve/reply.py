@@ -1,120 +1,161 @@
-"""Build a response, or the chunks of a stream, from a request's choices."""
+"""A request's answers, cut into the pieces from which each API builds its reply."""
 
-import time
-import uuid
-from collections.abc import Mapping, Sequence
-from typing import Any
+import json
+from abc import ABC, abstractmethod
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from draftloop.chat.tool_calls import MARKERS, CallReader, open_thinking
-from draftloop.engine.grammar import Grammar
-from draftloop.engine.request import AnswerText, Request
+from draftloop.backends.native import Update
+from draftloop.chat.answers import AnswerReader
+from draftloop.chat.parts import Call, Part, joined
+from draftloop.engine.request import AnswerText, Logprob, Request
 from draftloop.models.source import Source
-from draftloop.serve.protocols.openai import Generation, Piece
+from draftloop.models.text import BROKEN
 
-_PROMPT_END = 16  # tokens, in which a template may have opened the thinking
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """An answer, or the next part of a streamed one."""
+
+    parts: list[Part]
+    tokens: list[int]
+    offsets: list[int]  # where each of the tokens begins in the answer
+    logprobs: list[Logprob]
+    prompt: list[int]  # with the first piece only
+    prompt_logprobs: list[Logprob]
+    finish_reason: str | None  # with the last piece: stop, length or tool_calls
+
+
+class Usage(NamedTuple):
+    prompt: int
+    cached: int  # of the prompt's tokens
+    answer: int
+    thinking: int  # of the answer's tokens
 
 
 class Choice:
-    """Cuts one answer into pieces. Logprobs wait with the text that is held back."""
+    """Cuts one answer into pieces. Tokens and logprobs wait with the text that is held back."""
 
-    def __init__(
-        self, index: int, requests: Sequence[Request], calls: CallReader | None, prompt: int
-    ) -> None:
-        self.request, self._prompt, self._calls = requests[index], prompt, calls
-        self._first = requests[index - self.request.choice]  # it alone scores the prompt
-        self._text = AnswerText(self.request, MARKERS if calls else ())
-        self._offsets: list[int] = []  # of the tokens that are yet to be sent
+    def __init__(self, request: Request, first: Request, reader: AnswerReader | None) -> None:
+        """`first` is the first choice for the same prompt, which alone scores the prompt."""
+        self.request, self._first, self._reader = request, first, reader
+        self._text = AnswerText(request, reader.markers if reader else ())
+        self._offsets: list[int] = []
+        self._calls = False
         self.tokens = 0  # sent so far
 
-    def advance(self, length: int, finished: bool) -> Piece | None:
-        """The next piece to send, if any, now that the request's text has `length` tokens."""
-        request, text = self.request, self._text.read(length, finished)
-        self._offsets += self._text.offsets
-        text, calls = self._calls.push(text, finished) if self._calls else (text, [])
-        if not (text or finished):
-            return None
-        tokens, opens = length - request.prompt_length, not self.tokens
-        piece = Piece(
-            text=text,
-            offsets=self._offsets,
-            logprobs=request.logprobs[self.tokens : tokens],
-            calls=calls,
-            prompt_index=self._prompt,
-            prompt=request.text[: request.prompt_length] if opens else [],
-            prompt_logprobs=self._first.prompt_logprobs if opens else [],
+    @property
+    def thinking_tokens(self) -> int:
+        """How many of the tokens sent so far begin between the thinking's tags."""
+        span = self._reader.thinking if self._reader else range(0)
+        start, stop = (
+            bisect_left(self._offsets, x, hi=self.tokens) for x in (span.start, span.stop)
         )
-        self.tokens, self._offsets = tokens, []
-        return piece
+        return stop - start
+
+    def is_broken(self, call: Call | None) -> bool:
+        """Whether a call that was streamed in part proved to be cut off or malformed."""
+        return bool(self._reader and call in self._reader.broken)
+
+    def advance(self, length: int, finish_reason: str | None) -> Piece | None:
+        """The next piece to send, if any, now that the request's text has `length` tokens."""
+        request, reader, finished = self.request, self._reader, finish_reason is not None
+        text = self._text.read(length, finished)
+        self._offsets += self._text.offsets
+        parts = reader.push(text, finished) if reader else joined([Part("text", text)])
+        if not (parts or finished):
+            return None
+        self._calls |= any(part.call for part in parts)
+        calls = self._calls and reader and not reader.broken and finish_reason == "stop"
+        sent, self.tokens = self.tokens, length - request.prompt_length
+        return Piece(
+            parts=parts,
+            tokens=request.text[request.prompt_length + sent : length],
+            offsets=self._offsets[sent:],
+            logprobs=request.logprobs[sent : self.tokens],
+            prompt=[] if sent else request.text[: request.prompt_length],
+            prompt_logprobs=[] if sent else self._first.prompt_logprobs,
+            finish_reason="tool_calls" if calls else finish_reason,
+        )
+
+    def stop_string(self, source: Source) -> str | None:
+        """The stop string that ended the answer, if one did: the earliest in its last token."""
+        sampling, answer = self.request.sampling, self.request.answer
+        if not self._text.stopped:
+            return None
+        for skip in sampling.skip_special_tokens, False:  # a stop string can spell a special token
+            text, known = (
+                source.decode(answer, skip),
+                source.decode(answer[:-1], skip).rstrip(BROKEN),
+            )
+            found = {text.find(x, max(0, len(known) - len(x) + 1)): x for x in sampling.stop}
+            if places := found.keys() - {-1}:
+                return found[min(places)]
+        return None
 
 
-class Reply:
+class Answers:
+    """All the answers to one HTTP request: `n` for each of its prompts."""
+
     def __init__(
-        self,
-        body: Generation,
-        requests: Sequence[Request],
-        source: Source,
-        judges: Mapping[str, Grammar],
+        self, requests: Sequence[Request], readers: Sequence[AnswerReader | None], source: Source
     ) -> None:
-        """`judges` has a grammar for the arguments of each strict tool."""
-        self._body, self._requests, self._source = body, requests, source
-        self._choices = [
-            Choice(index, requests, self._call_reader(request, judges), index // body.n)
-            for index, request in enumerate(requests)
+        self.source, self._requests = source, requests
+        self.choices = [
+            Choice(request, requests[index - request.choice], reader)
+            for index, (request, reader) in enumerate(zip(requests, readers, strict=True))
         ]
-        self._head = {
-            "id": f"{body.id_prefix}-{uuid.uuid4().hex}",
-            "object": body.chunk_object if body.stream else body.whole_object,
-            "created": int(time.time()),
-            "model": source.name,
-        }
 
-    def _call_reader(self, request: Request, judges: Mapping[str, Grammar]) -> CallReader | None:
-        if not (names := {function.name for function in self._body.callable_tools()}):
-            return None
+    def advance(self, update: Update) -> Piece | None:
+        return self.choices[update.choice].advance(update.length, update.finish_reason)
 
-        def valid(name: str, arguments: str) -> bool:
-            return name in names and (name not in judges or judges[name].accepts(arguments))
+    def whole(self) -> list[Piece]:
+        """Each finished answer as one piece."""
+        pieces = (x.advance(len(x.request.text), x.request.finish_reason) for x in self.choices)
+        return [piece for piece in pieces if piece]
 
-        skips, ending = request.sampling.skip_special_tokens, request.text[-_PROMPT_END:]
-        hidden = MARKERS.intersection(self._source.special_tokens.values()) if skips else ()
-        thinking = None if request.grammar else open_thinking(self._source.tokenizer.decode(ending))
-        most = None if self._body.parallel_tool_calls else 1
-        return CallReader(valid, most, hidden, thinking, self._body.bare_calls)
-
-    def whole(self) -> dict[str, Any]:
-        choices = [
-            self._advance(at, len(r.text), r.finish_reason) for at, r in enumerate(self._requests)
-        ]
-        return self._head | {"choices": choices} | self._totals()
-
-    def chunk(self, index: int, length: int, finish_reason: str | None) -> dict[str, Any] | None:
-        if (choice := self._advance(index, length, finish_reason)) is None:
-            return None
-        options = self._body.stream_options
-        running = options.include_usage and options.continuous_usage_stats
-        return self._head | {"choices": [choice]} | ({"usage": self._usage()} if running else {})
-
-    def closing_chunks(self) -> list[dict[str, Any]]:
-        wanted = self._body.stream_options.include_usage
-        return [self._head | {"choices": []} | self._totals()] if wanted else []
-
-    def _advance(self, index: int, length: int, finish_reason: str | None) -> dict[str, Any] | None:
-        if (piece := self._choices[index].advance(length, finish_reason is not None)) is None:
-            return None
-        reason = "tool_calls" if piece.calls and finish_reason == "stop" else finish_reason
-        return {"index": index, **self._body.content(piece, self._source), "finish_reason": reason}
-
-    def _usage(self) -> dict[str, Any]:
+    def usage(self) -> Usage:
         firsts = [request for request in self._requests if not request.choice]
-        read, written = sum(r.prompt_length for r in firsts), sum(c.tokens for c in self._choices)
-        return {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
-            "prompt_tokens_details": {"cached_tokens": sum(request.reused for request in firsts)},
-        }
+        return Usage(
+            prompt=sum(request.prompt_length for request in firsts),
+            cached=sum(request.reused for request in firsts),
+            answer=sum(choice.tokens for choice in self.choices),
+            thinking=sum(choice.thinking_tokens for choice in self.choices),
+        )
 
-    def _totals(self) -> dict[str, Any]:
+    def speculation(self) -> Json:
         each = [request.speculation() for request in self._requests]
         sums = {key: sum(one[key] for one in each) for key in ("steps", "drafted", "accepted")}
-        return {"usage": self._usage(), "speculation": each[0] | sums}
+        return each[0] | sums
+
+
+class Reply(ABC):
+    """Answers in one API's shape: either whole, or as server-sent events."""
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    @abstractmethod
+    def events(self, update: Update) -> str:
+        """The events that an update leads to, if any."""
+
+    @abstractmethod
+    def closing(self) -> str:
+        """The events that end a stream whose answers have all finished."""
+
+    @abstractmethod
+    def failure(self, message: str, status: int) -> str:
+        """The event that ends a stream which has failed."""
+
+
+Writer = Callable[[Answers], Reply]
+
+
+def event(value: Json, named: bool = False) -> str:
+    """A server-sent event. A `named` one has the value's type as its name."""
+    name = f"event: {value['type']}\n" if named else ""
+    return f"{name}data: {json.dumps(value)}\n\n"

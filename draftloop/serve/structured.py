@@ -13,12 +13,12 @@ from weakref import WeakValueDictionary
 from llguidance import regex_to_lark
 from pydantic import Field
 
-from draftloop.engine.grammar import Grammar, Grammars
-from draftloop.engine.grammar_sandbox import OutOfTime, Refusal, Sandbox
+from draftloop.engine.grammar import CompiledGrammar, Grammars
+from draftloop.engine.grammar_sandbox import OutOfTime, Refusal, Sandbox, lark_rule
 from draftloop.engine.grammar_sandbox import json_rule as json_rule
 from draftloop.engine.json_schema import escaped
 from draftloop.errors import RequestError
-from draftloop.serve.body import Body
+from draftloop.serve.body import Body, unsupported
 
 GRAMMAR_CHARACTERS = 256 << 10
 COPIED_CHARACTERS = 32 << 20  # each answer's matcher has its own copy of the grammar's text
@@ -63,6 +63,7 @@ class StructuredOutputs(Body, extra="forbid"):
     json_object: bool = False
     regex: str | None = None
     choice: list[str] | None = Field(default=None, min_length=1, fail_fast=True)
+    grammar: str | None = None  # in GBNF or Lark
     # Both always hold: JSON has one layout, and there is no other back end to fall back on.
     disable_any_whitespace: bool = False
     disable_fallback: bool = False
@@ -70,14 +71,12 @@ class StructuredOutputs(Body, extra="forbid"):
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
     structural_tag: Any = None
-    grammar: str | None = None
 
     def demands(self, prefix: str | None = None) -> list[Demand]:
         """The grammar rules that are asked for. `prefix` names vLLM's older `guided_` fields."""
         for name, advice in _UNSUPPORTED.items():
             if getattr(self, name) is not type(self).model_fields[name].default:
-                message = f"structured_outputs.{name}: this server does not support it. {advice}"
-                raise RequestError(message, "structured_outputs")
+                raise unsupported(f"structured_outputs.{name}", advice)
         for name, texts in ("regex", [self.regex or ""]), ("choice", self.choice or []):
             if len(texts) + sum(map(len, texts)) > GRAMMAR_CHARACTERS:  # escaping them is slow
                 field = prefix + name if prefix else "structured_outputs"
@@ -91,6 +90,8 @@ class StructuredOutputs(Body, extra="forbid"):
             rules["regex"] = _regex_rule(self.regex)
         if self.choice is not None:  # as one lexeme, since the parser takes only 2,000 branches
             rules["choice"] = _regex_rule("|".join(map(escaped, self.choice)))
+        if self.grammar is not None:
+            rules["grammar"] = lark_rule(self.grammar)
         return [
             Demand(prefix + name if prefix else "structured_outputs", rule)
             for name, rule in rules.items()
@@ -101,7 +102,6 @@ _UNSUPPORTED = {
     "disable_additional_properties": "Set additionalProperties to false in the schema.",
     "whitespace_pattern": "JSON is always written on one line.",
     "structural_tag": "Use tools, with tool_choice.",
-    "grammar": "Use json, regex or choice.",
 }
 
 
@@ -127,10 +127,10 @@ class _Lane:
 
     async def compile(
         self, rules: Sequence[str], scope: str, tried: bool
-    ) -> tuple[Sequence[str], list[Grammar]]:
+    ) -> tuple[Sequence[str], list[CompiledGrammar]]:
         """The restated rules, and their grammars."""
 
-        def work() -> tuple[Sequence[str], list[Grammar]]:
+        def work() -> tuple[Sequence[str], list[CompiledGrammar]]:
             passed = rules if tried else self._sandbox.run(self._grammars.vocabulary(), rules)
             return passed, [self._grammars.compile(rule) for rule in passed]
 
@@ -187,7 +187,7 @@ class Compiler:
 
     async def compile(
         self, demands: Sequence[Demand], scope: str = "", copies: int = 1
-    ) -> list[Grammar]:
+    ) -> list[CompiledGrammar]:
         """One request's grammars, which share the limits. `copies` answers will follow the first.
 
         The cache is shared only within a `scope`, since its timing would confirm a schema.

@@ -9,7 +9,7 @@ from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.pipelines.corpus import Task
 from draftloop.pipelines.generate import perform
-from draftloop.serve.protocols.openai import ChatCompletion
+from draftloop.serve.generation import ChatCompletion
 from tests import tiny
 
 

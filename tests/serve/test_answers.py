@@ -152,8 +152,8 @@ def test_a_prompt_is_scored_without_an_answer(random, prompt):
 @pytest.mark.parametrize(
     "option",
     [
-        {"thinking_token_budget": 8},
-        {"include_reasoning": False},
+        {"thinking_token_budget": -2},
+        {"include_reasoning": "no"},
         {"logprob_token_ids": [3]},
         {"repetition_detection": {"max_pattern_size": 3, "min_count": 2}},
         {"watermarking": True},
@@ -163,7 +163,7 @@ def test_a_prompt_is_scored_without_an_answer(random, prompt):
         {"moderation": {"model": "m"}},
         {"truncate_prompt_tokens": 2},
         {"bad_words": ["cat"]},
-        {"reasoning_effort": "low"},
+        {"reasoning_effort": "utmost"},
         {"cache_salt": ""},
     ],
     ids=lambda option: next(iter(option)),
@@ -198,13 +198,6 @@ def test_fields_that_ask_for_nothing_change_nothing(random, path):
     idle |= {"reasoning_effort": "none", "prompt_cache_key": "k", "service_tier": "auto"}
     fixed = {"seed": 1, "max_tokens": 6}
     assert text(random, path, **fixed, **idle) == text(random, path, **fixed)
-
-
-def test_thinking_is_not_left_on_for_a_client_that_turned_it_off(random, monkeypatch):
-    template = tiny.TEMPLATE + "{% if enable_thinking is false %}.{% endif %}"
-    monkeypatch.setattr(random.endpoint.source.tokenizer, "chat_template", template)
-    reply = random.post(CHAT, json=ASKS[CHAT] | {"reasoning_effort": "none"})
-    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "reasoning_effort")
 
 
 def test_offsets_point_at_their_tokens_with_a_tokenizer_that_adds_a_space(tmp_path):

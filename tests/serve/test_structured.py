@@ -9,7 +9,7 @@ import jsonschema
 import openai
 import pytest
 
-from draftloop.engine.grammar import Grammar
+from draftloop.engine.grammar import CompiledGrammar
 from tests import tiny
 from tests.processes import ROOT
 
@@ -106,6 +106,8 @@ def test_real_schemas_compile_and_their_answers_validate(roomy):
         ({"guided_choice": ["a", "ab", ""]}, "a|ab|"),
         ({"guided_choice": ["a.\t/\\|(\n", "$^"]}, r"a\.\t/\\\|\(\n|\$\^"),
         ({"guided_choice": [f"w{n}" for n in range(2500)]}, r"w\d+"),
+        ({"structured_outputs": {"grammar": 'root ::= "(" root ")" | [a-c]'}}, r"\(*[a-c]\)*"),
+        ({"guided_grammar": 'start: "say " WORD\nWORD: /[xy]{2}\\t/'}, "say [xy]{2}\t"),
         ({"guided_regex": "\ta\t"}, "\ta\t"),
         ({"structured_outputs": {"regex": "a", **ASKING_NOTHING}}, "a"),
         ({"guided_json": '{"type": "boolean"}'}, "true|false"),
@@ -124,12 +126,27 @@ def test_each_spelling_binds_every_choice(roomy, body, pattern):
         ("whitespace_pattern", " *"),
         ("disable_additional_properties", True),
         ("structural_tag", "{}"),
-        ("grammar", 'root ::= "a"'),
     ],
 )
 def test_an_option_of_vllms_that_is_not_honoured_is_refused_by_name(roomy, name, value):
     with pytest.raises(openai.BadRequestError, match=f"{name}: this server does not support"):
         chat(roomy, structured_outputs={"json": PET, name: value})
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        "",
+        "root ::= missing",
+        'root ::= "a',
+        'start: "a" (',
+        '%llguidance {"no_forcing": false}\nstart: "a"',
+    ],
+)
+def test_a_faulty_grammar_is_refused_with_its_cause(roomy, grammar):
+    with pytest.raises(openai.BadRequestError, match=r"cannot be enforced: \S") as refusal:
+        chat(roomy, structured_outputs={"grammar": grammar})
+    assert refusal.value.param == "structured_outputs"
 
 
 @pytest.mark.parametrize(
@@ -167,8 +184,8 @@ def test_forced_tokens_are_free_and_forbidden_drafts_are_not_verified(roomy):
 
 
 def test_a_grammar_that_fails_in_an_answer_fails_that_request_alone(roomy, monkeypatch):
-    advance = Grammar.advance
-    monkeypatch.setattr(Grammar, "advance", lambda self, token: advance(self, tiny.END + 1))
+    advance = CompiledGrammar.advance
+    monkeypatch.setattr(CompiledGrammar, "advance", lambda self, token: advance(self, tiny.END + 1))
     with pytest.raises(openai.BadRequestError, match="could not be enforced"):
         chat(roomy, guided_regex="a+")
     with pytest.raises(openai.APIError, match="could not be enforced"):

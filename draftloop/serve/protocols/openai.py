@@ -1,285 +1,157 @@
-"""OpenAI's request and response shapes."""
+"""OpenAI's chat and text completions. `serve.generation` has their request fields."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+import time
+import uuid
+from abc import abstractmethod
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal
+from typing import ClassVar
 
-from pydantic import Field
-
-from draftloop.engine.options import MOST_LOGPROBS, Sampling
-from draftloop.engine.request import Logprob
-from draftloop.errors import RequestError
-from draftloop.models.source import Source
-from draftloop.serve import limits, logprobs
-from draftloop.serve.body import Body, Options
-from draftloop.serve.messages import (
-    Call,
-    Function,
-    Messages,
-    Tools,
-    call_of,
-    encode_chat,
-    tagged_call_of,
-)
-from draftloop.serve.structured import Demand, ResponseFormat, StructuredOutputs
-
-_TEXT_TOKENS = 16  # OpenAI's default `max_tokens` for a text completion
-_LONGEST_ERROR = 1000  # characters: it may quote the request
-
-Texts = Annotated[list[str], Field(fail_fast=True)]
-Tokens = Annotated[list[int], Field(fail_fast=True)]
+from draftloop.backends.native import Update
+from draftloop.chat.parts import Call, text_of
+from draftloop.serve import logprobs
+from draftloop.serve.generation import ChatCompletion, Completion, Generation
+from draftloop.serve.limits import ERROR_CHARACTERS
+from draftloop.serve.reply import Answers, Json, Piece, Reply, Writer, event
 
 
-@dataclass(frozen=True)
-class Piece:
-    """An answer, or the next part of a streamed one."""
-
-    text: str
-    offsets: list[int]  # where the token of each logprob begins in the answer
-    logprobs: list[Logprob]
-    calls: list[dict[str, Any]]  # of tools
-    prompt_index: int
-    prompt: list[int]  # with the first piece only
-    prompt_logprobs: list[Logprob]
+def read_chat(raw: bytes) -> tuple[Generation, Writer]:
+    return (body := ChatCompletion.parse(raw)), partial(_ChatReply, body)
 
 
-class StreamOptions(Body):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
+def read_text(raw: bytes) -> tuple[Generation, Writer]:
+    return (body := Completion.parse(raw)), partial(_TextReply, body)
 
 
-class Generation(Options):
-    """The request fields that chat and text completions share."""
+def error_body(message: str, status: int, field: str | None = None) -> Json:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    codes = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+    code = "model_not_found" if field == "model" and status == 404 else codes.get(status)
+    error = {"message": message[:ERROR_CHARACTERS], "type": kind, "param": field, "code": code}
+    return {"error": error}
 
-    max_tokens: int | None = Field(default=None, ge=1)
-    max_completion_tokens: int | None = Field(default=None, ge=1)
-    temperature: float = Field(default=1.0, ge=0, le=2)
-    top_p: float = Field(default=1.0, ge=0, le=1)
-    top_k: int = Field(default=0, ge=-1)  # 0 and -1: no limit
-    # `Sampling` has the limits on these.
-    min_p: float = 0.0
-    seed: int | None = None
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: dict[str, float] = Field(default={}, max_length=limits.BIASES, fail_fast=True)
-    min_tokens: int = 0
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    stop: str | Texts = []
-    stop_token_ids: Tokens = []
-    n: int = 1
-    parallel_tool_calls: bool = True
 
-    response_format: ResponseFormat = ResponseFormat(type="text")
-    structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: dict[str, Any] | str | None = None
-    guided_regex: str | None = None
-    guided_choice: Texts | None = Field(default=None, min_length=1)
+def error_event(message: str, status: int) -> str:
+    return event(error_body(message, status))
 
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    speculation: bool = True
-    store: bool = True
-    user: str | int | None = None
-    safety_identifier: str | int | None = None
-    cache_salt: str | None = Field(default=None, min_length=1)
 
-    prompt_field: ClassVar[str]
+class _ChoicesReply(Reply):
+    """What chat and text completions share: a list of choices, with their usage."""
+
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def demands(self) -> list[Demand]:
-        guided = {
-            "json": self.guided_json,
-            "regex": self.guided_regex,
-            "choice": self.guided_choice,
+    def __init__(self, body: Generation, answers: Answers) -> None:
+        self._answers, self._options = answers, body.stream_options
+        self._with_ids = body.return_token_ids
+        self._head = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": answers.source.name,
         }
-        older = StructuredOutputs.model_validate(guided).demands("guided_")
-        return self.response_format.demands() + self.structured_outputs.demands() + older
 
-    def demand(self) -> Demand | None:
-        """The grammar that the answer must follow."""
-        demands = self.demands()
-        clashes = [other.field for other in demands[1:]]
-        clashes += [name for name in ("min_tokens", "ignore_eos") if getattr(self, name)]
-        if demands and clashes:
-            message = f"{clashes[0]}: it cannot be combined with {demands[0].field}."
-            raise RequestError(message, clashes[0])
-        return demands[0] if demands else None
+    def whole(self) -> Json:
+        return self._holding(dict(enumerate(self._answers.whole()))) | self._totals()
 
-    def strict_tools(self) -> dict[str, Demand]:
-        """The argument grammar of each strict tool that the model may choose to call."""
-        return {}
+    def events(self, update: Update) -> str:
+        if (piece := self._answers.advance(update)) is None:
+            return ""
+        chunk = self._holding({update.choice: piece})
+        running = self._options.include_usage and self._options.continuous_usage_stats
+        return event(chunk | {"usage": self._usage()} if running else chunk)
 
-    def callable_tools(self) -> list[Function]:
-        return []
+    def closing(self) -> str:
+        usage = event(self._holding({}) | self._totals()) if self._options.include_usage else ""
+        return f"{usage}data: [DONE]\n\n"
 
-    @property
-    def bare_calls(self) -> bool:
-        """Whether an answer that is only JSON may be a call: not if JSON content was asked for."""
-        outputs = self.structured_outputs
-        in_json = outputs.json_ is not None or outputs.json_object or self.guided_json is not None
-        return self.response_format.type == "text" and not in_json
+    def failure(self, message: str, status: int) -> str:
+        return error_event(message, status)
 
-    @property
-    def answers(self) -> int:
-        return self.n
+    @abstractmethod
+    def _content(self, index: int, piece: Piece) -> Json:
+        """The fields of a choice that carry `piece`."""
 
-    @property
-    def token_limit(self) -> int | None:
-        """The longest answer, if the request states it."""
-        return self.max_completion_tokens or self.max_tokens
+    def _holding(self, pieces: dict[int, Piece]) -> Json:
+        choices = [
+            {"index": index, **self._content(index, piece), "finish_reason": piece.finish_reason}
+            | ({"token_ids": piece.tokens} if self._with_ids else {})
+            for index, piece in pieces.items()
+        ]
+        return self._head | {"choices": choices}
 
-    def sampling(self, defaults: Mapping[str, Any]) -> Sampling:
-        """The sampling options, with the model's `defaults` for those that are left out."""
-        given = self.model_fields_set & set(type(self).model_fields)
-        stated = self.model_dump(include=given & {option.name for option in fields(Sampling)})
-        options = {"temperature": self.temperature, **defaults, **stated}
-        if self.token_limit is not None:
-            options["max_tokens"] = self.token_limit
-        options["top_k"] = max(0, options.get("top_k", 0))
-        options["stop"] = [self.stop] if isinstance(self.stop, str) and self.stop else [*self.stop]
-        return Sampling.checked(options | self.own(options))
+    def _usage(self) -> Json:
+        used = self._answers.usage()
+        return {
+            "prompt_tokens": used.prompt,
+            "completion_tokens": used.answer,
+            "total_tokens": used.prompt + used.answer,
+            "prompt_tokens_details": {"cached_tokens": used.cached},
+            "completion_tokens_details": {"reasoning_tokens": used.thinking},
+        }
 
-    def own(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The sampling options that this kind spells in its own way."""
-        raise NotImplementedError
-
-    def encode(self, source: Source, context: int) -> list[list[int]]:
-        """Each prompt's tokens."""
-        raise NotImplementedError
-
-    def content(self, piece: Piece, source: Source) -> dict[str, Any]:
-        """The fields of a response's choice that carry `piece`."""
-        raise NotImplementedError
+    def _totals(self) -> Json:
+        return {"usage": self._usage(), "speculation": self._answers.speculation()}
 
 
-class ChatCompletion(Generation):
-    messages: Messages
-    tools: Tools = []
-    tool_choice: Literal["none", "auto", "required"] | Call = "auto"
-    logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0, le=MOST_LOGPROBS)
-
-    prompt_field = "messages"
+class _ChatReply(_ChoicesReply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def own(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        if self.top_logprobs and not self.logprobs:
-            raise RequestError("top_logprobs: it needs logprobs to be true.", "top_logprobs")
-        return {"logprobs": self.top_logprobs if self.logprobs else None}
+    def __init__(self, body: ChatCompletion, answers: Answers) -> None:
+        super().__init__(body, answers)
+        self._body, self._announced = body, set[Call]()
 
-    def callable_tools(self) -> list[Function]:
-        functions, choice = [tool.function for tool in self.tools], self.tool_choice
-        if isinstance(choice, Call):
-            return [function for function in functions if function.name == choice.function.name]
-        return [] if choice == "none" else functions
+    def _holding(self, pieces: dict[int, Piece]) -> Json:
+        prompt = next((piece.prompt for piece in pieces.values()), [])
+        ids = {"prompt_token_ids": prompt} if self._with_ids and prompt else {}
+        return super()._holding(pieces) | ids
 
-    @property
-    def bare_calls(self) -> bool:
-        return self.tool_choice != "auto" or super().bare_calls
+    def _content(self, index: int, piece: Piece) -> Json:
+        body, source = self._body, self._answers.source
+        scores = {"logprobs": logprobs.for_chat(piece.logprobs, source) if body.logprobs else None}
+        thought = text_of(piece.parts, "thinking") if body.include_reasoning else ""
+        calls = [self._call(part.call, part.text) for part in piece.parts if part.call]
+        message: Json = {"role": "assistant"} if piece.prompt else {}
+        other = calls or (thought and body.stream)
+        message["content"] = text_of(piece.parts, "text") or (None if other else "")
+        message |= {"tool_calls": calls} if calls else {}
+        if body.stream:
+            return {"delta": message | {"reasoning": thought} if thought else message} | scores
+        return {"message": message | {"reasoning": thought or None, "refusal": None}} | scores
 
-    def demands(self) -> list[Demand]:
-        functions, formats = self.callable_tools(), super().demands()
-        if self.tool_choice in ("none", "auto"):
-            calls = f" | {tagged_call_of(functions)}" if functions and formats else ""
-            return [Demand(field, rule + calls) for field, rule in formats]
-        if not functions:
-            raise RequestError(
-                "tool_choice: it demands a tool that is not in tools.", "tool_choice"
-            )
-        # A call is no content, so `response_format` does not apply. Any other demand clashes.
-        others = [demand for demand in formats if demand.field != "response_format"]
-        return [Demand("tools", call_of(functions)), *others]
-
-    def strict_tools(self) -> dict[str, Demand]:
-        strict = [f for f in self.callable_tools() if f.strict and self.tool_choice == "auto"]
-        return {f.name: Demand("tools", f.rule()) for f in strict}
-
-    def encode(self, source: Source, context: int) -> list[list[int]]:
-        return [encode_chat(self.messages, self.tools, source, context)]
-
-    def content(self, piece: Piece, source: Source) -> dict[str, Any]:
-        scores = {"logprobs": logprobs.for_chat(piece.logprobs, source) if self.logprobs else None}
-        message: dict[str, Any] = {"role": "assistant"} if piece.prompt else {}
-        message["content"] = piece.text or (None if piece.calls else "")
-        if piece.calls:
-            places = ({"index": at} if self.stream else {} for at in range(len(piece.calls)))
-            message["tool_calls"] = [
-                at | call for at, call in zip(places, piece.calls, strict=True)
-            ]
-        if self.stream:
-            return {"delta": message} | scores
-        return {"message": message | {"refusal": None}} | scores
+    def _call(self, call: Call, arguments: str) -> Json:
+        """A call, or the next of its arguments. Clients join every text of a call's chunks."""
+        place = {"index": call.number} if self._body.stream else {}
+        if call in self._announced:
+            return place | {"function": {"arguments": arguments}}
+        self._announced.add(call)
+        function = {"name": call.name, "arguments": arguments}
+        return place | {"id": call.id, "type": "function", "function": function}
 
 
-class Completion(Generation):
-    prompt: str | Tokens | Texts | Annotated[list[Tokens], Field(fail_fast=True)]
-    add_special_tokens: bool = True
-    max_tokens: int | None = Field(default=None, ge=0)  # 0 only scores or echoes the prompt
-    logprobs: int | Literal[False] = False  # 0 still asks for the chosen token's
-    echo: bool = False
-
-    prompt_field = "prompt"
+class _TextReply(_ChoicesReply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def own(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        count = None if self.logprobs is False else self.logprobs
-        own = {"logprobs": count, "prompt_logprobs": count if self.echo else None}
-        if self.token_limit is None:
-            own["max_tokens"] = min(_TEXT_TOKENS, options.get("max_tokens", _TEXT_TOKENS))
-        return own
+    def __init__(self, body: Completion, answers: Answers) -> None:
+        super().__init__(body, answers)
+        self._body = body
 
-    @property
-    def answers(self) -> int:
-        return self.n * len(self.prompts)
-
-    @property
-    def prompts(self) -> list[Any]:
-        """The request's prompts as a list, each a text or a list of token ids."""
-        single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
-        return [self.prompt] if single else list(self.prompt)
-
-    def encode(self, source: Source, context: int) -> list[list[int]]:
-        prompts = self.prompts
-        if len(prompts) > limits.PROMPTS or self.answers > limits.SEQUENCES:
-            raise RequestError(
-                f"prompt: give at most {limits.PROMPTS} prompts, for {limits.SEQUENCES} answers.",
-                "prompt",
-            )
-        special = self.add_special_tokens
-        texts = (x if isinstance(x, str) else "" for x in prompts)
-        if self.echo and self.n * sum(map(len, texts)) > limits.ECHOED_CHARACTERS:
-            message = f"echo: n times the prompts exceeds {limits.ECHOED_CHARACTERS} characters."
-            raise RequestError(message, "echo")
-        return [source.encode(x, special, context) if isinstance(x, str) else x for x in prompts]
-
-    def content(self, piece: Piece, source: Source) -> dict[str, Any]:
-        echoes, scores = self.echo and bool(piece.prompt), None
-        given, prompt = self.prompts[piece.prompt_index], ""
-        decode = partial(source.decode, skip_special_tokens=self.skip_special_tokens)
-        if echoes or self.logprobs is not False:
+    def _content(self, index: int, piece: Piece) -> Json:
+        body, source, text = self._body, self._answers.source, text_of(piece.parts, "text")
+        echoes, scores = body.echo and bool(piece.prompt), None
+        given, prompt = body.prompts[index // body.n], ""
+        decode = partial(source.decode, skip_special_tokens=body.skip_special_tokens)
+        if echoes or body.logprobs is not False:
             prompt = given if isinstance(given, str) else decode(given)
         offsets = [len(prompt) + offset for offset in piece.offsets]
-        if self.logprobs is not False and echoes:
+        if body.logprobs is not False and echoes:
             if isinstance(given, str):
-                offsets[:0] = logprobs.text_offsets(given, source, self.add_special_tokens)
+                offsets[:0] = logprobs.text_offsets(given, source, body.add_special_tokens)
             else:
                 offsets[:0] = logprobs.token_offsets(given, decode)
             entries = piece.prompt_logprobs + piece.logprobs
             scores = logprobs.for_text(entries, source, offsets, piece.prompt[0])
-        elif self.logprobs is not False:
+        elif body.logprobs is not False:
             scores = logprobs.for_text(piece.logprobs, source, offsets)
-        return {"text": prompt + piece.text if echoes else piece.text, "logprobs": scores}
-
-
-def error_body(message: str, status: int, field: str | None = None) -> dict[str, Any]:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    codes = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
-    code = "model_not_found" if field == "model" and status == 404 else codes.get(status)
-    return {
-        "error": {"message": message[:_LONGEST_ERROR], "type": kind, "param": field, "code": code}
-    }
+        ids = {"prompt_token_ids": piece.prompt} if self._with_ids and piece.prompt else {}
+        return {"text": prompt + text if echoes else text, "logprobs": scores} | ids

@@ -3,11 +3,11 @@
 from draftloop.errors import RequestError
 from draftloop.models.source import Source
 from draftloop.serve.body import Body, Options
-from draftloop.serve.messages import Messages, Tools, encode_chat
-from draftloop.serve.protocols.openai import Tokens
+from draftloop.serve.generation import Tokens
+from draftloop.serve.messages import Messages, Templated, Tools, encode_chat
 
 
-class Tokenize(Options):
+class Tokenize(Options, Templated):
     prompt: str | None = None
     add_special_tokens: bool | None = None  # true for a prompt, and false for messages
     messages: Messages | None = None
@@ -18,10 +18,14 @@ class Tokenize(Options):
             if self.add_special_tokens:
                 message = "add_special_tokens: with messages, the chat template adds them."
                 raise RequestError(message, "add_special_tokens")
-            field, tokens = "messages", encode_chat(self.messages, self.tools, source, most)
+            field = "messages"
+            tokens = encode_chat(self.messages, self.tools, source, most, self.rendering())
         elif self.prompt is None or self.messages or self.tools:
             raise RequestError("prompt: give either prompt, or messages and any tools.", "prompt")
         else:
+            for name, option in Templated.model_fields.items():
+                if getattr(self, name) != option.default:
+                    raise RequestError(f"{name}: it applies only to messages.", name)
             special = self.add_special_tokens is not False
             field, tokens = "prompt", source.encode(self.prompt, special, most)
         if len(tokens) > most:

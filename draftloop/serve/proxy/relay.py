@@ -1,7 +1,6 @@
 """The data path: one request to one server, and its reply to the client as it arrives."""
 
 import asyncio
-import json
 import socket
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
@@ -14,7 +13,7 @@ from starlette.requests import Request
 from starlette.types import Receive, Send
 
 from draftloop.serve.access import HEADER
-from draftloop.serve.protocols.openai import error_body
+from draftloop.serve.protocols import anthropic, openai
 from draftloop.serve.proxy.exchange import END, Exchange
 
 _CONNECT_SECONDS = 5
@@ -126,11 +125,8 @@ async def _stream(reply: aiohttp.ClientResponse, send: Send, exchange: Exchange 
 
 
 def _error_event(path: str) -> bytes:
-    message = "The upstream server failed in mid-answer."
-    if path.endswith("/v1/messages"):  # Anthropic's clients skip an event that has no name
-        error = {"type": "error", "error": {"type": "api_error", "message": message}}
-        return f"event: error\ndata: {json.dumps(error)}\n\n".encode()
-    return f"data: {json.dumps(error_body(message, 502))}\n\n".encode()
+    api = anthropic if path.endswith(anthropic.PATH) else openai
+    return api.error_event("The upstream server failed in mid-answer.", 502).encode()
 
 
 async def _start(

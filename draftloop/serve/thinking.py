@@ -1,0 +1,61 @@
+"""Where a chat's thinking ends: for its grammar, for its budget, and for reading its answers."""
+
+from collections.abc import Mapping, Sequence
+
+from draftloop.chat.answers import AnswerFormat, AnswerReader
+from draftloop.chat.tool_calls import Callables
+from draftloop.engine.grammar import CompiledGrammar, Grammar, Grammars
+from draftloop.engine.grammar_thinking import AfterThinking, ThinkingTokens
+from draftloop.engine.request import Request
+from draftloop.errors import RequestError
+from draftloop.models.source import Source
+from draftloop.serve.generation import ChatCompletion, Generation
+
+
+class Thinking:
+    """One model's. A text completion has no thinking: its answer is the text as it was written."""
+
+    def __init__(self, source: Source, grammars: Grammars) -> None:
+        self._format = AnswerFormat(source)
+        self._tokens = ThinkingTokens(source, grammars, self._format.markers())
+
+    def constraint(
+        self, body: Generation, prompt: Sequence[int], grammar: Grammar | None
+    ) -> Grammar | None:
+        """The request's grammar, put off until its thinking has ended, with any budget for that."""
+        if not isinstance(body, ChatCompletion):
+            return grammar
+        budget = None if body.thinking_token_budget < 0 else body.thinking_token_budget
+        field = "thinking_token_budget"
+        if body.rendering().forbids_thinking:  # a template such as DeepSeek-R1's has no switch
+            budget, field = 0, "reasoning_effort"
+        if grammar is None and budget is None:
+            return None
+        if grammar is None and self._format.thinks_without_tags:
+            message = f"{field}: this model's thinking has no closing tag to cut it short with."
+            raise RequestError(message, field)
+        place = self._format.start(prompt, body.begun(), constrained=True)
+        if place.phase == "answer":
+            return grammar
+        return AfterThinking(self._tokens, place, grammar, budget)
+
+    def readers(
+        self,
+        body: Generation,
+        requests: Sequence[Request],
+        judges: Mapping[str, CompiledGrammar],
+        constrained: bool,
+    ) -> list[AnswerReader | None]:
+        """One for each request. `judges` has a grammar for the arguments of each strict tool."""
+        if not isinstance(body, ChatCompletion):
+            return [None] * len(requests)
+        tools = Callables(
+            schemas={function.name: function.parameters for function in body.callable_tools()},
+            judges={name: grammar.accepts for name, grammar in judges.items()},
+            most=None if body.parallel_tool_calls else 1,
+            bare=body.bare_calls,
+            streamed=body.stream,
+        )
+        place = self._format.start(requests[0].text, body.begun(), constrained)
+        skips = requests[0].sampling.skip_special_tokens
+        return [self._format.reader(place, tools, constrained, skips) for _ in requests]
