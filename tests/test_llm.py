@@ -92,3 +92,11 @@ def test_chat_has_the_prompt_that_the_endpoint_gives_the_same_conversation(llm, 
     prompt = target.source.decode(answer.prompt_tokens)
     assert prompt.startswith('s:x\n\nYou can call these functions:\n{"name": "f"')
     assert prompt.endswith("\nu:red <end>\na:")
+
+
+def test_chat_takes_the_templates_options(llm, target, monkeypatch):
+    monkeypatch.setattr(llm._source.tokenizer, "chat_template", "{{ note }}" + tiny.TEMPLATE)
+    turns = [{"role": "user", "content": "red"}, {"role": "assistant", "content": "the "}]
+    options = {"chat_template_kwargs": {"note": "!"}, "continue_final_message": True}
+    [answer] = llm.chat(turns, max_tokens=1, **options)
+    assert target.source.decode(answer.prompt_tokens) == "!u:red\na:the "

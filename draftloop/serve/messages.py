@@ -7,7 +7,7 @@ from pydantic import Field
 
 from draftloop.chat.messages import ROLES, normalise
 from draftloop.chat.prompt import encode_normalised
-from draftloop.chat.rendering import Effort, Rendering
+from draftloop.chat.rendering import USUAL, Effort, Rendering
 from draftloop.chat.tool_calls import OPEN
 from draftloop.errors import RequestError
 from draftloop.models.source import Source
@@ -87,8 +87,8 @@ def encode_chat(
     messages: Sequence[Message],
     tools: Sequence[Tool],
     source: Source,
-    context: int,
-    rendering: Rendering,
+    context: int | None = None,
+    rendering: Rendering = USUAL,
 ) -> list[int]:
     """The prompt's tokens. `draftloop.chat` reads the turns, in every layout that it knows."""
     chat = normalise(messages, tools)

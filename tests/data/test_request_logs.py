@@ -33,7 +33,7 @@ WORDS = source()
 
 
 def texts(record, words=WORDS, column=None):
-    found = [tokens_of(exchange, words) for exchange in Logged(record, column).exchanges()]
+    found = [tokens_of(exchange, words, {}) for exchange in Logged(record, column).exchanges()]
     return [(words.text(tokens.prompt), words.text(tokens.answer)) for tokens in found]
 
 
@@ -189,7 +189,7 @@ def test_an_answer_ends_as_the_model_ended_it(response, said):
 
 def test_a_spelled_end_token_neither_ends_an_answer_nor_marks_a_chat_as_rendered():
     [exchange] = Logged(pair("a<|stop|>", "b<|stop|>c")).exchanges()
-    tokens = tokens_of(exchange, WORDS)
+    tokens = tokens_of(exchange, WORDS, {})
     assert WORDS.text(tokens.answer) == "b<|stop|>c<|stop|>"
     assert WORDS.controls(tokens.prompt + tokens.answer).count("<|stop|>") == 2
 
@@ -220,7 +220,7 @@ def test_a_rendered_prompt_is_not_rendered_again(record):
 def test_a_continuation_gains_no_leading_space(style):
     words = source(style=style)
     [exchange] = Logged({"prompt": "1+1=", "completion": "2."}).exchanges()
-    tokens = tokens_of(exchange, words)
+    tokens = tokens_of(exchange, words, {})
     assert tokens.prompt + tokens.answer == words.encode("1+1=2.</s>")
 
 
@@ -245,7 +245,7 @@ def test_each_choice_gets_its_own_prompt():
     ],
 )
 def test_token_ids_are_kept_as_they_are(record):
-    [tokens] = [tokens_of(exchange, WORDS) for exchange in Logged(record).exchanges()]
+    [tokens] = [tokens_of(exchange, WORDS, {}) for exchange in Logged(record).exchanges()]
     assert (tokens.prompt, tokens.answer) == ([1, 2, 3], [4, 5])
 
 
@@ -344,3 +344,20 @@ def test_no_value_in_any_field_crashes_the_reader(record, value, data):
     holder[key] = value
     with suppress(BadRecord, Skip):
         assert all(asked and said for asked, said in texts(record))
+
+
+@pytest.mark.parametrize(
+    "off",
+    [
+        {"chat_template_kwargs": {"enable_thinking": False}},
+        {"reasoning_effort": "none"},
+        {"reasoning": {"effort": "none"}},
+        {"thinking": {"type": "disabled"}},
+    ],
+)
+def test_a_request_that_turned_thinking_off_has_the_prompt_that_it_was_served_with(off):
+    words = source(template() + "{{ '!' if add_generation_prompt and enable_thinking is false }}")
+    [(prompt, _)] = texts(answered(completion(), **off), words)
+    assert (prompt, texts(answered(completion()), words)) == (f"{ASKED}!", [(ASKED, SAID)])
+    [plain] = Logged(answered(completion())).exchanges()
+    assert words.text(tokens_of(plain, words, {"enable_thinking": False}).prompt) == prompt

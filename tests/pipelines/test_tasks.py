@@ -1,16 +1,21 @@
 import json
 
+import pytest
+
 from draftloop.chat.prompt import encode_chat
-from draftloop.config import DistillConfig
+from draftloop.config import DistillConfig, load_config
 from draftloop.data.prompts import read_prompts
-from draftloop.data.traces import split_key
+from draftloop.data.traces import Trace, split_key
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
+from draftloop.errors import UserError
+from draftloop.models.source import Source
 from draftloop.pipelines.corpus import Task
 from draftloop.pipelines.generate import perform
 from draftloop.serve.generation import ChatCompletion
 from tests import tiny
+from tests.serve import ferry
 
 
 def samples_of(target, folder, records, **settings):
@@ -57,3 +62,40 @@ def test_a_record_with_tools_has_the_tokens_that_the_endpoint_gives_it(target, t
     [record] = read_prompts(str(path))
     served = ChatCompletion.parse(path.read_bytes()).encode(target.source, 999)
     assert [record.encode(target.source, 1, 999)] == served
+
+
+def tasks_of(source, folder, records, settings=None):
+    (path := folder / "a.json").write_text(json.dumps(records))
+    config = load_config([], {"distill.held_out": 1e-9} | (settings or {}))
+    prompts = read_prompts(str(path), reading=config.reading)
+    tasks = [Task.of(prompt, source, config.distill, 2048) for prompt in prompts]
+    return [Task.load(json.loads(json.dumps(task.stored))) for task in tasks]
+
+
+@pytest.mark.parametrize(
+    ("template", "kept"),
+    [
+        (ferry.TEMPLATE, "<think>Hm.</think>Six.<end>"),
+        (ferry.OPENING, "Hm.\n</think>\n\nSix.<end>"),
+    ],
+    ids=["the model opens it", "the template opens it"],
+)
+def test_a_kept_answer_keeps_its_thinking(template, kept, tmp_path):
+    source = Source(str(ferry.write_rambler(tmp_path / "model", template)))
+    turns = [ferry.USER, {"role": "assistant", "reasoning": "Hm.", "content": "Six."}]
+    [task] = tasks_of(source, tmp_path, [{"messages": turns}], {"distill.keep_answers": True})
+    assert source.decode(task.kept, skip_special_tokens=False) == kept
+
+
+def test_prompts_and_follow_ups_get_their_records_variables_and_then_the_settings(tmp_path):
+    source = Source(str(ferry.write_rambler(tmp_path / "model", ferry.TEMPLATE)))
+    records = [{"turns": ["a", "b"]}, {"turns": ["a", "b"], "reasoning_effort": "low"}]
+    off = {"reading.chat_template_kwargs.enable_thinking": False}
+    quiet, thinking = tasks_of(source, tmp_path, records, off)
+    said = source.encode("<think>\nHm.\n</think>\n\nSix.", False)
+    for task, ending in (quiet, "|assistant:<think></think>"), (thinking, "|assistant:"):
+        later = task.followed(Trace(task.prompt + said, len(task.prompt), "{}", "default"), source)
+        assert all(source.decode(x.prompt).endswith(ending) for x in (task, later))
+    assert later.messages[1] == {"role": "assistant", "content": "Six.", "reasoning_content": "Hm."}
+    with pytest.raises(UserError, match="chat_template_kwargs: 'messages'"):
+        tasks_of(source, tmp_path, [{"prompt": "a", "chat_template_kwargs": {"messages": 1}}])

@@ -10,9 +10,10 @@ import openai
 import pytest
 import yaml
 from openai import types
-from pydantic import ValidationError, create_model
+from pydantic import TypeAdapter, ValidationError, create_model
 
 from tests.processes import ROOT
+from tests.serve import ferry as f
 from tests.serve.test_structured import HELLO, TOOLS
 
 SPECIFICATION = ROOT.parent / "shared/data/openai-openapi.yaml.gz"
@@ -21,6 +22,8 @@ TYPES = {
     "CreateChatCompletionResponse": types.chat.ChatCompletion,
     "CreateChatCompletionStreamResponse": types.chat.ChatCompletionChunk,
     "CreateCompletionResponse": types.Completion,
+    "Response": types.responses.Response,
+    "ResponseStreamEvent": types.responses.ResponseStreamEvent,
     "Model": types.Model,
     "ListModelsResponse": create_model("Models", object=Literal["list"], data=list[types.Model]),
     "ErrorResponse": create_model("Error", error=types.ErrorObject),
@@ -44,7 +47,8 @@ def with_nulls(node):
 @pytest.fixture(scope="module", params=["client", "specification"])
 def check(request):
     if request.param == "client":
-        return lambda value, name: TYPES[name].model_validate(value, strict=True)
+        adapters = {name: TypeAdapter(kind) for name, kind in TYPES.items()}
+        return lambda value, name: adapters[name].validate_python(value, strict=True)
     if not SPECIFICATION.exists():
         pytest.skip("the specification is absent")
     document = yaml.load(gzip.decompress(SPECIFICATION.read_bytes()), yaml.CSafeLoader)
@@ -92,6 +96,22 @@ def test_text_responses_and_chunks(roomy, check, options):
         # The specification has no null for an unfinished choice, which OpenAI itself sends.
         choices = [x | {"finish_reason": x["finish_reason"] or "stop"} for x in chunk["choices"]]
         check(chunk | {"choices": choices}, "CreateCompletionResponse")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tools": f.TOOLS[f.RESPONSES], "instructions": "a", "metadata": {"a": "b"}},
+        {"tools": f.TOOLS[f.RESPONSES], "tool_choice": {"type": "function", "name": "ferry"}},
+        {"text": {"format": {"type": "json_schema", "name": "a", "schema": f.SCHEMA}}},
+        {"max_output_tokens": None, "reasoning": {"effort": "none"}},
+    ],
+)
+def test_responses_and_their_events(ferry, check, options):
+    body = f.asking(f.RESPONSES) | options
+    check(ferry.post(f.RESPONSES, json=body).json(), "Response")
+    for event in f.events(ferry.post(f.RESPONSES, json=body | {"stream": True})):
+        check(event, "ResponseStreamEvent")
 
 
 def test_models_and_errors(roomy, check):

@@ -214,6 +214,16 @@ def test_a_broken_messages_stream_ends_with_the_event_that_anthropics_clients_ra
     assert (name, found["type"], found["error"]["type"]) == ("event: error", "error", "api_error")
 
 
+def test_the_proxys_own_keys_and_errors_are_anthropics_on_its_path(upstream, proxy):
+    with proxy(upstream(), serve__keys=[{"key": "k"}]) as front:
+        refused, served = (
+            front.http.post("/v1/messages", json={"prompt": "a"}, headers={"x-api-key": key})
+            for key in "xk"
+        )
+    assert (refused.status_code, refused.json()["error"]["type"]) == (401, "authentication_error")
+    assert served.json()["choices"]
+
+
 def test_a_request_goes_elsewhere_if_its_server_dies_before_it_answers(upstream, proxy):
     fakes = [upstream(), upstream()]
     fakes[0].delay = fakes[1].delay = 100
