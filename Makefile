@@ -15,7 +15,7 @@ demo: $(INSTALLED)
 test: $(TESTING)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-# Real guidellm, lm-eval and Prometheus against the endpoint, and Chromium on the report.
+# Real SDKs, LangChain, guidellm, lm-eval and Prometheus on the endpoint, and Chromium on the report.
 test-clients: .venv/.clients
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m clients
 

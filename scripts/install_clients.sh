@@ -7,7 +7,7 @@ packages() { "$1/bin/python" -c 'import site; print(site.getsitepackages()[0])';
 # They borrow torch from .venv, and keep their own versions of anything else.
 packages .venv > "$(packages .venv/clients)/draftloop.pth"
 .venv/clients/bin/pip install --quiet --quiet guidellm 'lm-eval[api]'
-.venv/bin/pip install --quiet --quiet playwright
+.venv/bin/pip install --quiet --quiet playwright anthropic langchain-anthropic langchain-openai
 
 command -v chromium >/dev/null || {
   echo "Install Chromium, for the report's test (Debian's package is chromium)." >&2
