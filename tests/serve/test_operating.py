@@ -58,7 +58,11 @@ def test_a_list_of_prompts_gives_what_each_gives_alone(roomy):
         ("/v1/completions", {"prompt": ["a"] * 257}, "prompt"),
         ("/v1/completions", {"prompt": ["a"] * 5, "n": 128}, "prompt"),
         ("/v1/completions", {"prompt": "a", "tools": [{}]}, "tools"),
-        ("/v1/completions", {"prompt": "a", "return_token_ids": True}, "return_token_ids"),
+        (
+            "/v1/completions",
+            {"prompt": "a", "return_tokens_as_token_ids": True},
+            "return_tokens_as_token_ids",
+        ),
         ("/v1/chat/completions", {"messages": [{"role": "user", "function_call": {}}]}, "messages"),
         ("/tokenize", {}, "prompt"),
         ("/tokenize", {"prompt": "a", "add_generation_prompt": False}, "add_generation_prompt"),
