@@ -180,7 +180,7 @@ class _MessageReply(BlockReply):
     def _began(self) -> Iterator[Json]:
         # Some clients add this count of output tokens to the last one, so it is 0.
         usage = self._usage() | {"output_tokens": 0, "output_tokens_details": None}
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": {**self._head, **empty}}
 
     def _opened(self, index: int) -> Iterator[Json]:
