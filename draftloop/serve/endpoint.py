@@ -162,7 +162,7 @@ class Endpoint:
             error.field = body.prompt_field if error.field == "prompt" else error.field
             raise
         readers = self._thinking.readers(body, requests, judges, grammar is not None)
-        reply = writer(Answers(requests, readers, self.source))
+        reply = writer(Answers(requests, readers, self.source, self.source.name))
         self.check_room(body.answers)
         self._jobs.add(job := Job(name, arrived, requests, tickets, len(requests)))
         if body.stream:

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -45,17 +45,21 @@ class Choice:
         self.request, self._first, self._reader = request, first, reader
         self._text = AnswerText(request, reader.markers if reader else ())
         self._offsets: list[int] = []
-        self._calls = False
+        self._calls, self._characters = False, 0
         self.tokens = 0  # sent so far
 
     @property
     def thinking_tokens(self) -> int:
-        """How many of the tokens sent so far begin between the thinking's tags."""
-        span = self._reader.thinking if self._reader else range(0)
-        start, stop = (
-            bisect_left(self._offsets, x, hi=self.tokens) for x in (span.start, span.stop)
-        )
-        return stop - start
+        """How many of the tokens sent so far are between the thinking's tags."""
+        if not (span := self._reader and self._reader.thinking):
+            return 0
+        offsets, sent = self._offsets, self.tokens
+        first = bisect_left(offsets, span.start, hi=sent)
+        if self._characters <= span.stop:  # it is still thinking
+            return sent - first
+        # A token with the rest of a character has the offset of the next character.
+        last_at_end = bisect_right(offsets, span.stop, hi=sent) - 1
+        return max(bisect_left(offsets, span.stop, hi=sent), last_at_end) - first
 
     def is_broken(self, call: Call | None) -> bool:
         """Whether a call that was streamed in part proved to be cut off or malformed."""
@@ -66,6 +70,7 @@ class Choice:
         request, reader, finished = self.request, self._reader, finish_reason is not None
         text = self._text.read(length, finished)
         self._offsets += self._text.offsets
+        self._characters += len(text)
         parts = reader.push(text, finished) if reader else joined([Part("text", text)])
         if not (parts or finished):
             return None
@@ -102,9 +107,14 @@ class Answers:
     """All the answers to one HTTP request: `n` for each of its prompts."""
 
     def __init__(
-        self, requests: Sequence[Request], readers: Sequence[AnswerReader | None], source: Source
+        self,
+        requests: Sequence[Request],
+        readers: Sequence[AnswerReader | None],
+        source: Source,
+        model: str,
     ) -> None:
-        self.source, self._requests = source, requests
+        """`model` is the name that replies give."""
+        self.source, self.model, self._requests = source, model, requests
         self.choices = [
             Choice(request, requests[index - request.choice], reader)
             for index, (request, reader) in enumerate(zip(requests, readers, strict=True))

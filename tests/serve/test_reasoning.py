@@ -90,6 +90,15 @@ def test_a_budget_ends_the_thinking_and_the_answer_goes_on(ferry):
         assert thought_for(reply) == min(budget, 2)
 
 
+def test_every_token_of_a_character_that_ends_the_thinking_is_counted(rambler):
+    owl = rambler.endpoint.source.encode("\N{OWL}", False)
+    bias = {token: 100 - 20 * at for at, token in enumerate(owl)}
+    options = {"logit_bias": bias, "repetition_penalty": 100, "thinking_token_budget": len(owl)}
+    for limit in len(owl), 20:
+        reply = chat(rambler, limit=limit, **options)
+        assert (reply["choices"][0]["message"]["reasoning"], thought_for(reply)) == ("\N{OWL}", 4)
+
+
 def test_a_grammar_and_a_demanded_call_begin_after_the_thinking(ferry):
     said = message(ferry, response_format=JSON)
     assert (said["reasoning"], said["content"]) == (f.THOUGHT, f.ARGUMENTS)

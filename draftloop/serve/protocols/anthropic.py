@@ -168,7 +168,7 @@ class _MessageReply(BlockReply):
     def __init__(self, chat: ChatCompletion, answers: Answers) -> None:
         super().__init__(chat, answers)
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant"}
-        self._head["model"] = answers.source.name
+        self._head["model"] = answers.model
 
     def failure(self, message: str, status: int) -> str:
         return error_event(message, status)

@@ -48,7 +48,7 @@ class _ChoicesReply(Reply):
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": answers.source.name,
+            "model": answers.model,
         }
 
     def whole(self) -> Json:

@@ -131,7 +131,7 @@ class _ResponseReply(BlockReply):
             "id": f"resp_{self._id}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": answers.source.name,
+            "model": answers.model,
             "error": None,
             "incomplete_details": None,
             "temperature": sampling.temperature,
