@@ -139,7 +139,7 @@ def _speeds(ours: Model, theirs: Model, scale: Scale) -> dict[str, Any]:
     cases = [("decoding", count, decoding) for count in scale.streams]
     worst = dict.fromkeys(TARGETS, float("inf"))
     for phase, sequences, text in [*cases, ("prefill", 1, range(scale.prompt))]:
-        name = f"{phase}, {sequences * len(text)} rows"
+        name = f"{phase}, batch of {sequences * len(text)}"
         works = [_works(model, sequences, text) for model in (ours, theirs)]
         for part in works[0]:
             exact, cublas = (seconds(work[part], ours.kernels.device) for work in works)

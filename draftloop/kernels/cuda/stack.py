@@ -34,6 +34,7 @@ class FusedStack:
     def _layer(
         self, layer: LayerWeights, x: Tensor, rotations: Tensor, cache: Tensor, rows: Rows
     ) -> Tensor:
+        assert layer.gate_up and layer.down
         plan, hidden, norms = self.kernels.plan, len(layer.middle_norm), None
         if layer.q_norm is not None and layer.k_norm is not None:
             norms = HeadNorms(layer.q_norm, layer.k_norm, self.eps)
