@@ -112,8 +112,11 @@ def _resident_bytes(target: Target, limits: BatchLimits) -> int:
 
 
 def _pass_bytes(target: Target, limits: BatchLimits) -> int:
-    """Memory for the largest pass: hidden states, activations, logits and float64 sampling."""
+    """Memory for the largest pass: hidden states, activations, attention's sums, and sampling."""
     shape, rows = target.shape, sum(limits) + MOST_NODES
     row = (shape.layers + 8) * shape.hidden + 3 * shape.intermediate + shape.vocab
-    sampling = shape.vocab * (40 * limits.max_requests + 8 * limits.prefill_rows)
-    return rows * row * target.kernels.dtype.itemsize + (0 if target.graphable else sampling)
+    passing = rows * row * target.kernels.dtype.itemsize
+    if target.graphable:
+        sampled = limits.max_requests + MOST_NODES
+        return passing + 16 * rows * shape.heads * shape.head_dim + 4 * sampled * shape.vocab
+    return passing + shape.vocab * (40 * limits.max_requests + 8 * limits.prefill_rows)
