@@ -10,10 +10,14 @@ from hypothesis import strategies as st
 
 from draftloop.drafters.device.growth import TreeShape
 from draftloop.drafters.device.scoring import CopyScorer, Vocabulary
-from draftloop.engine import weight_slots
+from draftloop.drafters.training_free.lookup import Lookup
+from draftloop.drafters.tree import Budget
+from draftloop.engine import device_drafting, weight_slots
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.graphs import Eager
+from draftloop.engine.stream import Stream
+from draftloop.engine.timing import graph_seconds
 from tests import tiny
 from tests.engine.graphed import Tape, TapedKernels, for_slots, graphed, is_empty
 
@@ -215,6 +219,21 @@ def test_a_recorded_launch_replays_across_joins_leaves_and_a_swap(taped, family,
             found.append(comings_and_goings(engine, texts, drafters[1][:2]))
     assert Tape.recorded == recorded and engine.launcher.on_device.failure is None
     assert found[:2] == found[2:] and found[0][0][1] != found[1][0][1]
+
+
+def test_the_gate_times_drafters_as_the_engine_runs_them(
+    target, eagle3_for_slots, texts, monkeypatch
+):
+    passes, grow = [0], device_drafting.grow
+    monkeypatch.setattr(Stream, "mark", lambda _: passes[0])
+
+    def slow_grow(*arguments):
+        passes[0] += 3
+        return grow(*arguments)
+
+    monkeypatch.setattr(device_drafting, "grow", slow_grow)
+    drafters = [eagle3_for_slots, Lookup(target)]
+    assert graph_seconds(target, drafters, Budget(3), texts[0], Eager)[0] == [3, 0]
 
 
 class Stale:

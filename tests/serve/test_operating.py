@@ -11,6 +11,7 @@ from itertools import cycle
 
 import openai
 import pytest
+import torch
 
 from draftloop.config import ApiKey
 from draftloop.data.traffic import Selection, forget, user_key
@@ -178,6 +179,40 @@ def test_18_acceptance_follows_each_swap_and_the_metrics_say_so(config, route, c
     assert total(samples, "vllm:generation_tokens_total") == 120
     for name in "draftloop:swaps_total", "vllm:time_to_first_token_seconds_count":
         assert total(samples, name) == 3
+
+
+def test_a_full_device_refuses_a_swap_or_fails_a_request_and_the_replica_lives(
+    config, route, checkpoint, monkeypatch
+):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    route.promote(register(route, checkpoint))
+    with served(config, poll_seconds=600) as server:
+        expected = complete(server).choices[0].text
+        route.promote(register(route, checkpoint))
+        with monkeypatch.context() as patch:
+            patch.setattr(type(server.engine.target.kernels), "pack", full)
+            patch.setattr(server.engine.launcher.runner, "run", full)
+            server.watcher.poll()
+            [status] = call(server.port, "/drafters")[1]["replicas"]
+            assert status["version"] == 1 and "no memory for version 2" in status["error"]
+            with pytest.raises(openai.InternalServerError, match="ran out of memory"):
+                complete(server)
+        server.watcher.poll()
+        assert server.watcher.champion().version == 2 and call(server.port, "/health")[0] == 200
+        assert complete(server).choices[0].text == expected
+
+
+def test_drafters_says_when_a_failed_kernel_has_cost_exactness(config, monkeypatch):
+    def exactness():
+        with served(config) as server:
+            [status] = call(server.port, "/drafters")[1]["replicas"]
+        return status["exact"], status["inexact_because"]
+
+    assert exactness() == (True, None)
+    monkeypatch.setattr("draftloop.kernels.choose.compare", lambda *_: 1 / 0)
+    assert exactness() == (False, "the tuned kernels are off: division by zero")
 
 
 def test_19_fifty_swaps_under_streams_refuse_bad_versions_and_free_old_ones(
