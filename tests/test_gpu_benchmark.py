@@ -36,7 +36,8 @@ def test_every_part_runs_at_toy_sizes_from_a_bare_checkout(tmp_path):
     assert report["kernels"]["bits proved"] is True
     assert report["bits"]["graphs switched off"] == "none"
     decoding = report["decoding"]
-    assert "scripted" in decoding["acceptance"] and decoding["profile of a speculative step"]
+    assert "scripted" in decoding["acceptance"] and decoding["graphs switched off"] == "none"
+    assert " calls " in decoding["profile of a speculative step"][0]
     assert decoding["tokens per step, one stream"] == decoding["tokens per step, 4 streams"] == 5
     assert report["host"]["128 streams, rows per step"] >= 5 * 128
 

@@ -5,6 +5,7 @@ from typing import Any
 from benchmarks.gpu_parts.model import (
     answer,
     engine_for,
+    graphs_switched_off,
     prompts,
     random_eagle3,
     random_target,
@@ -47,9 +48,7 @@ def measure(toy: bool) -> dict[str, Any]:
     for way, at_once in ("alone", 1), ("in a batch", streams):
         equal, accepted = same(engine, drafter, at_once)
         found[f"with chunks and accepted drafts, {way}"] = equal and accepted > 0
-    launcher = engine.launcher
-    failure = launcher.graphs_failure or (launcher.on_device and launcher.on_device.failure)
-    figures = {"model": target.source.name, "graphs switched off": failure or "none"}
+    figures = {"model": target.source.name, "graphs switched off": graphs_switched_off(engine)}
     figures["not exact because"] = target.inexact_because or "it is exact"
     proofs = {f"same tokens and logprobs {way}": equal for way, equal in found.items()}
     # The reference kernels promise no bits, and a CPU without Numba has no others.

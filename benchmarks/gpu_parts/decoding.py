@@ -13,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.gpu_parts.model import (
     TOKENS_PER_STEP,
     engine_for,
+    graphs_switched_off,
     prompts,
     random_eagle3,
     random_target,
@@ -27,11 +28,20 @@ from draftloop.engine.request import Request
 _WARMING, _PROFILED, _TOP = 4, 3, 14
 
 
+class Case(NamedTuple):
+    engine: Engine
+    prompts: list[list[int]]
+    sampling: Sampling
+    drafter: Drafter | None
+
+    def requests(self) -> list[Request]:
+        return [self.engine.request(text, self.sampling, self.drafter) for text in self.prompts]
+
+
 class Pace(NamedTuple):
     seconds: float  # per step
     tokens: float  # per step and stream
     parts: dict[str, float]
-    profile: list[str]
 
 
 def measure(toy: bool) -> dict[str, Any]:
@@ -39,22 +49,24 @@ def measure(toy: bool) -> dict[str, Any]:
     bandwidth, drafter = memory_bandwidth(target.kernels), random_eagle3(target)
     tokens, many = TOKENS_PER_STEP * (_WARMING + steps + _PROFILED + 4), 4 if toy else 32
 
-    def both(streams: int, nodes: int) -> tuple[Pace, Pace]:
+    def cases(streams: int, nodes: int) -> list[Case]:
         engine = engine_for(target, streams, length + tokens, budget=nodes)
         sampling, texts = Sampling(max_tokens=tokens), prompts(target, streams, length)
         plain = [engine.request(text, sampling, None) for text in texts]
         list(engine.run(plain))
         script_acceptance(engine, [request.text for request in plain])
-        return _pace(engine, texts, sampling, None, steps), _pace(
-            engine, texts, sampling, drafter, steps
-        )
+        return [Case(engine, texts, sampling, own) for own in (None, drafter)]
 
-    (plain, drafted), (plain_batch, drafted_batch) = both(1, 31), both(many, 7)
+    alone, batched = cases(1, 31), cases(many, 7)
+    # The profiler leaves an overhead behind, so all timing comes first.
+    plain, drafted, plain_batch, drafted_batch = (_pace(case, steps) for case in alone + batched)
+    failures = {graphs_switched_off(case.engine) for case in alone + batched}
     stretch = drafted.seconds / plain.seconds
     share = bytes_per_pass(target) / plain.seconds / bandwidth
     gain = drafted_batch.tokens / drafted_batch.seconds * plain_batch.seconds
     return {
         "model": target.source.name,
+        "graphs switched off": "; ".join(failures),
         "acceptance": f"scripted at {TOKENS_PER_STEP} tokens per step, after real eagle3 drafting",
         "tokens per step, one stream": drafted.tokens,
         f"tokens per step, {many} streams": drafted_batch.tokens,
@@ -66,9 +78,9 @@ def measure(toy: bool) -> dict[str, Any]:
         "its verifying, ms": 1e3 * drafted.parts["verifying"],
         f"plain, {many} streams, tokens per second": many / plain_batch.seconds,
         f"{many} streams with 8 rows each, times plain (target 1.8)": gain,
-        "profile of a plain step": plain.profile,
-        "profile of a speculative step": drafted.profile,
-        f"profile of a speculative step of {many} streams": drafted_batch.profile,
+        "profile of a plain step": _profile(alone[0]),
+        "profile of a speculative step": _profile(alone[1]),
+        f"profile of a speculative step of {many} streams": _profile(batched[1]),
     }
 
 
@@ -88,31 +100,36 @@ def decoding(engine: Engine, requests: list[Request]) -> Iterator[None]:
         engine.cancel(request)
 
 
-def _pace(
-    engine: Engine, texts: list[list[int]], sampling: Sampling, drafter: Drafter | None, steps: int
-) -> Pace:
-    requests = [engine.request(text, sampling, drafter) for text in texts]
-    on_gpu = engine.target.device.type == "cuda"
-    with decoding(engine, requests):
+def _pace(case: Case, steps: int) -> Pace:
+    with decoding(engine := case.engine, requests := case.requests()):
         # Each step returns when the one before it is done, so one is in flight at both ends.
         before, start = sum(len(request.text) for request in requests), time.perf_counter()
         for _ in range(steps):
             engine.step()
-        seconds, parts = time.perf_counter() - start, engine.step_seconds
+        seconds = time.perf_counter() - start
         tokens = sum(len(request.text) for request in requests) - before
-        with profile(
-            activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]
-        ) as seen:
-            engine.target.kernels.wait()
-            for _ in range(_PROFILED):
-                engine.step()
-            engine.target.kernels.wait()
-    times = {
+    return Pace(seconds / steps, tokens / steps / len(requests), engine.step_seconds)
+
+
+def _profile(case: Case) -> list[str]:
+    """The kernels that take the most time in a step."""
+    kernels = case.engine.target.kernels
+    on_gpu = kernels.device.type == "cuda"
+    activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
+    try:
+        with decoding(case.engine, case.requests()):
+            kernels.wait()
+            with profile(activities=[activity]) as seen:
+                for _ in range(_PROFILED):
+                    case.engine.step()
+                kernels.wait()
+    except RuntimeError as error:  # a container may not be allowed to profile
+        return [f"The profiler failed: {error}"]
+    times = [
         (x.self_device_time_total if on_gpu else x.self_cpu_time_total, x.count, x.key[:70])
         for x in seen.key_averages()
-    }
-    lines = [
+    ]
+    return [
         f"{micros / _PROFILED / 1e3:7.3f} ms {calls / _PROFILED:6.0f} calls  {name}"
         for micros, calls, name in sorted(times, reverse=True)[:_TOP]
     ]
-    return Pace(seconds / steps, tokens / steps / len(requests), parts, lines)

@@ -45,6 +45,13 @@ def engine_for(target: Target, streams: int, tokens: int, **settings: Any) -> En
     return Engine(target, config, recorder=Eager if target.device.type == "cpu" else None)
 
 
+def graphs_switched_off(engine: Engine) -> str:
+    launcher = engine.launcher
+    if launcher.on_device is None:
+        return f"all: {engine.target.kernels.fallback}"
+    return launcher.graphs_failure or launcher.on_device.failure or "none"
+
+
 def prompts(target: Target, count: int, length: int) -> list[list[int]]:
     return [random.Random(n).choices(range(target.shape.vocab), k=length) for n in range(count)]
 

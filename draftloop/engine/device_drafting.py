@@ -111,7 +111,11 @@ class DeviceDrafting:
                 graph(batch)
             else:
                 replayed = False
-                slot.graphs[key] = self._captured(partial(self._grow, slot, taps, shape), batch)
+                run = partial(self._grow, slot, taps, shape)
+                try:
+                    slot.graphs[key] = self._captured(run, batch)
+                except torch.OutOfMemoryError:  # the next step tries again
+                    run(batch)
         return replayed
 
     def _captured(self, run: Callable[[Tensor], None], batch: Tensor) -> Callable[[Tensor], None]:
@@ -127,6 +131,8 @@ class DeviceDrafting:
             replay()
             if not all(torch.equal(x[real], y) for x, y in zip(self.trees, expected, strict=True)):
                 raise ValueError("a graph's trees differ from those of an eager pass")
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
             self.record, self.failure = None, describe(error)
             log.warning("CUDA graphs are off for drafting. %s", self.failure)

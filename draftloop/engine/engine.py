@@ -186,7 +186,7 @@ class Engine:
             launched = self.launcher.launch(plan.work) if plan.work else None
         except torch.OutOfMemoryError:
             launched, self._in_flight = self._in_flight, None
-            return [*self._commit(launched), *self._make_room()]
+            return list(dict.fromkeys([*self._commit(launched), *self._make_room()]))
         if self.overlap:
             launched, self._in_flight = self._in_flight, launched
         return self._commit(launched)

@@ -4,7 +4,9 @@ A graph reads its batch from a fixed buffer, and all else from the request slots
 of a drafter's, not even which taps are wanted, so a swap never makes it stale.
 """
 
+import gc
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Protocol, TypeVar
 
@@ -48,8 +50,14 @@ class CudaGraphs:
     def __call__(self, function: Callable[[], T]) -> Callable[[], T]:
         function()  # nothing may compile during a capture
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
-            outputs = function()
+        with ExitStack() as restore:
+            # A capture that fails does not give the stream back. Freeing a graph would fail one.
+            restore.enter_context(torch.cuda.stream(torch.cuda.current_stream()))
+            if gc.isenabled():
+                gc.disable()
+                restore.callback(gc.enable)
+            with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
+                outputs = function()
 
         def replay() -> T:
             graph.replay()

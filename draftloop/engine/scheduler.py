@@ -72,7 +72,7 @@ class Scheduler:
         """
         if len(self.running) <= 1 and self.prefill_rows == 1:
             return False
-        self.max_requests = max(1, len(self.running) // 2)
+        self.max_requests = max(1, self.max_requests // 2)
         self.prefill_rows, self._squeezed = max(1, self.prefill_rows // 2), _SQUEEZED_STEPS
         for request in self.running[::-1]:
             self._evict(request, Plan())

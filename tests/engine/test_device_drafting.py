@@ -236,6 +236,20 @@ def test_the_gate_times_drafters_as_the_engine_runs_them(
     assert graph_seconds(target, drafters, Budget(3), texts[0], Eager)[0] == [3, 0]
 
 
+def test_a_capture_that_runs_out_of_memory_is_tried_again(target, eagle3_for_slots, texts):
+    engine, tries = graphed(target, budget=7), []
+
+    def record(function):
+        tries.append(function)
+        if len(tries) == 1:
+            raise torch.OutOfMemoryError
+        return function
+
+    engine.launcher.on_device.record = record
+    [request] = answers(engine, texts[:1], eagle3_for_slots)
+    assert len(tries) == 2 and sum(request.accepted) and not engine.launcher.on_device.failure
+
+
 class Stale:
     """A recorder whose graphs do nothing."""
 

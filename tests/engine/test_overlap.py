@@ -185,7 +185,7 @@ def test_running_out_of_memory_pre_empts_and_changes_no_text(target, trained, te
     requests = [engine.request(text, sampling, trained["eagle3"]) for text in texts]
     list(engine.run(requests))
     assert list(map(outcome, requests)) == list(map(outcome, tiny.run(target, texts, sampling)))
-    assert engine.scheduler.max_requests < len(texts) < sum(r.stay for r in requests)
+    assert engine.scheduler.max_requests == 32 // 4 and sum(r.stay for r in requests) > len(texts)
 
 
 def test_with_no_memory_at_all_a_request_fails_and_the_engine_lives(target, texts):
@@ -197,3 +197,11 @@ def test_with_no_memory_at_all_a_request_fails_and_the_engine_lives(target, text
     [plain] = tiny.run(target, texts[:1], tiny.greedy(5))
     assert tiny.finish(engine, texts[0], tiny.greedy(5)).text == plain.text
     assert is_empty(engine)
+
+
+def test_a_request_that_fails_with_a_step_in_flight_is_reported_once(target):
+    engine = graphed(target, prefill_rows=1)
+    engine.add(request := engine.request([1], tiny.greedy(30), None))
+    running_out(engine, lambda number, _: number == 3)
+    steps = [engine.step() for _ in range(4)]
+    assert steps[-1] == [request] and request.out_of_memory and is_empty(engine)
