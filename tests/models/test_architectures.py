@@ -1,4 +1,4 @@
-"""Each family, on a tiny random checkpoint, beside transformers."""
+"""The transformers fallback, hidden states and training, on tiny random checkpoints."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from draftloop.check.drafters import Knowing
 from draftloop.config import TrainingConfig
 from draftloop.data.recorder import answer
 from draftloop.engine.config import EngineConfig
@@ -20,33 +19,9 @@ from draftloop.models.fallback import FallbackRunner
 from draftloop.registry.checkpoint import load_drafter, save_drafter
 from draftloop.train.trainer import Trainer
 from tests import tiny
+from tests.models.families import NATIVE, UNGROUPED
+from tests.models.test_contract import assert_agrees_with_transformers
 
-
-def rope(kind, **parameters):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, **parameters}}
-
-
-SHORT = {"original_max_position_embeddings": 64}
-UNGROUPED = {"num_key_value_heads": ..., "head_dim": ...}
-NATIVE = {
-    "llama": {},
-    "llama 2": {"num_key_value_heads": 4, "dtype": torch.float16},
-    "llama, float32 and tied": {"tie_word_embeddings": True, "dtype": torch.float32},
-    "llama, biases": {"attention_bias": True, "mlp_bias": True},
-    "llama, linear": rope("linear", factor=4.0),
-    "llama, dynamic": rope("dynamic", factor=4.0),
-    "llama 3": rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **SHORT),
-    "mistral": {"kind": "mistral", "sliding_window": 6},
-    "qwen2": {"kind": "qwen2", "head_dim": ...},
-    "qwen2, yarn": {"kind": "qwen2"} | rope("yarn", factor=4.0, **SHORT),
-    "qwen2, some windows": {
-        "kind": "qwen2",
-        "use_sliding_window": True,
-        "sliding_window": 2,
-        "max_window_layers": 1,
-    },
-    "qwen3": {"kind": "qwen3"},
-}
 FALLBACK_KINDS = {
     "gpt2": {"kind": "gpt2", "intermediate_size": ..., **UNGROUPED},
     "gpt_neox": {"kind": "gpt_neox", **UNGROUPED},
@@ -62,28 +37,11 @@ def write(folder, name):
     return tiny.write_target(folder, num_hidden_layers=2, **MODELS[name])
 
 
-@pytest.mark.parametrize(
-    ("name", "tuned"), [(name, True) for name in MODELS] + [(name, False) for name in NATIVE]
-)
-@torch.no_grad()
-def test_it_says_what_transformers_says_with_trees_in_a_chunked_batch(tmp_path, name, tuned):
-    target = tiny.load(write(tmp_path, name), tuned=tuned)
-    fast = tuned and name in NATIVE and "dtype" not in MODELS[name]
-    assert (target.source.native, target.kernels.name == "cpu") == (name in NATIVE, fast)
-    assert not fast or target.decoder.stack
-
-    prompts = [[*range(10, 90)], [*range(10, 50), 7], [3]]
-    sampling = tiny.greedy(12, logprobs=0, prompt_logprobs=0, repetition_penalty=2)
-    knowing = Knowing(target, [request.text for request in tiny.run(target, prompts, sampling)])
-    theirs = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
-    for request in tiny.run(target, prompts, sampling, knowing, budget=8, prefill_rows=25):
-        expected = theirs(torch.tensor([request.text])).logits[0].log_softmax(1)
-        expected = expected[range(len(request.text) - 1), request.text[1:]]
-        found = torch.tensor(
-            [entry.logprob for entry in request.prompt_logprobs + request.logprobs]
-        )
-        torch.testing.assert_close(found, expected, atol=3e-4, rtol=1e-4)
-        assert request.accepted == [4, 4, 1]
+@pytest.mark.parametrize("name", FALLBACK_KINDS)
+def test_the_fallback_says_what_transformers_says_with_trees_in_a_chunked_batch(tmp_path, name):
+    target = tiny.load(write(tmp_path, name))
+    assert not target.source.native
+    assert_agrees_with_transformers(target, tmp_path)
 
 
 @pytest.mark.parametrize("tuned", [True, False])

@@ -1,0 +1,30 @@
+"""Settings for `tiny.write_target`: each native architecture, and its variants."""
+
+import torch
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, **parameters}}
+
+
+SHORT = {"original_max_position_embeddings": 64}
+UNGROUPED = {"num_key_value_heads": ..., "head_dim": ...}
+NATIVE = {
+    "llama": {},
+    "llama 2": {"num_key_value_heads": 4, "dtype": torch.float16},
+    "llama, float32 and tied": {"tie_word_embeddings": True, "dtype": torch.float32},
+    "llama, biases": {"attention_bias": True, "mlp_bias": True},
+    "llama, linear": rope("linear", factor=4.0),
+    "llama, dynamic": rope("dynamic", factor=4.0),
+    "llama 3": rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **SHORT),
+    "mistral": {"kind": "mistral", "sliding_window": 6},
+    "qwen2": {"kind": "qwen2", "head_dim": ...},
+    "qwen2, yarn": {"kind": "qwen2"} | rope("yarn", factor=4.0, **SHORT),
+    "qwen2, some windows": {
+        "kind": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 2,
+        "max_window_layers": 1,
+    },
+    "qwen3": {"kind": "qwen3"},
+}
