@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from draftloop.kernels import sampling
+from draftloop.kernels.experts import Experts, ExpertWeights, LoopedExperts
 from draftloop.kernels.rows import Rows
 from draftloop.kernels.sampling import Drawn, SampledRows, Samplers, Scores
 
@@ -47,8 +48,8 @@ class LayerWeights(NamedTuple):
     qkv: Matrix
     out: Matrix
     middle_norm: Tensor
-    gate_up: Matrix
-    down: Matrix
+    gate_up: Matrix | None = None  # this and `down`, or else `experts`
+    down: Matrix | None = None
     qkv_bias: Tensor | None = None
     out_bias: Tensor | None = None
     gate_up_bias: Tensor | None = None
@@ -56,6 +57,8 @@ class LayerWeights(NamedTuple):
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
     window: int = 0
+    experts: Experts | None = None
+    branch_scale: float = 1.0  # on what attention and the MLP add to the residual stream
 
 
 # From rows, rotations, the layers' cache and the rows' places, to the stream after each layer.
@@ -112,6 +115,13 @@ class Kernels:
 
     def pack(self, weight: Tensor) -> Matrix:
         return PlainMatrix(weight.to(self.device, self.dtype))
+
+    def pack_experts(self, weights: ExpertWeights) -> Experts:
+        return LoopedExperts(self, weights)
+
+    def fuses(self, layer: LayerWeights) -> bool:
+        """Whether `stack` has this layer's arithmetic. Every stack has that of Llama and Qwen."""
+        return layer.experts is None and layer.branch_scale == 1
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x.float(), gain.shape, eps=eps).to(x.dtype) * gain

@@ -14,8 +14,10 @@ from llvmlite import binding
 from draftloop.drafters.trained.eagle3 import FirstLayer
 from draftloop.kernels.choose import choose_kernels
 from draftloop.kernels.cpu import CpuKernels
+from draftloop.kernels.cpu.experts import PackedExperts
 from draftloop.kernels.cpu.linear import PackedMatrix
 from draftloop.kernels.cpu.stack import FusedStack
+from draftloop.kernels.experts import ExpertWeights
 from draftloop.kernels.reference import Kernels, Sizes
 from draftloop.kernels.rows import Rows, Segment
 from draftloop.models.layers.decoder_layer import DecoderLayer
@@ -51,6 +53,34 @@ def test_a_product_is_right_and_each_row_is_as_if_alone(rows, outputs, inputs):
     torch.testing.assert_close(together, REFERENCE.pack(weight)(x, add), atol=1e-4, rtol=1e-4)
     alone = [matrix(x[row : row + 1], add[row : row + 1]) for row in range(rows)]
     assert torch.equal(together, torch.cat(alone))
+
+
+def mixture(count, chosen, hidden, intermediate, renormalise=True):
+    sizes = (count, hidden), (count, 2 * intermediate, hidden), (count, hidden, intermediate)
+    weights = ((noise(*size, seed=at) / 4).bfloat16() for at, size in enumerate(sizes))
+    return ExpertWeights(*weights, chosen, renormalise)
+
+
+@given(
+    rows=st.integers(1, 70),
+    experts=st.sampled_from([(1, 1), (3, 3), (8, 2), (40, 5)]),
+    sizes=st.sampled_from([(20, 12), (64, 40)]),
+    renormalise=st.booleans(),
+    threads=st.integers(1, 3),
+)
+def test_experts_are_right_and_each_row_is_as_if_alone(rows, experts, sizes, renormalise, threads):
+    numba.set_num_threads(numba.config.NUMBA_NUM_THREADS)
+    weights, x = mixture(*experts, *sizes, renormalise), noise(rows, sizes[0], seed=7)
+    together, alone = PackedExperts(weights, threads)(x), PackedExperts(weights, 1)
+    torch.testing.assert_close(together, REFERENCE.pack_experts(weights)(x), atol=1e-3, rtol=1e-4)
+    assert torch.equal(together, torch.cat([alone(row[None]) for row in x]))
+
+
+def test_a_row_that_is_not_finite_spoils_no_other_rows_experts():
+    experts, x = TUNED.pack_experts(mixture(8, 3, 20, 12)), noise(30, 20, seed=7)
+    expected = experts(x)
+    x[:20], x[20] = torch.nan, torch.inf
+    assert torch.equal(experts(x)[21:], expected[21:])
 
 
 def test_a_product_refuses_shapes_that_would_read_out_of_bounds():

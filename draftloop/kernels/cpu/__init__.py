@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftloop.kernels.cpu import attention, linear, pointwise, tile
+from draftloop.kernels.cpu import attention, experts, linear, pointwise, tile
 from draftloop.kernels.cpu.stack import FusedStack
-from draftloop.kernels.reference import Kernels, Matrix, Sizes
+from draftloop.kernels.experts import Experts, ExpertWeights
+from draftloop.kernels.reference import Kernels, LayerWeights, Matrix, Sizes
 from draftloop.kernels.rows import Rows
 
 
@@ -38,7 +39,13 @@ class CpuKernels(Kernels):
         numba.set_num_threads(self._threads)
 
     def pack(self, weight: Tensor) -> Matrix:
-        return linear.PackedMatrix(weight, self._threads)
+        return linear.PackedMatrix(weight, threads=self._threads)
+
+    def pack_experts(self, weights: ExpertWeights) -> Experts:
+        return experts.PackedExperts(weights, self._threads)
+
+    def fuses(self, layer: LayerWeights) -> bool:
+        return True
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         rows = np.ascontiguousarray(x.numpy())

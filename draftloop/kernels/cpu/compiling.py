@@ -11,6 +11,7 @@ from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
 _EDITION = hashlib.sha256(_SOURCES).hexdigest()[:8]
@@ -47,6 +48,13 @@ def _warn_of_no_cache() -> None:
     )
 
 
+def _keep(kernel: Any, function: Callable[..., Any]) -> None:
+    try:
+        kernel._cache = _Cache(function)
+    except RuntimeError:  # it found no folder to write in
+        _warn_of_no_cache()
+
+
 def compiled(variant: object = "", **options: Any) -> Decorator:
     """Compile a kernel with Numba, and cache it on disk.
 
@@ -59,10 +67,7 @@ def compiled(variant: object = "", **options: Any) -> Decorator:
         kernel: Any = numba.njit(function, **_USUAL | options)
         # Numba cannot compile a caller of a generator that came from its cache.
         if not inspect.isgeneratorfunction(function):
-            try:
-                kernel._cache = _Cache(function)
-            except RuntimeError:  # it found no folder to write in
-                _warn_of_no_cache()
+            _keep(kernel, function)
         return kernel
 
     return decorate
@@ -75,3 +80,16 @@ def inner(variant: object = "", allocates: bool = False, **options: Any) -> Deco
     slice would make two.
     """
     return compiled(variant, _nrt=allocates, no_cpython_wrapper=True, **options)
+
+
+def routine(function: Callable[..., None], variant: object = "") -> Any:
+    """Compile a function of integers now, for kernels to call at its `address` with `simd.call`.
+
+    Numba compiles a callee again inside each of its callers, but a routine only once.
+    """
+    function.__qualname__ = f"{function.__name__}{variant}_{_EDITION}"
+    signature = (numba.int64,) * function.__code__.co_argcount, numba.void
+    kernel: Any = CFunc(function, signature, {}, {"error_model": "numpy"})
+    _keep(kernel, function)
+    kernel.compile()
+    return kernel

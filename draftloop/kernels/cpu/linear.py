@@ -1,6 +1,8 @@
 """Float32 rows times bfloat16 weights, at the speed of memory for a few rows."""
 
+import math
 import mmap
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numba
@@ -12,24 +14,30 @@ from torch import Tensor
 from draftloop.kernels.cpu import simd, team
 from draftloop.kernels.cpu.compiling import compiled, inner
 from draftloop.kernels.cpu.simd import LANES
-from draftloop.kernels.cpu.tile import FAR, HEIGHT, PANEL, PANEL_ROW_BYTES, RUN, multiply_tile
+from draftloop.kernels.cpu.tile import FAR, HEIGHT, PANEL, PANEL_ROW_BYTES, RUN, tile_routine
 
 GRAIN = 4  # every size but a product's outputs must be a multiple of this
 _HUGE_PAGE = 2 << 20
 _SUMS = HEIGHT * PANEL
 _BAND = 6  # tiles that go through a panel together: more would not stay in the second cache
+# A kernel is given a matrix as the address of these integers.
+_PANELS, _PANEL_BYTES, _INPUTS, _ROUTINE = range(4)
 
 
-def _pack(weight: Tensor) -> np.ndarray:
-    padded = F.pad(weight.to(torch.bfloat16), (0, 0, 0, -len(weight) % PANEL))
-    halves = padded.view(torch.int16).view(-1, 2, LANES, weight.shape[1]).permute(0, 3, 2, 1)
-    size = halves.nbytes + -halves.nbytes % _HUGE_PAGE
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+def _pack(weights: Sequence[Tensor]) -> Tensor:
+    """[weights, panels, bytes]."""
+    outputs, inputs = weights[0].shape
+    shape = len(weights), -(-outputs // PANEL), inputs * PANEL_ROW_BYTES
+    size = math.prod(shape)
+    memory = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(AttributeError, OSError):  # not every system has huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
-    panels = np.frombuffer(memory, np.int16, halves.numel()).reshape(halves.shape)
-    torch.from_numpy(panels).copy_(halves)
-    return panels
+    packed = torch.frombuffer(memory, dtype=torch.uint8, count=size).view(shape)
+    for weight, panels in zip(weights, packed, strict=True):
+        padded = F.pad(weight.to(torch.bfloat16), (0, 0, 0, -outputs % PANEL))
+        halves = padded.view(-1, 2, LANES, inputs).permute(0, 3, 2, 1)
+        panels.view(torch.bfloat16).view(halves.shape).copy_(halves)
+    return packed
 
 
 @inner(inline="always")
@@ -42,6 +50,11 @@ def floats(count: int) -> np.ndarray:
     """Scratch memory that starts on a cache line."""
     spare = np.empty(count + RUN, np.float32)
     return spare[-simd.address(spare) // 4 % RUN :][:count]
+
+
+@inner(allocates=True)
+def new_matrix(rows: int, columns: int) -> np.ndarray:
+    return floats(rows * columns).reshape(rows, columns)
 
 
 @inner(allocates=True)
@@ -66,77 +79,103 @@ def put(tiles: np.ndarray, row: int, first: int, values: np.ndarray) -> None:
 def multiply(
     member: team.Member,
     x: np.ndarray,
-    inputs: int,
-    panels: int,
+    matrix: int,
     bias: int,
+    scale: np.float32,
     add: int,
     out: np.ndarray,
 ) -> None:
-    """One phase: out = x @ weight.T + bias + add. `x` is in tiles, and `out` is [rows, outputs].
+    """One phase: out = scale (x @ weight.T + bias) + add, for `x` in tiles.
 
-    `panels`, `bias` and `add` are addresses, of which the last two may be 0.
+    `out` is [rows, outputs]. `bias` and `add` are addresses, or 0.
     """
-    (rows, outputs), height, size = out.shape, x.shape[2], inputs * PANEL_ROW_BYTES
-    count, bands = _parts(outputs, PANEL), _parts(len(x), _BAND)
-    sums = simd.local_floats(_SUMS)
+    count, bands = _parts(out.shape[1], PANEL), _parts(len(x), _BAND)
     for task in team.tasks(member, bands * count):
-        band, column = task // count, task % count * PANEL
-        panel = panels + task % count * size
+        band, panel = task // count, task % count
         first, end = band * len(x) // bands, (band + 1) * len(x) // bands
-        # Each tile fetches its share of the next panel, so memory never waits for arithmetic.
-        ahead = panel + (size if end - first > 1 else FAR)
-        pace = _parts(PANEL_ROW_BYTES, end - first)
-        for tile in range(first, end):
-            top, bottom = tile * height, min(rows, (tile + 1) * height)
-            for row in range(top, bottom):
-                simd.prefetch(out, row * outputs + column, PANEL)
-            tiled, into = simd.address(x[tile]), simd.address(sums)
-            multiply_tile(bottom - top, tiled, height, panel, inputs, ahead, pace, into)
-            ahead += size // (end - first)
-            for row in range(top, bottom):
-                _finish(sums[(row - top) * PANEL :], bias, add, out, row, column)
+        multiply_panel(x, first, end, matrix, panel, bias, scale, add, out)
+
+
+@inner()
+def multiply_panel(
+    x: np.ndarray,
+    first: int,
+    end: int,
+    matrix: int,
+    index: int,
+    bias: int,
+    scale: np.float32,
+    add: int,
+    out: np.ndarray,
+) -> None:
+    """Tiles `first` to `end` times the panel with this `index`, counting through all weights."""
+    (rows, outputs), height, sums = out.shape, x.shape[2], simd.local_floats(_SUMS)
+    size, inputs = simd.integer_at(matrix, _PANEL_BYTES), simd.integer_at(matrix, _INPUTS)
+    panel = simd.integer_at(matrix, _PANELS) + index * size
+    column = index % _parts(outputs, PANEL) * PANEL
+    # Each tile fetches its share of the next panel, so memory never waits for arithmetic.
+    ahead = panel + (size if end - first > 1 else FAR)
+    pace = _parts(PANEL_ROW_BYTES, end - first)
+    for tile in range(first, end):
+        top, bottom = tile * height, min(rows, (tile + 1) * height)
+        for row in range(top, bottom):
+            simd.prefetch(out, row * outputs + column, PANEL)
+        tiled, into = simd.address(x[tile]), simd.address(sums)
+        arguments = bottom - top, tiled, height, panel, inputs, ahead, pace, into
+        simd.call(simd.integer_at(matrix, _ROUTINE), arguments)
+        ahead += size // (end - first)
+        for row in range(top, bottom):
+            _finish(sums[(row - top) * PANEL :], bias, scale, add, out, row, column)
 
 
 @inner(forceinline=True)
-def _finish(sums: np.ndarray, bias: int, add: int, out: np.ndarray, row: int, column: int) -> None:
+def _finish(
+    sums: np.ndarray, bias: int, scale: np.float32, add: int, out: np.ndarray, row: int, column: int
+) -> None:
     at, width = row * out.shape[1] + column, out.shape[1] - column
     biases, added = simd.floats_at(bias + 4 * column, PANEL), simd.floats_at(add + 4 * at, PANEL)
     if width >= PANEL:
         total = simd.load(sums, 0, PANEL)
         total = simd.add(total, simd.load(biases, 0, PANEL)) if bias else total
+        total = simd.multiply(total, simd.splat(scale, PANEL))
         simd.store(out, at, simd.add(total, simd.load(added, 0, PANEL)) if add else total)
     else:
         for i in range(width):
-            value = sums[i] + biases[i] if bias else sums[i]
+            value = scale * (sums[i] + biases[i] if bias else sums[i])
             out[row, column + i] = value + added[i] if add else value
 
 
 @inner()
 def _share(
-    member: team.Member, x: np.ndarray, tiles: np.ndarray, panels: int, add: int, out: np.ndarray
+    member: team.Member, x: np.ndarray, tiles: np.ndarray, matrix: int, add: int, out: np.ndarray
 ) -> None:
     for row in team.tasks(member, len(x)):
         put(tiles, row, np.int64(0), x[row])
-    multiply(member, tiles, x.shape[1], panels, np.int64(0), add, out)
+    multiply(member, tiles, matrix, np.int64(0), np.float32(1), add, out)
 
 
 @compiled(parallel=True)
-def _product(x: np.ndarray, panels: int, add: int, out: np.ndarray, threads: int) -> None:
+def _product(x: np.ndarray, matrix: int, add: int, out: np.ndarray, threads: int) -> None:
     board, tiles = team.new_board(2, threads), new_tiles(len(x), x.shape[1])
     for thread in numba.prange(threads):
-        _share(team.join(board, thread), x, tiles, panels, add, out)
+        _share(team.join(board, thread), x, tiles, matrix, add, out)
 
 
 class PackedMatrix:
-    """An [out, in] weight in panels, the last one padded with zeros."""
+    """An [out, in] weight in panels, the last one padded with zeros.
 
-    def __init__(self, weight: Tensor, threads: int) -> None:
+    The weights of `more` experts, of the same size, may follow it. A call uses only the first.
+    """
+
+    def __init__(self, weight: Tensor, *more: Tensor, threads: int) -> None:
         self.threads = threads
         self.outputs, self.inputs = weight.shape
         if self.inputs % GRAIN:
             raise ValueError(f"the number of inputs must be a multiple of {GRAIN}")
-        self._panels = _pack(weight)
-        self.address = self._panels.ctypes.data
+        self._panels = panels = _pack([weight, *more])
+        fields = panels.data_ptr(), panels.shape[2], self.inputs, tile_routine().address
+        self._fields = np.array(fields, np.int64)
+        self.address = self._fields.ctypes.data
 
     def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
         rows = np.ascontiguousarray(x.numpy(), np.float32)

@@ -114,6 +114,28 @@ def floats_at(typing: Any, start: Any, count: Any) -> Any:
     return _FLOATS(types.int64, types.int64), emit
 
 
+@intrinsic
+def integer_at(typing: Any, start: Any, index: Any) -> Any:
+    """One of the 64-bit integers that begin at the address `start`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.gep(builder.inttoptr(args[0], I64.as_pointer()), [args[1]]))
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@intrinsic
+def call(typing: Any, start: Any, arguments: Any) -> Any:
+    """Call the routine at the address `start`, with a tuple of integers."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
+        values = cgutils.unpack_tuple(builder, args[1])
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
+
+    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), emit
+
+
 @intrinsic(prefer_literal=True)
 def load(typing: Any, array: Any, index: Any, width: Any) -> Any:
     """`width` floats of a contiguous array, from flat element `index`."""
@@ -162,6 +184,11 @@ def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
 @intrinsic
 def add(typing: Any, a: Any, b: Any) -> Any:
     return a(a, b), lambda context, builder, signature, args: builder.fadd(*args)
+
+
+@intrinsic
+def multiply(typing: Any, a: Any, b: Any) -> Any:
+    return a(a, b), lambda context, builder, signature, args: builder.fmul(*args)
 
 
 def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:

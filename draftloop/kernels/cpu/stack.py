@@ -12,15 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftloop.kernels.cpu import attention, simd, team
+from draftloop.kernels.cpu import attention, experts, simd, team
 from draftloop.kernels.cpu.compiling import compiled, inner
-from draftloop.kernels.cpu.linear import PackedMatrix, floats, multiply, new_tiles, put
+from draftloop.kernels.cpu.linear import PackedMatrix, multiply, new_matrix, new_tiles, put
 from draftloop.kernels.cpu.pointwise import norm_scale, scale_row, swiglu_row
 from draftloop.kernels.reference import LayerWeights
 from draftloop.kernels.rows import RowArrays, Rows
 
-_PHASES = 9  # of a layer
+_PHASES = 6 + experts.PHASES  # of a layer, at most
 _PIECE = 512  # columns that are worked on at a time, so that even one row is shared out
+_LAYER = np.dtype([(x, "f8" if x == "branch_scale" else "i8") for x in LayerWeights._fields])
 
 
 class Buffers(NamedTuple):
@@ -97,30 +98,27 @@ def _share(
     cache: np.ndarray,
     rows: RowArrays,
     buffers: Buffers,
+    work: experts.Work,
     out: np.ndarray,
 ) -> None:
     qkv, queries, attended, middle, normed, gate_up, activated = buffers
-    hidden, intermediate, nothing = middle.shape[1], gate_up.shape[1] // 2, np.int64(0)
+    hidden, nothing, one = middle.shape[1], np.int64(0), np.float32(1)
     scratch = attention.new_scratch(rows, queries.shape[1] // cache.shape[2], queries.shape[2])
     for at in range(len(layers)):
         layer, before, between = layers[at], simd.address(residual), simd.address(middle)
-        inputs = normed if at else wide
+        inputs, scale = normed if at else wide, np.float32(layer["branch_scale"])
         _norm(member, x, hidden, layer["input_norm"], eps, inputs)
-        multiply(member, inputs, x.shape[1], layer["qkv"], layer["qkv_bias"], nothing, qkv)
+        multiply(member, inputs, layer["qkv"], layer["qkv_bias"], one, nothing, qkv)
         _attend(member, layer, eps, rotations, cache[at], rows, buffers, scratch)
-        multiply(member, attended, queries[0].size, layer["out"], layer["out_bias"], before, middle)
+        multiply(member, attended, layer["out"], layer["out_bias"], scale, before, middle)
         _norm(member, middle, hidden, layer["middle_norm"], eps, normed)
-        multiply(member, normed, hidden, layer["gate_up"], layer["gate_up_bias"], nothing, gate_up)
-        _activate(member, gate_up, activated)
-        multiply(
-            member, activated, intermediate, layer["down"], layer["down_bias"], between, out[at]
-        )
+        if layer["experts"]:
+            experts.mix(member, normed, layer["experts"], scale, between, work, out[at])
+        else:
+            multiply(member, normed, layer["gate_up"], layer["gate_up_bias"], one, nothing, gate_up)
+            _activate(member, gate_up, activated)
+            multiply(member, activated, layer["down"], layer["down_bias"], scale, between, out[at])
         x = residual = out[at]
-
-
-@inner(allocates=True)
-def _matrix(rows: int, columns: int) -> np.ndarray:
-    return floats(rows * columns).reshape(rows, columns)
 
 
 @compiled(parallel=True)
@@ -139,32 +137,37 @@ def _run(
 ) -> None:
     (count, hidden), kv_heads, dim = residual.shape, cache.shape[2], cache.shape[4]
     board = team.new_board(_PHASES * len(layers), threads)
-    qkv, middle = _matrix(count, (heads + 2 * kv_heads) * dim), _matrix(count, hidden)
-    queries = _matrix(count, heads * dim).reshape(count, heads, dim)
-    gate_up, activated = _matrix(count, 2 * intermediate), new_tiles(count, intermediate)
+    qkv, middle = new_matrix(count, (heads + 2 * kv_heads) * dim), new_matrix(count, hidden)
+    queries = new_matrix(count, heads * dim).reshape(count, heads, dim)
+    gate_up, activated = new_matrix(count, 2 * intermediate), new_tiles(count, intermediate)
     wide, normed = new_tiles(count, x.shape[1]), new_tiles(count, hidden)
     attended = new_tiles(count, heads * dim)
+    room = experts.new_room(layers[0]["experts"], count, hidden)
     for thread in numba.prange(threads):
         member = team.join(board, thread)
         buffers = Buffers(qkv, queries, attended, middle, normed, gate_up, activated)
-        _share(member, layers, eps, x, residual, wide, rotations, cache, rows, buffers, out)
+        work = experts.Work(*room)
+        _share(member, layers, eps, x, residual, wide, rotations, cache, rows, buffers, work, out)
 
 
-def _entry(part: object) -> int:
+def _entry(part: object) -> float:
     if isinstance(part, Tensor):
         if part.dtype != torch.float32 or not part.is_contiguous():
             raise ValueError("gains and biases must be contiguous float32")
         return part.data_ptr()
-    return part.address if isinstance(part, PackedMatrix) else cast(int, part or 0)
+    packed = PackedMatrix, experts.PackedExperts
+    return part.address if isinstance(part, packed) else cast(float, part or 0)
 
 
 class FusedStack:
+    """Layers whose MLPs, or mixtures of experts, all have the same sizes."""
+
     def __init__(self, layers: Sequence[LayerWeights], eps: float, threads: int) -> None:
         self._layers = layers  # they own the memory that the table points to
-        record = np.dtype([(name, np.int64) for name in LayerWeights._fields])
-        self._table = np.array([tuple(map(_entry, layer)) for layer in layers], record)
+        self._table = np.array([tuple(map(_entry, layer)) for layer in layers], _LAYER)
         first: Any = layers[0]  # its matrices are `PackedMatrix`es
-        self._qkv, self._out, self._intermediate = first.qkv, first.out, first.down.inputs
+        self._qkv, self._out = first.qkv, first.out
+        self._intermediate = first.down.inputs if first.down else 0
         self._eps, self._threads = eps, threads
 
     def __call__(self, x: Tensor, rotations: Tensor, cache: Tensor, rows: Rows) -> Sequence[Tensor]:

@@ -7,6 +7,7 @@ A *tile* of rows is `[inputs / RUN, height, RUN]`, so that one pointer reads the
 Each output is one chain of multiply-adds over the inputs, whatever the number of rows.
 """
 
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
@@ -14,6 +15,7 @@ from numba import types
 from numba.core import cgutils
 
 from draftloop.kernels.cpu import simd
+from draftloop.kernels.cpu.compiling import routine
 from draftloop.kernels.cpu.simd import F32, I32, I64, LANES, LINE, REGISTERS, intrinsic
 
 PANEL = 2 * LANES
@@ -80,7 +82,7 @@ def _emit_tile(builder: Any, rows: int, args: Any) -> None:
 
 
 @intrinsic
-def multiply_tile(
+def _multiply_tile(
     typing: Any,
     rows: Any,
     x: Any,
@@ -91,11 +93,6 @@ def multiply_tile(
     pace: Any,
     out: Any,
 ) -> Any:
-    """Multiply into `out`, [rows, PANEL], prefetching `pace` bytes per input from `ahead` on.
-
-    `x`, `panel`, `ahead` and `out` are addresses.
-    """
-
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         done = builder.append_basic_block("done")
         switch = builder.switch(args[0], done)
@@ -108,3 +105,18 @@ def multiply_tile(
         builder.position_at_end(done)
 
     return types.void(*[types.int64] * 8), emit
+
+
+@cache
+def tile_routine() -> Any:
+    """Multiplies into `out`, [rows, PANEL], and prefetches `pace` bytes per input from `ahead` on.
+
+    `x`, `panel`, `ahead` and `out` are addresses.
+    """
+
+    def multiply(
+        rows: int, x: int, height: int, panel: int, inputs: int, ahead: int, pace: int, out: int
+    ) -> None:
+        _multiply_tile(rows, x, height, panel, inputs, ahead, pace, out)
+
+    return routine(multiply)
