@@ -1,6 +1,7 @@
 """The native decoder: a model's layers between its embedding and its head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,30 +14,55 @@ from draftloop.models.layers.norm import RMSNorm
 from draftloop.models.layers.shape import Shape
 
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+Size = tuple[int, ...]
 
 
 class Decoder(Block):
     stack: Stack | None = None  # every layer in one call, if all are fused and share a rotary table
+    exact: bool  # a row's result is the same, bit for bit, whatever else is in the batch
+    graphable: bool  # a forward pass never reads the device from the host
 
-    def __init__(self, shape: Shape, layers: Sequence[DecoderLayer]) -> None:
+    def __init__(
+        self, shape: Shape, layers: Sequence[DecoderLayer], embedding_scale: float = 1.0
+    ) -> None:
         super().__init__()
-        self.shape, self._layers = shape, layers
+        self.shape, self._layers, self._embedding_scale = shape, layers, embedding_scale
         self.layers = nn.ModuleList(layers)
         self.norm = RMSNorm(shape)
 
-    def pack(self, kernels: Kernels) -> None:
-        super().pack(kernels)
+    def load(self, read: Callable[[str, Size], Any], kernels: Kernels) -> None:
+        """Read and pack a layer at a time, so that only one is ever in memory twice."""
+        blocks: dict[str, Block] = {f"layers.{at}": x for at, x in enumerate(self._layers)}
+        for prefix, block in (blocks | {"norm": self.norm}).items():
+            for name, size in _sizes(block).items():
+                owner, _, leaf = name.rpartition(".")
+                weight = nn.Parameter(read(f"model.{prefix}.{name}", size), requires_grad=False)
+                setattr(block.get_submodule(owner), leaf, weight)
+            block.pack(kernels)
+        self._join(kernels)
+
+    def _join(self, kernels: Kernels) -> None:
+        self.kernels = kernels
         rotaries = [layer.rotary for layer in self._layers]
         tables = {x: x.table(self.shape.context).to(kernels.device) for x in set(rotaries)}
         self.rotations = [tables[rotary] for rotary in rotaries]
+        # Transformers and vLLM round Gemma's scale to the type of the activations.
+        self._embedding_scale = (
+            torch.tensor(self._embedding_scale, device="cpu").to(kernels.dtype).item()
+        )
+        weights = [layer.weights() for layer in self._layers]
+        parts = [part for layer in weights for part in layer]  # some state limits of their own
+        self.exact = all(getattr(x, "exact", True) for x in (kernels, *parts))
+        self.graphable = all(getattr(x, "graphable", True) for x in (kernels, *parts))
         # A stack also has one epsilon and one set of sizes.
-        kinds = {(x.rotary, x.self_attn.shape, x.mlp.down_proj.in_features) for x in self._layers}
+        kinds = {(x.rotary, x.self_attn.shape, x.mlp.sizes) for x in self._layers}
         if kernels.stack and len(kinds) == 1 and all(layer.stack for layer in self._layers):
-            weights = [layer.weights() for layer in self._layers]
             self.stack = kernels.stack(weights, self._layers[0].input_layernorm.eps)
 
     def forward(self, x: Tensor, cache: Tensor, rows: Rows) -> list[Tensor]:
         """The hidden states at every boundary, each [rows, hidden]. Boundary b follows b layers."""
+        if self._embedding_scale != 1:
+            x = x * self._embedding_scale
         if self.stack is not None:
             return [x, *self.stack(x, self.rotations[0], cache, rows)]
         boundaries = [x]
@@ -45,10 +71,13 @@ class Decoder(Block):
         return boundaries
 
 
-def tensor_sizes(shape: Shape, layers: Sequence[DecoderLayer] = ()) -> dict[str, tuple[int, ...]]:
+def _sizes(module: nn.Module, prefix: str = "") -> dict[str, Size]:
+    return {name: tuple(x.shape) for name, x in module.state_dict(prefix=prefix).items()}
+
+
+def tensor_sizes(shape: Shape, layers: Sequence[DecoderLayer] = ()) -> dict[str, Size]:
     """The size of each tensor in a checkpoint. Without `layers`, it has standard ones."""
     with torch.device("meta"):
         layers = layers or [DecoderLayer(shape) for _ in range(shape.layers)]
-        named = Decoder(shape, layers).state_dict(prefix="model.")
-    table = (shape.vocab, shape.hidden)
-    return {name: tuple(x.shape) for name, x in named.items()} | {EMBEDDING: table, HEAD: table}
+        sizes = _sizes(Decoder(shape, layers), "model.")
+    return sizes | dict.fromkeys([EMBEDDING, HEAD], (shape.vocab, shape.hidden))

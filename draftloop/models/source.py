@@ -16,15 +16,18 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from draftloop.errors import RequestError, UserError
 from draftloop.models.architectures import (
-    ARCHITECTURES,
     engine_refusal,
     native_architecture,
     quantization,
     read_shape,
 )
-from draftloop.models.decoder import tensor_sizes
+from draftloop.models.architectures.base import Architecture
+from draftloop.models.decoder import Size, tensor_sizes
 from draftloop.models.hub import SETTINGS, download, list_files, local_folder
 from draftloop.models.layers.decoder_layer import DecoderLayer
+from draftloop.models.layers.scaling import Scaling
+from draftloop.models.layers.shape import Shape
+from draftloop.models.spellings import stored_parts
 from draftloop.models.text import BROKEN
 from draftloop.models.weight_files import check_whole_model, find_weight_files, is_outer
 from draftloop.models.weights import Weights
@@ -50,6 +53,8 @@ class Source:
     """
 
     refusal: str | None = None
+    scaling = Scaling()
+    _architecture: Architecture | None = None
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         local = local_folder(name, revision)
@@ -74,8 +79,9 @@ class Source:
         if self.weights.quantized and not self.refusal:
             self.refusal = f"it is quantized ({self.weights.quantized})"
         if self.native:
-            sizes = tensor_sizes(self.shape, self.layers())
-            sizes = {name: x for name, x in sizes.items() if is_outer(name) or not self.refusal}
+            sizes = {
+                name: x for name, x in self._sizes.items() if is_outer(name) or not self.refusal
+            }
             self.weights.match(sizes, self.config.tie_word_embeddings)
         self.dtype, self.mixed = self.weights.dtype, self.weights.mixed
         self._spellings: dict[int, bytes] = {}
@@ -83,7 +89,11 @@ class Source:
     def _read_settings(self) -> None:
         self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         self.architecture: str = self.config.model_type
-        self.native, self.shape = bool(native_architecture(self.config)), read_shape(self.config)
+        self._architecture = native_architecture(self.config)
+        self.native, self.shape = bool(self._architecture), read_shape(self.config)
+        if self._architecture:
+            self.scaling = self._architecture.scaling()
+            self._sizes = tensor_sizes(self.shape, self.layers())
         self.refusal = engine_refusal(self.config)
         self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
         if (self.folder / GENERATION_CONFIG_NAME).exists():
@@ -95,8 +105,19 @@ class Source:
 
     def layers(self) -> list[DecoderLayer]:
         """A native model's layers, with no weights yet."""
+        assert self._architecture
+        shape = self.own_shape
         with torch.device("meta"):
-            return ARCHITECTURES[self.architecture](self.config).layers(self.shape)
+            return self._architecture.layers(shape)
+
+    @cached_property
+    def own_shape(self) -> Shape:
+        """What a native model's layers are built from. Its drafters are built from `shape`."""
+        return self._architecture.shape() if self._architecture else self.shape
+
+    @property
+    def _standard(self) -> bool:
+        return bool(self._architecture and self._architecture.standard)
 
     @cached_property
     def ties_head(self) -> bool:
@@ -108,8 +129,9 @@ class Source:
         return json.loads(self.config.to_json_string(use_diff=False))
 
     def need_native(self, reason: str) -> None:
-        if not self.native:
-            raise UserError(f"{self.name}: {reason}, which needs a Llama, Mistral or Qwen.")
+        """Refuse a model whose layers a drafter cannot borrow."""
+        if not self._standard:
+            raise UserError(f"{self.name}: {reason}, which needs a Llama, Mistral or dense Qwen.")
         if self.refusal:
             raise UserError(f"{self.name}: {reason}, which cannot be read: {self.refusal}.")
 
@@ -119,6 +141,13 @@ class Source:
 
     def tensor(self, name: str) -> torch.Tensor:
         return self.weights.tensor(name)
+
+    def weight(self, name: str, size: Size) -> torch.Tensor:
+        """One of the decoder's tensors. Experts come as one matrix, each one's rows in turn."""
+        if len(size) < 3:
+            return self.tensor(name)
+        parts = stored_parts(name, size, self.weights)
+        return torch.cat([self.tensor(part).flatten(0, -2) for part in parts])
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
@@ -158,7 +187,7 @@ class Source:
         # Nor may a folder's hash lose the unused tensors of its other model*.safetensors.
         whole_folder = not (self.revision or self.refusal)
         beside = sorted(self.folder.glob("model*.safetensors")) if whole_folder else []
-        yield from self.weights.samples(beside)
+        yield from self.weights.samples(beside, matched=self._standard)
 
     def encode(
         self, text: str, add_special_tokens: bool = True, context: int | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -78,7 +79,7 @@ class Target:
 
     @cached_property
     def head(self) -> Matrix:
-        return self.kernels.pack(self.head_weight)
+        return self.source.scaling.head(self.kernels.pack(self.head_weight))
 
     @cached_property
     def final_gain(self) -> Tensor:
@@ -94,13 +95,13 @@ class Target:
         """The final norm, in float32, of the last layer's output that another engine computed."""
         x = states.to("cpu", torch.float32)
         if self.source.native:
-            return F.rms_norm(x, x.shape[1:], self.final_gain.to(x), self.shape.norm_eps)
+            return F.rms_norm(x, x.shape[1:], self.final_gain.to(x), self.source.own_shape.norm_eps)
         return self._transformers_norm(x)
 
     def logits(self, hidden: Tensor, tokens: Tokens = slice(None)) -> Tensor:
         """[rows, tokens] in float32, from `head_input`, with any bias, scaling or soft cap."""
         if self.source.native:
-            return product(hidden, self.head_weight, None, tokens)
+            return self.source.scaling.on_logits(product(hidden, self.head_weight, None, tokens))
         return self._transformers_head(hidden, tokens)
 
     def check_logits(self) -> None:
@@ -147,11 +148,9 @@ class Target:
     @cached_property
     def decoder(self) -> Decoder:
         self.check_runnable()
-        decoder = Decoder(self.shape, self.source.layers())
-        weights = {name: self.source.tensor(f"model.{name}") for name in decoder.state_dict()}
-        decoder.load_state_dict(weights, assign=True)
-        del weights  # so that packing frees each layer's original as it goes
-        decoder.pack(self.kernels)
+        shape = replace(self.source.own_shape, context=self.shape.context)
+        decoder = Decoder(shape, self.source.layers(), self.source.scaling.embedding)
+        decoder.load(self.source.weight, self.kernels)
         return decoder
 
     @cached_property

@@ -13,7 +13,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from draftloop.errors import UserError
-from draftloop.models.decoder import EMBEDDING, HEAD
+from draftloop.models.decoder import EMBEDDING, HEAD, Size
+from draftloop.models.spellings import respelled, spellings, stored_parts
 from draftloop.models.weight_files import is_outer
 
 _FLOATS = {
@@ -22,7 +23,6 @@ _FLOATS = {
     "F32": torch.float32,
     "F64": torch.float64,
 }
-_BASE_MODEL = "model."
 # Parts of a name that a checkpoint may add or omit.
 _WRAPPERS = "model", "language_model", "transformer", "gpt_neox", "backbone"
 _RENAMED = {"embed_out": "lm_head"}  # by transformers, as it loads
@@ -68,13 +68,13 @@ def _in_safetensors(file: Path) -> Iterator[Stored]:
 
 def _in_pickle(file: Path) -> Iterator[Stored]:
     """`weights_only` builds tensors and plain containers, and runs none of the file's code."""
-    spellings = {dtype: name for name, dtype in _FLOATS.items()}
+    types = {dtype: name for name, dtype in _FLOATS.items()}
     try:
         tensors = torch.load(file, "cpu", weights_only=True, mmap=is_zipfile(file))
     except UnpicklingError as error:  # its message advises loading unsafely
         raise ValueError("it holds something other than tensors") from error
     for key, x in tensors.items():
-        yield Stored(file, key, tuple(x.shape), spellings.get(x.dtype, str(x.dtype)), x)
+        yield Stored(file, key, tuple(x.shape), types.get(x.dtype, str(x.dtype)), x)
 
 
 class Weights:
@@ -88,6 +88,7 @@ class Weights:
         self.quantized = _quantized(self._stored.values())
         if outer_only or self.quantized:
             self._stored = {name: x for name, x in self._stored.items() if is_outer(name)}
+        self._listed = dict(self._stored)  # `match` gives the others our decoder's names
         weights = [x for x in self._stored.values() if x.key.endswith("weight")]
         if not (floats := [x for x in weights if x.dtype in _FLOATS]):
             raise UserError(f"{model}: found no float weights in its files.")
@@ -95,15 +96,16 @@ class Weights:
         self.dtype = torch.float32 if largest == torch.float64 else largest
         self.mixed = False  # whether some matrix of our decoder's has a type other than `dtype`
 
-    def match(self, sizes: Mapping[str, tuple[int, ...]], tied: bool) -> None:
+    def match(self, sizes: Mapping[str, Size], tied: bool) -> None:
         """Find our decoder's tensors, of these `sizes`. `tied` is `tie_word_embeddings`."""
-        stored, self._may_tie = self._stored, tied
         for name in filter(is_outer, sizes):
             self.outer_key(name)
+        stored = self._stored = {respelled(key): x for key, x in self._stored.items()}
+        self._may_tie = tied
+        parts = (stored_parts(name, size, stored) for name, size in sizes.items())
+        sizes = {name: size for own in parts for name, size in own.items()}
         for name in sizes:
-            # A base model is saved without the prefix, and a wrapped one with a second.
-            spellings = {name, name.removeprefix(_BASE_MODEL), _BASE_MODEL + name}
-            keys = sorted(stored.keys() & spellings)
+            keys = sorted(stored.keys() & spellings(name))
             if keys:
                 stored[name] = stored[keys[0]] if name in keys else stored.pop(keys[0])
         if tied and (table := stored.get(EMBEDDING) or stored.get(HEAD)):
@@ -116,6 +118,9 @@ class Weights:
                 )
         matrices = (stored[name] for name, size in sizes.items() if len(size) > 1)
         self.mixed = any(_FLOATS[x.dtype] != self.dtype for x in matrices)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._stored
 
     def _find(self, name: str) -> Stored:
         if name not in self._stored:
@@ -155,12 +160,15 @@ class Weights:
         """How many numbers are stored."""
         return sum(math.prod(x.size) for x in {x.key: x for x in self._stored.values()}.values())
 
-    def samples(self, beside: Iterable[Path] = ()) -> Iterator[bytes]:
-        """A few values of each tensor, for a fingerprint, with those of files `beside` it."""
-        stored = self._unused_in(beside) | self._stored
+    def samples(self, beside: Iterable[Path], matched: bool) -> Iterator[bytes]:
+        """A few values of each tensor, for a fingerprint, with those of files `beside` it.
+
+        The tensors are those that were `matched` to our decoder's, or else those in the files.
+        """
+        stored = self._unused_in(beside) | (self._stored if matched else self._listed)
         samples = {name: _sample(stored[name].read()) for name in sorted(stored)}
         yield from samples.values()
-        if self._may_tie and samples[HEAD] == samples[EMBEDDING] and not self.tied:
+        if matched and self._may_tie and samples[HEAD] == samples[EMBEDDING] and not self.tied:
             yield b"a head of its own"  # it differs only in rows that were not sampled
 
     def _unused_in(self, files: Iterable[Path]) -> dict[str, Stored]:

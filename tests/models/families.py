@@ -9,6 +9,14 @@ def rope(kind, **parameters):
 
 SHORT = {"original_max_position_embeddings": 64}
 UNGROUPED = {"num_key_value_heads": ..., "head_dim": ...}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+QWEN3_MOE = {"kind": "qwen3_moe", "moe_intermediate_size": 24, **EXPERTS}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
 NATIVE = {
     "llama": {},
     "llama 2": {"num_key_value_heads": 4, "dtype": torch.float16},
@@ -27,4 +35,9 @@ NATIVE = {
         "max_window_layers": 1,
     },
     "qwen3": {"kind": "qwen3"},
+    "qwen3_moe": QWEN3_MOE | {"norm_topk_prob": True},
+    "qwen3_moe, a dense layer": QWEN3_MOE | {"mlp_only_layers": [0], "norm_topk_prob": False},
+    "mixtral": {"kind": "mixtral", "sliding_window": 6, **EXPERTS},
+    "granite": {"kind": "granite", "mlp_bias": True, "attention_bias": True, **MULTIPLIERS},
+    "granitemoe": {"kind": "granitemoe", **MULTIPLIERS, **EXPERTS},
 }

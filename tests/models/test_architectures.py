@@ -27,7 +27,7 @@ FALLBACK_KINDS = {
     "gpt_neox": {"kind": "gpt_neox", **UNGROUPED},
     "gemma2": {"kind": "gemma2", "sliding_window": 6, "final_logit_softcapping": 5.0},
     "phi3": {"kind": "phi3", "sliding_window": 6, "pad_token_id": 0, "head_dim": ...},
-    "mixtral": {"kind": "mixtral", "num_local_experts": 3},
+    "mixtral with gelu": {"kind": "mixtral", "num_local_experts": 3, "hidden_act": "gelu"},
     "llama with gelu": {"hidden_act": "gelu"},
 }
 MODELS = NATIVE | FALLBACK_KINDS
@@ -64,7 +64,7 @@ def test_the_walk_through_adds_an_architecture_that_agrees_with_transformers(
     )
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "granitemoe", "gpt2"])
 @torch.no_grad()
 def test_boundaries_are_the_hidden_states_of_transformers(tmp_path, name):
     target, tokens = tiny.load(write(tmp_path, name)), list(range(10, 40))
@@ -76,7 +76,7 @@ def test_boundaries_are_the_hidden_states_of_transformers(tmp_path, name):
     torch.testing.assert_close(found, torch.cat(expected), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gpt2"])
+@pytest.mark.parametrize("name", ["qwen3", "granitemoe", "gpt2"])
 def test_a_drafter_can_be_trained_for_it(tmp_path, name):
     target = tiny.load(write(tmp_path / "model", name))
     prompts = [tiny.encode(target, text) for text in tiny.sentences(24)]

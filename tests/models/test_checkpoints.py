@@ -150,7 +150,8 @@ MODELS = {
     "mistral": {"kind": "mistral", "sliding_window": 6},
     "qwen2": {"kind": "qwen2"},
     "qwen3": {"kind": "qwen3"},
-    "granite, through transformers": {"kind": "granite", "logits_scaling": 2.0},
+    "granite": {"kind": "granite", "logits_scaling": 2.0},
+    "gelu, through transformers": {"hidden_act": "gelu"},
 }
 
 
@@ -337,7 +338,7 @@ def test_a_head_that_differs_in_one_row_is_used_and_changes_the_fingerprint(fold
         ),
         ("qwen3", "tied, stored twice", "as usual", False, "d4e823c5bdc8a36049c08dccad4a27e3"),
         (
-            "granite, through transformers",
+            "granite",
             "tied, stored as the head",
             "as usual",
             False,

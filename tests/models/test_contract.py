@@ -68,7 +68,7 @@ def test_it_gives_the_tokens_and_logprobs_of_transformers(load, name, tuned):
     target, folder = load(name, tuned=tuned)
     fast = tuned and name in EXACT
     assert (target.source.native, target.kernels.name == "cpu") == (True, fast)
-    assert all(layer.stack for layer in target.decoder.layers) == fast
+    assert all(layer.stack for layer in target.decoder.layers) == target.decoder.exact == fast
     assert_agrees_with_transformers(target, folder)
 
 

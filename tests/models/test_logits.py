@@ -50,11 +50,11 @@ def test_the_teacher_has_the_distribution_that_transformers_gives(tmp_path, kind
 
 
 def test_a_model_whose_logits_need_more_than_its_hidden_states_is_no_teacher(tmp_path):
-    target = tiny.load(tiny.write_target(tmp_path, kind="granite", num_hidden_layers=2))
+    target = tiny.load(tiny.write_target(tmp_path, kind="cohere", num_hidden_layers=2))
 
     def add_tokens(model, inputs, output):
         output.logits += sum(x[..., None] for x in inputs)
 
     target.fallback.register_forward_hook(add_tokens)
-    with pytest.raises(UserError, match="no drafter can be trained for this 'granite' model"):
+    with pytest.raises(UserError, match="no drafter can be trained for this 'cohere' model"):
         target.logits(torch.zeros(1, target.shape.hidden))

@@ -105,7 +105,7 @@ class FrozenHead(OutputHead):
     def start(self) -> None:
         # A quarter of the target's gain: a drafter that starts out sure learns more slowly.
         if self.lm_head.in_features == self.target.shape.hidden:
-            self.norm.weight.copy_(self.target.final_gain / 4)
+            self.norm.weight.copy_(self.target.final_gain * self.target.source.scaling.logits / 4)
 
     def lm_heads(self) -> list[nn.Linear]:
         return [self.lm_head]

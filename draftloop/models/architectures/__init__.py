@@ -10,17 +10,24 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from draftloop.models.architectures.base import FULL, SLIDING, Architecture, common_shape
+from draftloop.models.architectures.granite import Granite, GraniteMoe
 from draftloop.models.architectures.llama import Llama
 from draftloop.models.architectures.mistral import Mistral
+from draftloop.models.architectures.mixtral import Mixtral
 from draftloop.models.architectures.qwen2 import Qwen2
 from draftloop.models.architectures.qwen3 import Qwen3
+from draftloop.models.architectures.qwen3_moe import Qwen3Moe
 from draftloop.models.layers.shape import Shape
 
 ARCHITECTURES = {
+    "granite": Granite,
+    "granitemoe": GraniteMoe,
     "llama": Llama,
     "mistral": Mistral,
+    "mixtral": Mixtral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
 }  # by model_type
 # vLLM's own models for these give no hidden states. Its transformers back end does.
 VLLM_UNTAPPED = {
@@ -43,7 +50,7 @@ def read_shape(config: Any) -> Shape:
     if not getattr(config.get_text_config(), "is_causal", True):
         raise ValueError("its config sets is_causal to false, so each token sees later ones")
     if architecture := native_architecture(config):
-        return architecture.shape()
+        return architecture.drafters_shape()
     unsupported = f"its architecture, '{config.model_type}', is not supported"
     if fault := _not_causal(config):
         raise ValueError(f"{unsupported}: {fault}")

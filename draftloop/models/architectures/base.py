@@ -6,6 +6,7 @@ from typing import Any
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from draftloop.models.layers.decoder_layer import DecoderLayer
+from draftloop.models.layers.scaling import Scaling
 from draftloop.models.layers.shape import Shape
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -13,6 +14,8 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 class Architecture:
     """A model of standard layers, with no biases. A subclass states where its own differ."""
+
+    standard = True  # False if a `Shape` cannot describe its layers, so no drafter borrows them
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -32,6 +35,17 @@ class Architecture:
         return _with_rotary(
             replace(common_shape(config), norm_eps=float(config.rms_norm_eps)), config
         )
+
+    def drafters_shape(self) -> Shape:
+        """What drafters and the fingerprint are built from, so it may never change.
+
+        Unless the layers are standard, it has only their sizes, as under the transformers fallback.
+        """
+        own = self.shape()
+        return own if self.standard else replace(common_shape(self.config), context=own.context)
+
+    def scaling(self) -> Scaling:
+        return Scaling()
 
     def layers(self, shape: Shape) -> list[DecoderLayer]:
         return [DecoderLayer(shape, window) for window in shape.windows]

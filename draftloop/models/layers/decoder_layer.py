@@ -1,7 +1,7 @@
 """The decoder layer's arithmetic, for the target, the drafters and training."""
 
 import logging
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from draftloop.kernels.rows import PAGE_SIZE, Rows
 from draftloop.models.layers.attention import Attention
 from draftloop.models.layers.block import Block
 from draftloop.models.layers.feed_forward import FeedForward
+from draftloop.models.layers.mixture import MixtureOfExperts
 from draftloop.models.layers.norm import RMSNorm
 from draftloop.models.layers.shape import Rotary, Shape
 
@@ -24,18 +25,28 @@ class DecoderLayer(Block):
     fusable = True  # False in a layer whose arithmetic `weights` cannot describe
     stack: Stack | None = None  # the fused fast path, if the kernels have one and it agrees
 
-    def __init__(self, shape: Shape, window: int = 0, rotary: Rotary | None = None) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        window: int = 0,
+        rotary: Rotary | None = None,
+        mlp: FeedForward | MixtureOfExperts | None = None,
+        branch_scale: float = 1.0,  # on what attention and the MLP add to the residual stream
+    ) -> None:
         super().__init__()
-        self.window, self.rotary = window, rotary or shape.rotary
+        self.window, self.rotary, self.branch_scale = window, rotary or shape.rotary, branch_scale
         self.input_layernorm = RMSNorm(shape)
         self.self_attn = Attention(shape, shape.hidden)
         self.post_attention_layernorm = RMSNorm(shape)
-        self.mlp = FeedForward(shape.hidden, shape.intermediate, shape.mlp_bias)
+        self.mlp: Any = mlp or FeedForward(shape.hidden, shape.intermediate, shape.mlp_bias)
 
     def project(self, x: Tensor) -> Tensor:
         return self.self_attn.project(self.input_layernorm(x))
 
     def finish(self, attended: Tensor, x: Tensor) -> Tensor:
+        if self.branch_scale != 1:
+            x = x + self.branch_scale * self.self_attn.out(attended)
+            return x + self.branch_scale * self.mlp(self.post_attention_layernorm(x))
         x = self.self_attn.out(attended, x)
         return self.mlp(self.post_attention_layernorm(x), x)
 
@@ -48,9 +59,15 @@ class DecoderLayer(Block):
 
     def pack(self, kernels: Kernels) -> None:
         super().pack(kernels)
-        if not (kernels.stack and self.fusable):
+        if not (kernels.stack and self.fusable and kernels.fuses(self.weights())):
             return
-        kind = type(self), repr(self.self_attn.shape), self.window
+        kind = (
+            type(self),
+            repr(self.self_attn.shape),
+            self.window,
+            self.mlp.sizes,
+            self.branch_scale,
+        )
         try:
             stack = kernels.stack([self.weights()], self.input_layernorm.eps)
             if kind not in kernels.checked_layers:
@@ -77,15 +94,19 @@ class DecoderLayer(Block):
     def weights(self) -> LayerWeights:
         """The packed weights, for the fused fast path."""
         attention, norms = self.self_attn, self.self_attn.shape.head_norms
-        projections = attention.qkv, attention.out, self.mlp.gate_up, self.mlp.down
-        qkv, out, gate_up, down = (cast(Matrix, projection.packed) for projection in projections)
+        qkv, out = cast(Matrix, attention.qkv.packed), cast(Matrix, attention.out.packed)
         before, middle = self.input_layernorm.weight, self.post_attention_layernorm.weight
-        return LayerWeights(before, qkv, out, middle, gate_up, down)._replace(
+        weights = LayerWeights(before, qkv, out, middle)._replace(
             qkv_bias=attention.qkv.bias,
             out_bias=attention.out.bias,
-            gate_up_bias=self.mlp.gate_up.bias,
-            down_bias=self.mlp.down.bias,
             q_norm=attention.q_norm.weight if norms else None,
             k_norm=attention.k_norm.weight if norms else None,
             window=self.window,
+            branch_scale=self.branch_scale,
+        )
+        if isinstance(self.mlp, MixtureOfExperts):
+            return weights._replace(experts=self.mlp.packed)
+        gate_up, down = self.mlp.gate_up, self.mlp.down
+        return weights._replace(
+            gate_up=gate_up.packed, down=down.packed, gate_up_bias=gate_up.bias, down_bias=down.bias
         )

@@ -25,6 +25,10 @@ class Rotary(NamedTuple):
         angles = torch.outer(torch.arange(positions).float(), frequencies)
         return torch.cat([angles.cos(), angles.sin()], -1) * self.gain
 
+    def with_attention_scale(self, scale: float) -> "Rotary":
+        """Attention divides by the root of `head_dim`. A gain on queries and keys changes that."""
+        return self._replace(gain=self.gain * (scale * self.head_dim**0.5) ** 0.5)
+
 
 @dataclass(frozen=True)
 class Shape:

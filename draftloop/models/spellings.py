@@ -1,0 +1,40 @@
+"""The other names and layouts under which checkpoints store our decoder's tensors."""
+
+import re
+from collections.abc import Container
+
+from draftloop.models.decoder import Size
+
+_RESPELLED = {
+    r"\.block_sparse_moe\.": ".mlp.",  # Mixtral and Granite
+    r"\.mlp\.router(\.layer)?\.": ".mlp.gate.",  # Granite
+    r"\.input_linear\.weight": ".experts.gate_up_proj",
+    r"\.output_linear\.weight": ".experts.down_proj",
+    r"(?<=\d)\.w1\.": ".gate_proj.",  # one of Mixtral's experts
+    r"(?<=\d)\.w2\.": ".down_proj.",
+    r"(?<=\d)\.w3\.": ".up_proj.",
+}
+_OF_EACH_EXPERT = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_BASE_MODEL = "model."
+
+
+def respelled(key: str) -> str:
+    """A stored tensor's name, as our layers spell it."""
+    for theirs, ours in _RESPELLED.items():
+        key = re.sub(theirs, ours, key)
+    return key
+
+
+def spellings(name: str) -> set[str]:
+    """A base model is saved without the prefix, and a wrapped one with a second."""
+    return {name, name.removeprefix(_BASE_MODEL), _BASE_MODEL + name}
+
+
+def stored_parts(name: str, size: Size, stored: Container[str]) -> dict[str, Size]:
+    """The tensors whose rows make up this one: itself, unless each expert is stored apart."""
+    if len(size) < 3 or any(x in stored for x in spellings(name)):
+        return {name: size}
+    (experts, outputs, inputs), (owner, _, leaf) = size, name.rpartition(".")
+    parts = _OF_EACH_EXPERT[leaf]
+    names = (f"{owner}.{expert}.{part}.weight" for expert in range(experts) for part in parts)
+    return dict.fromkeys(names, (outputs // len(parts), inputs))
