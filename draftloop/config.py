@@ -196,6 +196,7 @@ class ServeConfig(Settings):
     keys: list[ApiKey] = field(default_factory=list)
     keys_file: Text | None = None
     generation_config: bool = True
+    served_model_name: list[Text] = field(default_factory=list)
     max_queue: int = limited(default=256, ge=0)
     chunk_seconds: float = limited(default=0.05, ge=0)
     stall_seconds: float = limited(default=120.0, gt=0)

@@ -18,6 +18,10 @@ Target = Annotated[str | None, Option("--target", help="The model: a hub name or
 Revision = Annotated[
     str | None, Option("--revision", help="A branch, tag or commit of a model on the hub.")
 ]
+Dtype = Annotated[str | None, Option("--dtype", help="auto, bfloat16, float16 or float32.")]
+MaxModelLen = Annotated[
+    int | None, Option("--max-model-len", help="The most tokens in a prompt and its answer.")
+]
 Route = Annotated[str | None, Option("--route", help="A slice of traffic with its own drafter.")]
 Drafter = Annotated[str | None, Option("--drafter", help=DRAFTER_HELP)]
 Prompts = Annotated[str | None, Option("--prompts", help="A file, folder, glob or hub dataset.")]
@@ -37,6 +41,7 @@ DryRun = Annotated[
 Json = Annotated[bool, Option("--json", help="Print one JSON value on stdout.")]
 
 _SETTINGS = "target", "revision", "route", "home"  # flags that are named as their settings are
+_ENGINE_SETTINGS = "dtype", "max_model_len"
 _LAST = "as_json", "home", "address", "files", "sets"  # in the help
 _reading = partial(Option, rich_help_panel="Reading prompts")
 
@@ -70,6 +75,7 @@ class SharedFlags:
 
     def _stated(self, flags: Mapping[str, Any], base: Path | None = None) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name in _SETTINGS}
+        own |= {f"engine.{name}": getattr(self, name, None) for name in _ENGINE_SETTINGS}
         overrides = given(own | {"cluster.address": self.address, **flags})
         overrides |= dict(map(parse_assignment, self.sets or []))
         return stated([*filter(None, [base]), *(self.files or [])], overrides)
@@ -93,6 +99,8 @@ class ModelFlags(RouteFlags):
     """The flags of a command that loads the target."""
 
     revision: Revision = None
+    dtype: Dtype = None
+    max_model_len: MaxModelLen = None
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,9 @@ def serve(
     port: Annotated[int | None, Option(help="8000 by default.")] = None,
     host: Annotated[str | None, Option(help="Loopback by default.")] = None,
     replicas: Annotated[str | None, Option(help="N, or MIN:MAX to autoscale.")] = None,
+    served_model_name: Annotated[
+        list[str] | None, Option(help="The model's name in the API. Repeat it for more.")
+    ] = None,
     capture: Annotated[bool, Option("--capture", help="Store requests, to retrain on.")] = False,
     learn: Annotated[bool, Option("--learn", help="Capture, retrain and roll out.")] = False,
     api_key: Annotated[list[str] | None, Option(help="Serve only those who send it.")] = None,
@@ -29,12 +32,13 @@ def serve(
 ) -> None:
     """Serve an OpenAI-compatible API, and swap in each new champion."""
     listening = {"serve.port": port, "serve.host": host, "serve.replicas": replicas}
+    names = {"serve.served_model_name": served_model_name or None}
     listed = [{"key": key} for key in api_key] if api_key else None
     keys = {"serve.keys": listed, "serve.keys_file": api_key_file}
     learning = {"serve.capture": capture or None, "serve.learn": learn or None}
     behind = {"kind": backend, "upstreams": upstreams or None, "extractor": extractor}
     flags = {"drafter": drafter} | {f"backend.{name}": value for name, value in behind.items()}
-    config = shared.configure(flags | listening | keys | learning, dry)
+    config = shared.configure(flags | listening | names | keys | learning, dry)
     if dry:
         print_dry_run(config, ["serve"])
     serve_until_stopped(config)

@@ -17,3 +17,5 @@ class EngineConfig(Settings):
     kv_gib: float | None = limited(default=None, gt=0)
     memory_share: float | None = limited(default=None, gt=0, le=1)
     prefix_gib: float | None = limited(default=None, ge=0)
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
+    max_model_len: int | None = limited(default=None, gt=1)

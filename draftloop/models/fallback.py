@@ -53,7 +53,8 @@ def load_model(source: Source, kernels: Kernels) -> Any:
         _compare(model, source.shape, kernels)
     except Exception as error:  # each architecture fails in its own way
         raise UserError(
-            f"{source.name}: cannot run this '{source.architecture}' model: {error}"
+            f"{source.name}: cannot run this '{source.architecture}' model: {error}. Try serving "
+            "it with --backend vllm."
         ) from error
     return model
 

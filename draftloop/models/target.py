@@ -14,7 +14,7 @@ from draftloop.errors import UserError
 from draftloop.kernels.choose import choose_kernels
 from draftloop.kernels.reference import Kernels, Matrix
 from draftloop.kernels.rows import PAGE_SIZE
-from draftloop.models.decoder import EMBEDDING, FINAL_NORM, HEAD, Decoder
+from draftloop.models.decoder import EMBEDDING, FINAL_NORM, HEAD, Decoder, Size
 from draftloop.models.fallback import FallbackRunner, Tokens, TransformersHead, load_model, product
 from draftloop.models.graphs import checked_graphs
 from draftloop.models.memory import free_bytes
@@ -44,14 +44,27 @@ def find_device(name: str) -> torch.device:
     return device
 
 
+def _context(source: Source, most: int | None) -> int:
+    if most and most > source.shape.context:
+        raise UserError(
+            f"--max-model-len is {most}, and {source.name} has a context of only "
+            f"{source.shape.context} tokens. Give at most that."
+        )
+    return most or source.shape.context
+
+
 class Target:
     """The target model. Each part loads on first use, so a trainer never loads its layers."""
 
     def __init__(self, source: Source, config: "EngineConfig") -> None:
         self.source = source
-        self.shape = source.shape
+        self.shape = replace(source.shape, context=_context(source, config.max_model_len))
         self.device = find_device(config.device)
         self._tuned = config.tuned
+        stated = None if config.dtype == "auto" else getattr(torch, config.dtype)
+        # A CPU computes in float32 anyway, so there wider weights would only take more memory.
+        free = stated == torch.float32 and self.device.type == "cpu"
+        self._cast: torch.dtype | None = None if free else stated
         if config.threads:
             torch.set_num_threads(min(config.threads, torch.get_num_threads()))
 
@@ -60,7 +73,7 @@ class Target:
         tuned = self._tuned and self.source.native
         # A CPU computes in float32, so there no matrix is rounded to the type of the others.
         widened = self.source.mixed and self.device.type == "cpu"
-        dtype = torch.float32 if widened else self.source.dtype
+        dtype = self._cast or (torch.float32 if widened else self.source.dtype)
         return choose_kernels(self.device, dtype, self.shape.sizes, tuned)
 
     @cached_property
@@ -68,14 +81,16 @@ class Target:
         """[vocab, hidden]."""
         if not self.source.native:
             return self._outer.get_input_embeddings().weight.data
-        return self.source.tensor(EMBEDDING).to(self.device)
+        return self.source.tensor(EMBEDDING).to(self.device, self._cast)
 
     @cached_property
     def head_weight(self) -> Tensor:
         """[vocab, hidden]."""
         if not self.source.native:
             return self._outer.get_output_embeddings().weight.data
-        return self.embedding if self.source.ties_head else self.source.tensor(HEAD).to(self.device)
+        if self.source.ties_head:
+            return self.embedding
+        return self.source.tensor(HEAD).to(self.device, self._cast)
 
     @cached_property
     def head(self) -> Matrix:
@@ -150,8 +165,24 @@ class Target:
         self.check_runnable()
         shape = replace(self.source.own_shape, context=self.shape.context)
         decoder = Decoder(shape, self.source.layers(), self.source.scaling.embedding)
-        decoder.load(self.source.weight, self.kernels)
+        decoder.load(self._weight, self.kernels)
         return decoder
+
+    def _weight(self, name: str, size: Size) -> Tensor:
+        weight = self.source.weight(name, size)
+        return weight.to(self._cast) if self._cast and len(size) > 1 else weight
+
+    @property
+    def alteration(self) -> str | None:
+        """How the settings make the weights differ from those that transformers would load."""
+        cast = self._cast and (self._cast != self.source.dtype or self.source.mixed)
+        return f"engine.dtype makes them {self._cast}" if cast and self.source.native else None
+
+    @property
+    def _weight_bytes(self) -> float:
+        """About how much memory the weights take once they are loaded."""
+        growth = (self._cast or self.source.dtype).itemsize / self.source.dtype.itemsize
+        return self.source.stored_bytes * growth
 
     @cached_property
     def fallback(self) -> Any:
@@ -166,7 +197,7 @@ class Target:
         """Why our engine cannot run this model: on any machine, or `here`, for lack of memory."""
         if self.source.refusal or self._loaded or not here:
             return self.source.refusal
-        size, free = self.source.stored_bytes / 2**30, free_bytes(self.device) / 2**30
+        size, free = self._weight_bytes / 2**30, free_bytes(self.device) / 2**30
         lack = f"its weights take {size:.1f} GiB, and {free:.1f} are free on the {self.device.type}"
         return lack if size > free else None
 
@@ -174,7 +205,8 @@ class Target:
         if obstacle := self.obstacle(here):
             raise UserError(
                 f"{self.source.name}: our engine cannot run this model: {obstacle}. Serve it with "
-                "vLLM, and pass that server as --upstream. Drafters can still be trained for it."
+                "--backend vllm, or pass your own vLLM as --upstream. Drafters can still be "
+                "trained for it."
             )
 
     def load(self) -> None:

@@ -29,7 +29,8 @@ def check_whole_model(files: Collection[str]) -> None:
     if ADAPTER_CONFIG_NAME in files and (adapter or CONFIG_NAME not in files):
         raise ValueError(
             f"it holds a PEFT adapter ({ADAPTER_CONFIG_NAME}). Merge that with"
-            " `merge_and_unload()`, and save the model to a folder of its own"
+            " `merge_and_unload()`, and save the model to a folder of its own. Or serve its base"
+            " model with --backend vllm, and name the adapter in backend.args"
         )
     if CONFIG_NAME not in files:
         raise ValueError(f"it has no {CONFIG_NAME}, so it is not in the format of transformers")

@@ -57,12 +57,12 @@ def build_api(endpoint: Endpoint, fleet: Replicas) -> fastapi.FastAPI:
 
     @guarded.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [endpoint.model()]}
+        return {"object": "list", "data": [endpoint.model(name) for name in endpoint.names]}
 
     @guarded.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
         endpoint.check_name(name)
-        return endpoint.model()
+        return endpoint.model(name)
 
     @guarded.post("/tokenize")
     async def tokenize(http: fastapi.Request) -> Response:

@@ -121,14 +121,19 @@ class Endpoint:
         self._compiler.clear()
         self.engine_thread.call(lambda: self.engine.forget(selected, self.watcher.memories()))
 
-    def model(self) -> dict[str, Any]:
-        name = self.source.name
-        entry = {"id": name, "root": name, "object": "model", "owned_by": "draftloop"}
+    @property
+    def names(self) -> list[str]:
+        """The model's names in the API. Replies give the first."""
+        return self.config.serve.served_model_name or [self.source.name]
+
+    def model(self, name: str) -> dict[str, Any]:
+        name = name if name in self.names else self.names[0]
+        entry = {"id": name, "root": self.source.name, "object": "model", "owned_by": "draftloop"}
         return entry | {"created": self._created, "max_model_len": self.engine.context}
 
     def check_name(self, name: str | None) -> None:
-        if name is not None and name not in (self.source.name, self.config.target):
-            message = f"The model '{name[:200]}' is not served here. Use '{self.source.name}'."
+        if name is not None and name not in (*self.names, self.source.name, self.config.target):
+            message = f"The model '{name[:200]}' is not served here. Use '{self.names[0]}'."
             raise UnknownModel(message, "model")
 
     def check_room(self, answers: int = 1) -> None:
@@ -157,7 +162,7 @@ class Endpoint:
         except RequestError as error:
             error.field = body.prompt_field if error.field == "prompt" else error.field
             raise
-        reply = Reply(body, requests, self.source, judges)
+        reply = Reply(body, requests, self.source, judges, self.names[0])
         self.check_room(body.answers)
         self._jobs.add(job := Job(name, arrived, requests, tickets, len(requests)))
         if body.stream:

@@ -54,6 +54,7 @@ class Reply:
         requests: Sequence[Request],
         source: Source,
         judges: Mapping[str, Grammar],
+        model: str,
     ) -> None:
         """`judges` has a grammar for the arguments of each strict tool."""
         self._body, self._requests, self._source = body, requests, source
@@ -65,7 +66,7 @@ class Reply:
             "id": f"{body.id_prefix}-{uuid.uuid4().hex}",
             "object": body.chunk_object if body.stream else body.whole_object,
             "created": int(time.time()),
-            "model": source.name,
+            "model": model,
         }
 
     def _call_reader(self, request: Request, judges: Mapping[str, Grammar]) -> CallReader | None:

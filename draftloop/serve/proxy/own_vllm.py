@@ -51,14 +51,27 @@ def _value(args: Sequence[str], names: Sequence[str]) -> str | None:
     return found
 
 
+def stated_arguments(config: Config) -> list[str]:
+    """`backend.args`, and those of our flags that vLLM shares, unless `backend.args` has them."""
+    args, engine = list(config.backend.args), config.engine
+    shared: dict[str, Sequence[object]] = {
+        "--revision": [config.revision],
+        "--dtype": [] if engine.dtype == "auto" else [engine.dtype],
+        "--max-model-len": [engine.max_model_len],
+        "--served-model-name": config.serve.served_model_name,
+    }
+    for flag, values in shared.items():
+        if any(values) and _value(args, [flag]) is None:
+            args += [flag, *map(str, values)]
+    return args
+
+
 class OwnVllm:
     """It is answering once this is made, and ends with `close` or with this process."""
 
     def __init__(self, config: Config) -> None:
         backend, model = config.backend, target_name(config.need_target())
-        args = list(backend.args)
-        if config.revision and _value(args, ["--revision"]) is None:
-            args += ["--revision", config.revision]
+        args = stated_arguments(config)
         with ExitStack() as held:
             if config.drafter == CHAMPION and not names_drafter(args):
                 args += starting_arguments(config, held.enter_context(scratch_folder()) / "drafter")
