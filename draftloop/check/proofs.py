@@ -93,7 +93,7 @@ class Proofs:
     def transformers(self) -> str:
         target, plain = self._target, self._plain
         if target.alteration:
-            raise Skipped(f"it would load other weights: {target.alteration}")
+            raise Skipped(f"its weights would not be ours: {target.alteration}")
         needed = target.source.weights.count * target.kernels.dtype.itemsize
         if 1.2 * needed > free_bytes(target.device):
             raise Skipped("a second copy of the model does not fit")

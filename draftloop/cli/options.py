@@ -22,6 +22,9 @@ Dtype = Annotated[str | None, Option("--dtype", help="auto, bfloat16, float16 or
 MaxModelLen = Annotated[
     int | None, Option("--max-model-len", help="The most tokens in a prompt and its answer.")
 ]
+Quantization = Annotated[
+    str | None, Option("--quantization", help="int8 rounds the weights as they load.")
+]
 Route = Annotated[str | None, Option("--route", help="A slice of traffic with its own drafter.")]
 Drafter = Annotated[str | None, Option("--drafter", help=DRAFTER_HELP)]
 Prompts = Annotated[str | None, Option("--prompts", help="A file, folder, glob or hub dataset.")]
@@ -41,7 +44,7 @@ DryRun = Annotated[
 Json = Annotated[bool, Option("--json", help="Print one JSON value on stdout.")]
 
 _SETTINGS = "target", "revision", "route", "home"  # flags that are named as their settings are
-_ENGINE_SETTINGS = "dtype", "max_model_len"
+_ENGINE_SETTINGS = "dtype", "max_model_len", "quantization"
 _LAST = "as_json", "home", "address", "files", "sets"  # in the help
 _reading = partial(Option, rich_help_panel="Reading prompts")
 
@@ -101,6 +104,7 @@ class ModelFlags(RouteFlags):
     revision: Revision = None
     dtype: Dtype = None
     max_model_len: MaxModelLen = None
+    quantization: Quantization = None
 
 
 @dataclass(frozen=True)

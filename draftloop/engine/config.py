@@ -3,6 +3,7 @@
 from typing import Literal
 
 from draftloop.drafters.settings import Settings, limited
+from draftloop.errors import UserError
 
 
 class EngineConfig(Settings):
@@ -19,3 +20,11 @@ class EngineConfig(Settings):
     prefix_gib: float | None = limited(default=None, ge=0)
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
     max_model_len: int | None = limited(default=None, gt=1)
+    quantization: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.quantization not in (None, "int8"):
+            raise UserError(
+                f"--quantization takes only int8, not '{self.quantization}'. A quantized checkpoint"
+                " needs no flag. For vLLM's methods, use --backend vllm with backend.args"
+            )

@@ -41,8 +41,8 @@ def _fast_path(device: torch.device, weights: torch.dtype, sizes: Sizes) -> Kern
         raise Unsuited("it needs Numba")
     from draftloop.kernels.cpu import CpuKernels
 
-    if weights != torch.bfloat16:
-        raise Unsuited(f"it needs bfloat16 weights, and these are {weights}")
+    if weights not in (torch.bfloat16, torch.float16):
+        raise Unsuited(f"it needs 16-bit weights, and these are {weights}")
     if not CpuKernels.supports(sizes):
         raise Unsuited(f"it cannot take {sizes}")
     return CpuKernels()

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from draftloop.kernels.quantized import Weight
+
 if TYPE_CHECKING:
     from draftloop.kernels.reference import Kernels
 
@@ -13,9 +15,9 @@ if TYPE_CHECKING:
 class ExpertWeights(NamedTuple):
     """Gated MLPs, and the router that gives each row to those with the highest softmax shares."""
 
-    router: Tensor  # [experts, hidden]
-    gate_up: Sequence[Tensor]  # each [2 intermediate, hidden]
-    down: Sequence[Tensor]  # each [hidden, intermediate]
+    router: Weight  # [experts, hidden]
+    gate_up: Sequence[Weight]  # each [2 intermediate, hidden]
+    down: Sequence[Weight]  # each [hidden, intermediate]
     chosen: int  # how many experts a row goes to
     renormalise: bool  # whether the chosen experts' shares are scaled to add up to 1
 
@@ -32,9 +34,9 @@ class LoopedExperts:
     exact = graphable = False  # as in `Kernels`
 
     def __init__(self, kernels: "Kernels", weights: ExpertWeights) -> None:
-        self._swiglu, self._router = kernels.swiglu, kernels.pack(weights.router)
-        self._gate_up = [kernels.pack(weight) for weight in weights.gate_up]
-        self._down = [kernels.pack(weight) for weight in weights.down]
+        self._swiglu, self._router = kernels.swiglu, kernels.pack_any(weights.router)
+        self._gate_up = [kernels.pack_any(weight) for weight in weights.gate_up]
+        self._down = [kernels.pack_any(weight) for weight in weights.down]
         self._chosen, self._renormalise = weights.chosen, weights.renormalise
 
     def __call__(self, x: Tensor) -> Tensor:

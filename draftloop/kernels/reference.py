@@ -12,6 +12,7 @@ from torch import Tensor
 
 from draftloop.kernels import sampling
 from draftloop.kernels.experts import Experts, ExpertWeights, LoopedExperts
+from draftloop.kernels.quantized import Quantized, Weight, WideningMatrix
 from draftloop.kernels.rows import Rows
 from draftloop.kernels.sampling import Drawn, SampledRows, Samplers, Scores
 
@@ -116,12 +117,19 @@ class Kernels:
     def pack(self, weight: Tensor) -> Matrix:
         return PlainMatrix(weight.to(self.device, self.dtype))
 
+    def pack_quantized(self, weight: Quantized) -> Matrix:
+        return WideningMatrix(weight, self.device)
+
+    def pack_any(self, weight: Weight) -> Matrix:
+        return self.pack_quantized(weight) if isinstance(weight, Quantized) else self.pack(weight)
+
     def pack_experts(self, weights: ExpertWeights) -> Experts:
         return LoopedExperts(self, weights)
 
     def fuses(self, layer: LayerWeights) -> bool:
         """Whether `stack` has this layer's arithmetic. Every stack has that of Llama and Qwen."""
-        return layer.experts is None and layer.branch_scale == 1
+        quantized = any(isinstance(part, WideningMatrix) for part in layer)
+        return layer.experts is None and layer.branch_scale == 1 and not quantized
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x.float(), gain.shape, eps=eps).to(x.dtype) * gain

@@ -1,11 +1,11 @@
 """The native decoder: a model's layers between its embedding and its head."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from draftloop.kernels.quantized import Weight
 from draftloop.kernels.reference import Kernels, Stack
 from draftloop.kernels.rows import Rows
 from draftloop.models.layers.block import Block
@@ -30,14 +30,12 @@ class Decoder(Block):
         self.layers = nn.ModuleList(layers)
         self.norm = RMSNorm(shape)
 
-    def load(self, read: Callable[[str, Size], Any], kernels: Kernels) -> None:
+    def load(self, read: Callable[[str, Size], Weight], kernels: Kernels) -> None:
         """Read and pack a layer at a time, so that only one is ever in memory twice."""
         blocks: dict[str, Block] = {f"layers.{at}": x for at, x in enumerate(self._layers)}
         for prefix, block in (blocks | {"norm": self.norm}).items():
             for name, size in _sizes(block).items():
-                owner, _, leaf = name.rpartition(".")
-                weight = nn.Parameter(read(f"model.{prefix}.{name}", size), requires_grad=False)
-                setattr(block.get_submodule(owner), leaf, weight)
+                _assign(block, name, read(f"model.{prefix}.{name}", size))
             block.pack(kernels)
         self._join(kernels)
 
@@ -69,6 +67,13 @@ class Decoder(Block):
         for layer, rotations, kv in zip(self._layers, self.rotations, cache, strict=True):
             boundaries.append(layer(boundaries[-1], rotations, kv, rows))
         return boundaries
+
+
+def _assign(block: Block, name: str, weight: Weight) -> None:
+    path, _, leaf = name.rpartition(".")
+    owner = block.get_submodule(path)
+    delattr(owner, leaf)
+    setattr(owner, leaf, nn.Parameter(weight, False) if isinstance(weight, Tensor) else weight)
 
 
 def _sizes(module: nn.Module, prefix: str = "") -> dict[str, Size]:

@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
@@ -15,10 +16,10 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from draftloop.errors import RequestError, UserError
+from draftloop.kernels.quantized import Weight, joined
 from draftloop.models.architectures import (
     engine_refusal,
     native_architecture,
-    quantization,
     read_shape,
 )
 from draftloop.models.architectures.base import Architecture
@@ -27,6 +28,8 @@ from draftloop.models.hub import SETTINGS, download, list_files, local_folder
 from draftloop.models.layers.decoder_layer import DecoderLayer
 from draftloop.models.layers.scaling import Scaling
 from draftloop.models.layers.shape import Shape
+from draftloop.models.quantization import spans, stated_quantization
+from draftloop.models.quantized_layers import QuantizedLayers
 from draftloop.models.spellings import stored_parts
 from draftloop.models.text import BROKEN
 from draftloop.models.weight_files import check_whole_model, find_weight_files, is_outer
@@ -50,9 +53,11 @@ class Source:
     """Finds a model by hub name or folder, and refuses one that would be read wrongly.
 
     One that our engine cannot run has a `refusal`. Its layers are neither fetched nor read.
+    A quantized one's layers are fetched only when they are first read, as training needs none.
     """
 
     refusal: str | None = None
+    quantization: Any = None  # the scheme that its config states
     scaling = Scaling()
     _architecture: Architecture | None = None
 
@@ -69,22 +74,28 @@ class Source:
             names, self.variant = find_weight_files(self.folder, files, stated)
             if local and (absent := [x for x in names if not (local / x).exists()]):
                 self.refusal = self.refusal or f"its file {absent[0]} is missing"
-            if self.refusal:
+            self._all_files = names
+            if self._outer_only:
                 names, _ = find_weight_files(self.folder, files, stated, outer_only=True)
         except Exception as error:  # a damaged file surfaces as many types
             raise UserError(f"{name}: cannot load this model: {error}") from error
         if not local:
             download(name, [glob.escape(x) for x in names], self.revision, progress=True)
-        self.weights = Weights(self.name, [self.folder / x for x in names], bool(self.refusal))
-        if self.weights.quantized and not self.refusal:
+        self.weights = Weights(self.name, [self.folder / x for x in names], self._outer_only)
+        if self.weights.quantized and not self._outer_only:
             self.refusal = f"it is quantized ({self.weights.quantized})"
         if self.native:
             sizes = {
-                name: x for name, x in self._sizes.items() if is_outer(name) or not self.refusal
+                name: x for name, x in self._sizes.items() if is_outer(name) or not self._outer_only
             }
             self.weights.match(sizes, self.config.tie_word_embeddings)
         self.dtype, self.mixed = self.weights.dtype, self.weights.mixed
         self._spellings: dict[int, bytes] = {}
+
+    @property
+    def _outer_only(self) -> bool:
+        """Whether `weights` has only the tensors outside the layers."""
+        return bool(self.refusal or self.quantization)
 
     def _read_settings(self) -> None:
         self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
@@ -95,6 +106,7 @@ class Source:
             self.scaling = self._architecture.scaling()
             self._sizes = tensor_sizes(self.shape, self.layers())
         self.refusal = engine_refusal(self.config)
+        self.quantization = stated_quantization(self.config)
         self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
         if (self.folder / GENERATION_CONFIG_NAME).exists():
             generation = GenerationConfig.from_pretrained(self.folder)
@@ -132,22 +144,36 @@ class Source:
         """Refuse a model whose layers a drafter cannot borrow."""
         if not self._standard:
             raise UserError(f"{self.name}: {reason}, which needs a Llama, Mistral or dense Qwen.")
-        if self.refusal:
-            raise UserError(f"{self.name}: {reason}, which cannot be read: {self.refusal}.")
+        if self._outer_only:
+            cause = self.refusal or "it is quantized"
+            raise UserError(f"{self.name}: {reason}, which cannot be read: {cause}.")
 
     @property
     def stored_bytes(self) -> int:
-        return self.weights.count * self.dtype.itemsize
+        """About how much memory its weights take. A quantized one takes a byte."""
+        size = self.weights.count * self.dtype.itemsize
+        if self.quantization and self.native:
+            size += sum(math.prod(x) for name, x in self._sizes.items() if not is_outer(name))
+        return size
 
     def tensor(self, name: str) -> torch.Tensor:
         return self.weights.tensor(name)
 
-    def weight(self, name: str, size: Size) -> torch.Tensor:
+    def weight(self, name: str, size: Size) -> Weight:
         """One of the decoder's tensors. Experts come as one matrix, each one's rows in turn."""
+        if self.quantization and not is_outer(name):
+            parts = stored_parts(name, size, layers := self._quantized_layers)
+            return joined([layers.weight(*part) for part in parts.items()])
         if len(size) < 3:
             return self.tensor(name)
         parts = stored_parts(name, size, self.weights)
         return torch.cat([self.tensor(part).flatten(0, -2) for part in parts])
+
+    @cached_property
+    def _quantized_layers(self) -> QuantizedLayers:
+        if self.revision:
+            download(self.name, [*map(glob.escape, self._all_files)], self.revision, progress=True)
+        return QuantizedLayers([self.folder / x for x in self._all_files], spans(self.quantization))
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
@@ -182,10 +208,10 @@ class Source:
         if self.shape.rope_frequencies:
             rope = self.config.rope_parameters
             yield json.dumps([rope["rope_type"], float(rope.get("factor") or 1)]).encode()
-        if self.refusal:  # only its outer weights are at hand
-            yield json.dumps(quantization(self.config), sort_keys=True, default=str).encode()
+        if self._outer_only:
+            yield json.dumps(self.quantization, sort_keys=True, default=str).encode()
         # Nor may a folder's hash lose the unused tensors of its other model*.safetensors.
-        whole_folder = not (self.revision or self.refusal)
+        whole_folder = not (self.revision or self._outer_only)
         beside = sorted(self.folder.glob("model*.safetensors")) if whole_folder else []
         yield from self.weights.samples(beside, matched=self._standard)
 

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from draftloop.errors import UserError
 from draftloop.kernels.choose import choose_kernels
+from draftloop.kernels.quantized import Weight, quantize
 from draftloop.kernels.reference import Kernels, Matrix
 from draftloop.kernels.rows import PAGE_SIZE
 from draftloop.models.decoder import EMBEDDING, FINAL_NORM, HEAD, Decoder, Size
 from draftloop.models.fallback import FallbackRunner, Tokens, TransformersHead, load_model, product
 from draftloop.models.graphs import checked_graphs
-from draftloop.models.memory import free_bytes
+from draftloop.models.layers.mixture import ROUTER
+from draftloop.models.memory import free_bytes, return_free_memory
 from draftloop.models.outer import final_norm, without_layers
 from draftloop.models.runner import NativeRunner, Runner
 from draftloop.models.source import Source
@@ -65,6 +67,10 @@ class Target:
         # A CPU computes in float32 anyway, so there wider weights would only take more memory.
         free = stated == torch.float32 and self.device.type == "cpu"
         self._cast: torch.dtype | None = None if free else stated
+        self._int8 = config.quantization == "int8"
+        if self._int8 and (source.quantization or not source.native):
+            why = "is quantized already" if source.quantization else "runs through transformers"
+            raise UserError(f"{source.name}: it {why}, so it cannot take --quantization int8.")
         if config.threads:
             torch.set_num_threads(min(config.threads, torch.get_num_threads()))
 
@@ -74,6 +80,8 @@ class Target:
         # A CPU computes in float32, so there no matrix is rounded to the type of the others.
         widened = self.source.mixed and self.device.type == "cpu"
         dtype = self._cast or (torch.float32 if widened else self.source.dtype)
+        if self._int8 and self.device.type == "cpu":
+            dtype = torch.bfloat16  # of what is not quantized: only routers and drafters
         return choose_kernels(self.device, dtype, self.shape.sizes, tuned)
 
     @cached_property
@@ -94,7 +102,8 @@ class Target:
 
     @cached_property
     def head(self) -> Matrix:
-        return self.source.scaling.head(self.kernels.pack(self.head_weight))
+        weight = quantize(self.head_weight) if self._int8 else self.head_weight
+        return self.source.scaling.head(self.kernels.pack_any(weight))
 
     @cached_property
     def final_gain(self) -> Tensor:
@@ -165,24 +174,40 @@ class Target:
         self.check_runnable()
         shape = replace(self.source.own_shape, context=self.shape.context)
         decoder = Decoder(shape, self.source.layers(), self.source.scaling.embedding)
-        decoder.load(self._weight, self.kernels)
+        try:
+            decoder.load(self._weight, self.kernels)
+        except ValueError as error:
+            if isinstance(error, UserError) or not self.source.quantization:
+                raise
+            raise self._refusal(f"it is quantized, and {error}") from error
         return decoder
 
-    def _weight(self, name: str, size: Size) -> Tensor:
+    def _weight(self, name: str, size: Size) -> Weight:
         weight = self.source.weight(name, size)
-        return weight.to(self._cast) if self._cast and len(size) > 1 else weight
+        if len(size) == 1 or not isinstance(weight, Tensor):
+            return weight
+        weight = weight.to(self._cast or weight.dtype)
+        return quantize(weight) if self._int8 and not name.endswith(ROUTER) else weight
 
     @property
     def alteration(self) -> str | None:
         """How the settings make the weights differ from those that transformers would load."""
+        if self._int8 or self.source.quantization:
+            return "they are quantized here"
         cast = self._cast and (self._cast != self.source.dtype or self.source.mixed)
         return f"engine.dtype makes them {self._cast}" if cast and self.source.native else None
 
     @property
     def _weight_bytes(self) -> float:
         """About how much memory the weights take once they are loaded."""
-        growth = (self._cast or self.source.dtype).itemsize / self.source.dtype.itemsize
-        return self.source.stored_bytes * growth
+        if self.source.quantization:
+            return self.source.stored_bytes
+        width, stored = (self._cast or self.source.dtype).itemsize, self.source.dtype.itemsize
+        if not self._int8:
+            return self.source.stored_bytes * width / stored
+        # The embedding stays as it is, and scales add a sixteenth to the rest.
+        embedding = self.shape.vocab * self.shape.hidden * width
+        return self.source.stored_bytes / stored * 17 / 16 + embedding
 
     @cached_property
     def fallback(self) -> Any:
@@ -203,16 +228,20 @@ class Target:
 
     def check_runnable(self, here: bool = True) -> None:
         if obstacle := self.obstacle(here):
-            raise UserError(
-                f"{self.source.name}: our engine cannot run this model: {obstacle}. Serve it with "
-                "--backend vllm, or pass your own vLLM as --upstream. Drafters can still be "
-                "trained for it."
-            )
+            raise self._refusal(obstacle)
+
+    def _refusal(self, obstacle: str) -> UserError:
+        return UserError(
+            f"{self.source.name}: our engine cannot run this model: {obstacle}. Serve it with "
+            "--backend vllm, or pass your own vLLM as --upstream. Drafters can still be trained "
+            "for it."
+        )
 
     def load(self) -> None:
         """Load every weight now, so that the memory that is left can be measured."""
         for part in ("decoder", "embedding", "head") if self.source.native else ("fallback",):
             getattr(self, part)
+        return_free_memory()
 
     def runner(self, cache: Tensor) -> Runner:
         """What runs forward passes over `cache`, whose last page it keeps for padding rows."""

@@ -81,8 +81,8 @@ def test_an_ordinary_server_is_no_extractor(target):
 
 
 def test_the_command_is_printed_when_an_extractor_is_needed(target_folder, tmp_path):
-    target = tiny.load(quantized_copy(target_folder, tmp_path / "fp8"))
-    with pytest.raises(UserError, match=r"quantized \(fp8\).*--extractor") as refusal:
+    target = tiny.load(quantized_copy(target_folder, tmp_path / "awq", "awq"))
+    with pytest.raises(UserError, match=r"quantized \(awq\).*--extractor") as refusal:
         hidden_states(target, EngineConfig(), None, TAPS)
     words = shlex.split(str(refusal.value).splitlines()[-1])
     assert '_layer_ids": [2, 3, 4, 7]' in words[words.index("--speculative-config") + 1]

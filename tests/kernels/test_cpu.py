@@ -13,11 +13,12 @@ from llvmlite import binding
 
 from draftloop.drafters.trained.eagle3 import FirstLayer
 from draftloop.kernels.choose import choose_kernels
-from draftloop.kernels.cpu import CpuKernels
+from draftloop.kernels.cpu import CpuKernels, linear
 from draftloop.kernels.cpu.experts import PackedExperts
 from draftloop.kernels.cpu.linear import PackedMatrix
 from draftloop.kernels.cpu.stack import FusedStack
 from draftloop.kernels.experts import ExpertWeights
+from draftloop.kernels.quantized import Quantized
 from draftloop.kernels.reference import Kernels, Sizes
 from draftloop.kernels.rows import Rows, Segment
 from draftloop.models.layers.decoder_layer import DecoderLayer
@@ -53,6 +54,48 @@ def test_a_product_is_right_and_each_row_is_as_if_alone(rows, outputs, inputs):
     torch.testing.assert_close(together, REFERENCE.pack(weight)(x, add), atol=1e-4, rtol=1e-4)
     alone = [matrix(x[row : row + 1], add[row : row + 1]) for row in range(rows)]
     assert torch.equal(together, torch.cat(alone))
+
+
+@given(
+    dtype=st.sampled_from([torch.int8, torch.float8_e4m3fn]),
+    rows=st.integers(1, 30),
+    outputs=st.integers(1, 70),
+    inputs=st.integers(1, 40).map(lambda x: 4 * x),
+    group=st.sampled_from([16, 64, None]),
+)
+def test_an_eight_bit_product_is_right_and_each_row_is_as_if_alone(
+    dtype, rows, outputs, inputs, group
+):
+    group, x = group or inputs, noise(rows, inputs, seed=1)
+    values = (noise(outputs, inputs) * 25).to(dtype)
+    weight = Quantized(values, noise(outputs, -(-inputs // group), seed=2) / 25, group)
+    together = (matrix := PackedMatrix(weight, threads=1))(x)
+    torch.testing.assert_close(together, REFERENCE.pack_any(weight)(x), atol=1e-4, rtol=1e-4)
+    assert torch.equal(together, torch.cat([matrix(row[None]) for row in x]))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn, torch.float16])
+def test_every_finite_weight_is_widened_exactly(dtype):
+    bits = torch.arange(256**dtype.itemsize).to(torch.int8 if dtype.itemsize == 1 else torch.int16)
+    values = (bits * bits.view(dtype).float().isfinite()).view(dtype).view(-1, 4)
+    weight = Quantized(values, torch.ones(len(values), 1), 4) if dtype.itemsize == 1 else values
+    assert torch.equal(PackedMatrix(weight, threads=1)(torch.eye(4)), values.float().T)
+
+
+def test_a_wrong_product_for_one_type_is_switched_off_with_one_warning(
+    target_folder, monkeypatch, caplog
+):
+    right, wrong = (tiny.load(target_folder, quantization="int8") for _ in range(2))
+    right.load()
+    other = {torch.int8: linear.tile_routine(torch.float8_e4m3fn)}
+    monkeypatch.setattr(
+        linear, "tile_routine", lambda x, own=linear.tile_routine: other.get(x, own(x))
+    )
+    with caplog.at_level(logging.WARNING):
+        texts = [tiny.run(x, [[1, 2, 3]], tiny.greedy(8))[0].text for x in (right, wrong)]
+    assert caplog.text.count("product with torch.int8 weights differs") == 1
+    assert (right.decoder.exact, wrong.decoder.exact) == (True, False)
+    assert texts[0] == texts[1]
 
 
 def mixture(count, chosen, hidden, intermediate, renormalise=True):
@@ -156,13 +199,16 @@ def test_weights_that_the_kernels_would_round_or_misread_get_the_reference(dtype
 
 
 @pytest.mark.parametrize(
-    ("processor", "features", "lanes"), [("generic", "", "4"), ("haswell", "+avx2,+fma", "8")]
+    ("processor", "features", "lanes"), [("generic", "", "4"), ("haswell", "+avx2,+fma,+f16c", "8")]
 )
 def test_the_kernels_are_right_with_narrower_vectors(tmp_path, processor, features, lanes):
     if features and "+avx2" not in binding.get_host_cpu_features().flatten():
         pytest.skip("this processor has no AVX2")
-    program = (
-        START + "from draftloop.kernels.cpu.simd import LANES; print(LANES, start(32, 64, 4, 16))"
+    program = START + (
+        "from draftloop.kernels.cpu import checks, simd\n"
+        "print(simd.LANES, start(32, 64, 4, 16))\n"
+        "for dtype in torch.int8, torch.float8_e4m3fn, torch.float16:\n"
+        "    checks.check_product(dtype, 1)"
     )
     target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
     variables = os.environ | target | {"NUMBA_CACHE_DIR": str(tmp_path)}

@@ -15,7 +15,7 @@ PROMPTS = [[*range(10, 90)], [*range(10, 50), 7], [3]]
 # The penalty keeps a random model from repeating one token, which would hide a misplaced key.
 GREEDY = tiny.greedy(12, logprobs=2, prompt_logprobs=0, repetition_penalty=2)
 SEEDED = tiny.greedy(40, logprobs=2, temperature=1.5, seed=1)
-EXACT = [name for name, settings in NATIVE.items() if "dtype" not in settings]
+EXACT = [name for name, settings in NATIVE.items() if settings.get("dtype") != torch.float32]
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +74,11 @@ def test_it_gives_the_tokens_and_logprobs_of_transformers(load, name, tuned):
 
 @pytest.mark.parametrize("name", EXACT)
 def test_no_draft_tree_batch_or_chunk_changes_a_bit(load, name):
-    target, _ = load(name)
+    assert_drafts_change_no_bit(load(name)[0])
+
+
+def assert_drafts_change_no_bit(target):
+    assert target.decoder.exact
     for sampling in GREEDY, SEEDED:
         plain = alone(target, PROMPTS, sampling)
         knowing = Knowing(target, [request.text for request in plain])

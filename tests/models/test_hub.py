@@ -16,8 +16,9 @@ from huggingface_hub import constants, file_download
 from draftloop.errors import UserError
 from draftloop.models.hub import resolve_revision
 from draftloop.models.source import Source
+from tests import tiny
 from tests.models.test_checkpoints import store, take_tensors
-from tests.quantized import OUTER, quantized_copy
+from tests.quantized import LAYERS, OUTER, quantized_copy
 
 NAME, FIRST, SECOND = "harbour/tides", "1" * 40, "2" * 40
 
@@ -99,10 +100,12 @@ def test_only_the_weights_that_run_are_downloaded(hub, target, tmp_path, files, 
     assert weights_fetched(hub) == fetched
 
 
-def test_the_layers_of_a_model_that_the_engine_refuses_are_not_downloaded(hub, target, tmp_path):
+def test_the_layers_of_a_quantized_model_are_downloaded_only_to_run_them(hub, target, tmp_path):
     folder = hub.commits[FIRST] = quantized_copy(target.source.folder, tmp_path / "repository")
     assert Source(NAME).fingerprint == Source(str(folder)).fingerprint
     assert weights_fetched(hub) == {OUTER}
+    tiny.load(NAME).load()
+    assert weights_fetched(hub) == {OUTER, LAYERS}
 
 
 def test_a_resolved_name_stays_on_its_commit_when_the_branch_moves(hub, target, other_target):

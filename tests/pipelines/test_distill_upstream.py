@@ -119,7 +119,7 @@ def test_a_server_that_fails_is_passed_over_and_the_last_one_is_named(config):
 
 
 def test_what_is_missing_is_named_before_any_prompt_is_sent(config, extractor):
-    with pytest.raises(UserError, match=r"quantized \(fp8\).*--upstream"):
+    with pytest.raises(UserError, match=f"{LAYERS} is missing.*--upstream"):
         pipeline.distill(config)
     with FakeUpstream(config.target) as server:
         with pytest.raises(UserError, match=r"(?s)--extractor.*vllm serve.*\[2, 3, 4, 7\]"):

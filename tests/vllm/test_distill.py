@@ -60,8 +60,6 @@ def test_a_drafter_is_distilled_for_an_fp8_model_and_drafts_in_vllm(
 ):
     monkeypatch.setattr(vllm_process, "secrets", SimpleNamespace(token_hex=lambda _: "one-key"))
     target = tiny.load(model := quantized_copy(config.target, tmp_path / "fp8"))
-    with pytest.raises(UserError, match=r"quantized \(fp8\).*--upstream"):
-        target.load()
     start = partial(start_vllm, model, "--dtype", "bfloat16")
     upstream, extractor = start(), start(*extracting(target, tmp_path / "states"))
 

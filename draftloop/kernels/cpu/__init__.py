@@ -1,5 +1,7 @@
-"""The tuned CPU path: bfloat16 weights, float32 arithmetic, compiled for this processor."""
+"""The tuned CPU path: narrow weights, float32 arithmetic, compiled for this processor."""
 
+import logging
+from collections.abc import Callable
 from functools import partial
 
 import numba
@@ -7,11 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftloop.kernels.cpu import attention, experts, linear, pointwise, tile
+from draftloop.kernels.cpu import attention, checks, experts, linear, panels, pointwise, tile
 from draftloop.kernels.cpu.stack import FusedStack
 from draftloop.kernels.experts import Experts, ExpertWeights
+from draftloop.kernels.quantized import Quantized, Weight
 from draftloop.kernels.reference import Kernels, LayerWeights, Matrix, Sizes
 from draftloop.kernels.rows import Rows
+
+log = logging.getLogger(__name__)
 
 
 class CpuKernels(Kernels):
@@ -26,10 +31,11 @@ class CpuKernels(Kernels):
         self._threads = min(threads, numba.get_num_threads())
         torch.set_num_threads(threads)
         self.stack = partial(FusedStack, threads=self._threads)
+        self._verdicts: dict[object, bool] = {torch.bfloat16: True}  # `choose_kernels` checks that
 
     @staticmethod
     def supports(sizes: Sizes) -> bool:
-        return not any(x % linear.GRAIN for x in (sizes.hidden, sizes.intermediate, sizes.head_dim))
+        return not any(x % tile.GRAIN for x in (sizes.hidden, sizes.intermediate, sizes.head_dim))
 
     @property
     def cheap_rows(self) -> int:
@@ -39,10 +45,36 @@ class CpuKernels(Kernels):
         numba.set_num_threads(self._threads)
 
     def pack(self, weight: Tensor) -> Matrix:
+        if not self._multiplies(weight):
+            return super().pack(weight)
+        return linear.PackedMatrix(weight, threads=self._threads)
+
+    def pack_quantized(self, weight: Quantized) -> Matrix:
+        if not self._multiplies(weight):
+            return super().pack_quantized(weight)
         return linear.PackedMatrix(weight, threads=self._threads)
 
     def pack_experts(self, weights: ExpertWeights) -> Experts:
+        multiplies = all(map(self._multiplies, (weights.router, *weights.gate_up, *weights.down)))
+        if not (multiplies and self._passes(Experts, checks.check_experts)):
+            return super().pack_experts(weights)
         return experts.PackedExperts(weights, self._threads)
+
+    def _multiplies(self, weight: Weight) -> bool:
+        dtype = panels.stored_type(weight)
+        return self._passes(dtype, partial(checks.check_product, dtype))
+
+    def _passes(self, kernel: object, check: Callable[[int], None]) -> bool:
+        """Check a kernel once. The reference stands in for one that fails, in unfused layers."""
+        if kernel not in self._verdicts:
+            try:
+                check(self._threads)
+                self._verdicts[kernel] = True
+            except Exception as error:  # a failed compilation, a wrong result
+                self._verdicts[kernel] = self.exact = False
+                self.stack, self.fallback = None, error.with_traceback(None)
+                log.warning("A part of the tuned CPU path is off: %s", error)
+        return self._verdicts[kernel]
 
     def fuses(self, layer: LayerWeights) -> bool:
         return True

@@ -22,8 +22,9 @@ from draftloop.kernels.cpu.linear import (
     new_tiles,
     put,
 )
+from draftloop.kernels.cpu.panels import PANEL
 from draftloop.kernels.cpu.pointwise import swiglu_row
-from draftloop.kernels.cpu.tile import HEIGHT, PANEL, RUN
+from draftloop.kernels.cpu.tile import HEIGHT, RUN
 from draftloop.kernels.experts import ExpertWeights
 
 PHASES = 8  # of `mix`

@@ -1,43 +1,20 @@
-"""Float32 rows times bfloat16 weights, at the speed of memory for a few rows."""
-
-import math
-import mmap
-from collections.abc import Sequence
-from contextlib import suppress
+"""Float32 rows times 16-bit or 8-bit weights, at the speed of memory for a few rows."""
 
 import numba
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from draftloop.kernels.cpu import simd, team
+from draftloop.kernels.cpu import panels, simd, team
 from draftloop.kernels.cpu.compiling import compiled, inner
-from draftloop.kernels.cpu.simd import LANES
-from draftloop.kernels.cpu.tile import FAR, HEIGHT, PANEL, PANEL_ROW_BYTES, RUN, tile_routine
+from draftloop.kernels.cpu.panels import PANEL
+from draftloop.kernels.cpu.tile import FAR, GRAIN, HEIGHT, RUN, tile_routine
+from draftloop.kernels.quantized import Weight
 
-GRAIN = 4  # every size but a product's outputs must be a multiple of this
-_HUGE_PAGE = 2 << 20
 _SUMS = HEIGHT * PANEL
 _BAND = 6  # tiles that go through a panel together: more would not stay in the second cache
 # A kernel is given a matrix as the address of these integers.
-_PANELS, _PANEL_BYTES, _INPUTS, _ROUTINE = range(4)
-
-
-def _pack(weights: Sequence[Tensor]) -> Tensor:
-    """[weights, panels, bytes]."""
-    outputs, inputs = weights[0].shape
-    shape = len(weights), -(-outputs // PANEL), inputs * PANEL_ROW_BYTES
-    size = math.prod(shape)
-    memory = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(AttributeError, OSError):  # not every system has huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    packed = torch.frombuffer(memory, dtype=torch.uint8, count=size).view(shape)
-    for weight, panels in zip(weights, packed, strict=True):
-        padded = F.pad(weight.to(torch.bfloat16), (0, 0, 0, -outputs % PANEL))
-        halves = padded.view(-1, 2, LANES, inputs).permute(0, 3, 2, 1)
-        panels.view(torch.bfloat16).view(halves.shape).copy_(halves)
-    return packed
+_PANELS, _PANEL_BYTES, _INPUTS, _GROUP, _ROUTINE = range(5)
 
 
 @inner(inline="always")
@@ -112,16 +89,16 @@ def multiply_panel(
     (rows, outputs), height, sums = out.shape, x.shape[2], simd.local_floats(_SUMS)
     size, inputs = simd.integer_at(matrix, _PANEL_BYTES), simd.integer_at(matrix, _INPUTS)
     panel = simd.integer_at(matrix, _PANELS) + index * size
-    column = index % _parts(outputs, PANEL) * PANEL
+    column, group = index % _parts(outputs, PANEL) * PANEL, simd.integer_at(matrix, _GROUP)
     # Each tile fetches its share of the next panel, so memory never waits for arithmetic.
     ahead = panel + (size if end - first > 1 else FAR)
-    pace = _parts(PANEL_ROW_BYTES, end - first)
+    pace = _parts(size, inputs * (end - first))
     for tile in range(first, end):
         top, bottom = tile * height, min(rows, (tile + 1) * height)
         for row in range(top, bottom):
             simd.prefetch(out, row * outputs + column, PANEL)
         tiled, into = simd.address(x[tile]), simd.address(sums)
-        arguments = bottom - top, tiled, height, panel, inputs, ahead, pace, into
+        arguments = bottom - top, tiled, height, panel, inputs, group, ahead, pace, into
         simd.call(simd.integer_at(matrix, _ROUTINE), arguments)
         ahead += size // (end - first)
         for row in range(top, bottom):
@@ -162,18 +139,21 @@ def _product(x: np.ndarray, matrix: int, add: int, out: np.ndarray, threads: int
 
 
 class PackedMatrix:
-    """An [out, in] weight in panels, the last one padded with zeros.
+    """An [out, in] weight in panels.
 
     The weights of `more` experts, of the same size, may follow it. A call uses only the first.
     """
 
-    def __init__(self, weight: Tensor, *more: Tensor, threads: int) -> None:
+    def __init__(self, weight: Weight, *more: Weight, threads: int) -> None:
         self.threads = threads
         self.outputs, self.inputs = weight.shape
         if self.inputs % GRAIN:
             raise ValueError(f"the number of inputs must be a multiple of {GRAIN}")
-        self._panels = panels = _pack([weight, *more])
-        fields = panels.data_ptr(), panels.shape[2], self.inputs, tile_routine().address
+        if (group := panels.group_of(weight)) % RUN and group < self.inputs:
+            raise ValueError(f"a scale must cover a multiple of {RUN} inputs")
+        self._panels = packed = panels.pack([weight, *more])
+        routine = tile_routine(panels.stored_type(weight))
+        fields = packed.data_ptr(), packed.shape[2], self.inputs, group, routine.address
         self._fields = np.array(fields, np.int64)
         self.address = self._fields.ctypes.data
 

@@ -15,19 +15,23 @@ from numba.extending import models, register_model
 
 intrinsic: Any = extending.intrinsic  # its stubs forget that callers omit the first argument
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_ARM = binding.get_process_triple().startswith(("aarch64", "arm64"))
 _FLOATS = types.Array(types.float32, 1, "C")
+
+
+def _features() -> str:
+    features = config.CPU_FEATURES  # type: ignore[attr-defined]
+    return binding.get_host_cpu_features().flatten() if features is None else features
 
 
 def _register_file() -> tuple[int, int]:
     """Float32 lanes per vector register, and how many registers Numba's target has."""
-    features = config.CPU_FEATURES  # type: ignore[attr-defined]
-    if features is None:
-        features = binding.get_host_cpu_features().flatten()
+    features = _features()
     if "+avx512f" in features:
         return 16, 32
     if "+avx2" in features:
         return 8, 16
-    return 4, 32 if binding.get_process_triple().startswith(("aarch64", "arm64")) else 16
+    return 4, 32 if _ARM else 16
 
 
 LANES, REGISTERS = _register_file()
@@ -61,6 +65,18 @@ def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     signature = ir.FunctionType(a.type, [a.type] * 3)
     name = "llvm.fmuladd.f32" if a.type == F32 else f"llvm.fmuladd.v{a.type.count}f32"
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), [a, b, c])
+
+
+def emit_from_halves(builder: Any, bits: Any) -> Any:
+    """Float32s from a vector of the bits of finite float16s."""
+    count = bits.type.count
+    floats, words = ir.VectorType(F32, count), ir.VectorType(I32, count)
+    if _ARM or "+f16c" in _features():
+        return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), count)), floats)
+    # With no instruction for it, LLVM would call a function that Numba does not link.
+    moved = builder.shl(builder.sext(bits, words), words([13] * count))
+    small = builder.bitcast(builder.and_(moved, words([-0x70000001] * count)), floats)
+    return builder.fmul(small, floats([2.0**112] * count))
 
 
 def emit_prefetch(builder: Any, address: Any, near: bool = True) -> None:

@@ -18,6 +18,7 @@ from draftloop.models.architectures.qwen2 import Qwen2
 from draftloop.models.architectures.qwen3 import Qwen3
 from draftloop.models.architectures.qwen3_moe import Qwen3Moe
 from draftloop.models.layers.shape import Shape
+from draftloop.models.quantization import quantization_refusal, stated_quantization
 
 ARCHITECTURES = {
     "granite": Granite,
@@ -35,7 +36,6 @@ VLLM_UNTAPPED = {
     *("glm4", "glm4_moe", "exaone4", "nemotron", "ernie4_5_moe"),
 }
 _LAYER_SIZES = {"head_dim", "intermediate_size", "num_attention_heads", "num_key_value_heads"}
-_QUANTIZATION = "quantization_config", "quantization"
 _OTHER_STATE = ("kv_lora_rank", "state_size", "mamba_d_state", "lru_width", "rescale_every")
 
 
@@ -61,18 +61,10 @@ def read_shape(config: Any) -> Shape:
         raise ValueError(f"{unsupported}: {_fallback_fault(config) or error}") from error
 
 
-def quantization(config: Any) -> Any:
-    """The quantization scheme that the config states, if any."""
-    places = config, config.get_text_config()
-    schemes = (getattr(x, key, None) for x in places for key in _QUANTIZATION)
-    return next(filter(None, schemes), None)
-
-
 def engine_refusal(config: Any) -> str | None:
     """Why our engine would run this model wrongly. Drafters can still be trained for it."""
-    if scheme := quantization(config):
-        method = scheme.get("quant_method", "by its config") if isinstance(scheme, dict) else scheme
-        return f"it is quantized ({method})"
+    if scheme := stated_quantization(config):
+        return quantization_refusal(scheme, native=bool(native_architecture(config)))
     fault = None if native_architecture(config) else _fallback_fault(config)
     return fault and f"it is a '{config.model_type}' model, and {fault}"
 

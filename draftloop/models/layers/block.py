@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from draftloop.kernels.quantized import Quantized, joined
 from draftloop.kernels.reference import Kernels, Matrix
 
 
@@ -15,11 +16,13 @@ class Projection:
         self.bias: Tensor | None = None
 
     def pack(self, kernels: Kernels) -> None:
-        self.packed = kernels.pack(torch.cat([part.weight.data for part in self.parts]))
+        self.packed = kernels.pack_any(joined([part.weight for part in self.parts]))
         if self.parts[0].bias is not None:
             biases = torch.cat([part.bias.data for part in self.parts])
             self.bias = biases.to(kernels.device, kernels.dtype)
         for part in self.parts:
+            if isinstance(part.weight, Quantized):  # which is no parameter, so it would stay
+                del part.weight
             part.to("meta")
 
     def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:

@@ -9,6 +9,8 @@ from draftloop.kernels.experts import Experts, ExpertWeights
 from draftloop.kernels.reference import Kernels
 from draftloop.models.layers.block import Block
 
+ROUTER = ".mlp.gate.weight"  # how its name ends
+
 
 class MixtureOfExperts(Block):
     """Each row goes to `chosen` of `count` gated MLPs. Parameters are named as in transformers."""

@@ -23,6 +23,8 @@ def check_settings(config: Config) -> None:
         raise UserError("Give --upstream for servers that you run, or --backend vllm. Not both.")
     if backend.kind != "vllm" and (backend.args or backend.python):
         raise UserError("backend.args and backend.python are for --backend vllm. Pass that too.")
+    if backend.kind == "vllm" and config.engine.quantization:
+        raise UserError("--quantization is for the native engine. Give vLLM's in backend.args.")
     if backend.upstreams and config.serve.served_model_name:
         raise UserError(
             "With --upstream, your servers name the model. Give them that flag instead."
