@@ -45,6 +45,11 @@ def write_target(folder, seed=0, dtype=torch.bfloat16, kind="llama", **overrides
         "tie_word_embeddings": False,
     }
     settings = {key: value for key, value in (settings | overrides).items() if value is not ...}
+    if kind == "gemma3":  # a language model beside a vision tower
+        tower = dict.fromkeys(["hidden_size", "intermediate_size", "image_size"], 16)
+        tower |= {"num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 8}
+        settings = {"text_config": settings, "vision_config": tower, "mm_tokens_per_image": 4}
+        settings["tie_word_embeddings"] = settings["text_config"]["tie_word_embeddings"]
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings))
     noise = np.random.RandomState(seed)
     for name, weight in sorted(model.named_parameters()):

@@ -60,6 +60,9 @@ class LayerWeights(NamedTuple):
     window: int = 0
     experts: Experts | None = None
     branch_scale: float = 1.0  # on what attention and the MLP add to the residual stream
+    out_norm: Tensor | None = None  # with `down_norm`: gains of norms on what those two add
+    down_norm: Tensor | None = None
+    gelu: bool = False  # whether the MLP has `geglu` in place of `swiglu`
 
 
 # From rows, rotations, the layers' cache and the rows' places, to the stream after each layer.
@@ -129,7 +132,8 @@ class Kernels:
     def fuses(self, layer: LayerWeights) -> bool:
         """Whether `stack` has this layer's arithmetic. Every stack has that of Llama and Qwen."""
         quantized = any(isinstance(part, WideningMatrix) for part in layer)
-        return layer.experts is None and layer.branch_scale == 1 and not quantized
+        unusual = layer.experts or layer.branch_scale != 1 or layer.gelu or quantized
+        return not unusual and layer.out_norm is None
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x.float(), gain.shape, eps=eps).to(x.dtype) * gain
@@ -137,6 +141,10 @@ class Kernels:
     def swiglu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
         return F.silu(gate) * up
+
+    def geglu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, -1)
+        return F.gelu(gate, approximate="tanh") * up
 
     def attend(
         self, qkv: Tensor, rotations: Tensor, cache: Tensor, rows: Rows, window: int = 0

@@ -157,13 +157,18 @@ class Source:
         return size
 
     def tensor(self, name: str) -> torch.Tensor:
-        return self.weights.tensor(name)
+        return self._with_offset(name, self.weights.tensor(name))
+
+    def _with_offset(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        offset = self._architecture.gain_offset if self._architecture else 0
+        return tensor.float() + offset if offset and name.endswith("norm.weight") else tensor
 
     def weight(self, name: str, size: Size) -> Weight:
         """One of the decoder's tensors. Experts come as one matrix, each one's rows in turn."""
         if self.quantization and not is_outer(name):
             parts = stored_parts(name, size, layers := self._quantized_layers)
-            return joined([layers.weight(*part) for part in parts.items()])
+            weight = joined([layers.weight(*part) for part in parts.items()])
+            return self._with_offset(name, weight) if isinstance(weight, torch.Tensor) else weight
         if len(size) < 3:
             return self.tensor(name)
         parts = stored_parts(name, size, self.weights)

@@ -6,6 +6,8 @@ from collections.abc import Container
 from draftloop.models.decoder import Size
 
 _RESPELLED = {
+    r"^(model\.)?language_model\.(model\.)?(?!lm_head)": "model.",  # beside a vision tower
+    r"^language_model\.(?=lm_head)": "",
     r"\.block_sparse_moe\.": ".mlp.",  # Mixtral and Granite
     r"\.mlp\.router(\.layer)?\.": ".mlp.gate.",  # Granite
     r"\.input_linear\.weight": ".experts.gate_up_proj",

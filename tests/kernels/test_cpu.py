@@ -138,6 +138,7 @@ def test_norm_and_activation_match_the_reference(scale):
     x, gain = noise(5, 96) * scale, noise(96, seed=1)
     torch.testing.assert_close(TUNED.rms_norm(x, gain, 1e-5), REFERENCE.rms_norm(x, gain, 1e-5))
     torch.testing.assert_close(TUNED.swiglu(x), REFERENCE.swiglu(x))
+    torch.testing.assert_close(TUNED.geglu(x), REFERENCE.geglu(x), atol=1e-4, rtol=1e-5)
 
 
 def attend(kernels, qkv, segments):

@@ -17,6 +17,16 @@ MULTIPLIERS = {
     "residual_multiplier": 0.6,
     "logits_scaling": 1.5,
 }
+GEMMA3 = {
+    "kind": "gemma3_text",
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 6,
+    "query_pre_attn_scalar": 40,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0},
+    },
+}
 NATIVE = {
     "llama": {},
     "llama 2": {"num_key_value_heads": 4, "dtype": torch.float16},
@@ -40,4 +50,6 @@ NATIVE = {
     "mixtral": {"kind": "mixtral", "sliding_window": 6, **EXPERTS},
     "granite": {"kind": "granite", "mlp_bias": True, "attention_bias": True, **MULTIPLIERS},
     "granitemoe": {"kind": "granitemoe", **MULTIPLIERS, **EXPERTS},
+    "gemma3_text": GEMMA3 | {"final_logit_softcapping": 8.0},
+    "gemma3": GEMMA3 | {"kind": "gemma3"},
 }

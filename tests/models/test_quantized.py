@@ -93,6 +93,7 @@ def write_pair(tmp_path, family, scheme):
         ("qwen3_moe", "fp8 by block"),
         ("granitemoe", "fp8 by block"),
         ("mixtral", "int4"),
+        ("gemma3_text", "fp8 by channel"),
     ],
 )
 def test_a_quantized_checkpoint_agrees_with_its_floats_and_drafts_change_no_bit(
@@ -101,7 +102,7 @@ def test_a_quantized_checkpoint_agrees_with_its_floats_and_drafts_change_no_bit(
     folder, floats = write_pair(tmp_path, family, SCHEMES[scheme])
     assert_agrees_with_transformers(tiny.load(folder, tuned=False), floats)
     assert_agrees_with_transformers(target := tiny.load(folder), floats)
-    assert target.decoder.stack
+    assert all(layer.stack for layer in target.decoder.layers)
     assert_drafts_change_no_bit(target)
 
 

@@ -86,6 +86,9 @@ class CpuKernels(Kernels):
     def swiglu(self, gate_up: Tensor) -> Tensor:
         return torch.from_numpy(pointwise.swiglu(gate_up.numpy()))
 
+    def geglu(self, gate_up: Tensor) -> Tensor:
+        return torch.from_numpy(pointwise.geglu(gate_up.numpy()))
+
     def attend(
         self, qkv: Tensor, rotations: Tensor, cache: Tensor, rows: Rows, window: int = 0
     ) -> Tensor:

@@ -32,6 +32,15 @@ def swiglu_row(gate: np.ndarray, up: np.ndarray, out: np.ndarray) -> None:
         out[i] = gate[i] / (np.float32(1) + simd.exp(-gate[i])) * up[i]
 
 
+@inner()
+def geglu_row(gate: np.ndarray, up: np.ndarray, out: np.ndarray) -> None:
+    """GELU's tanh approximation, as x sigmoid(2 sqrt(2 / pi) (x + 0.044715 x^3))."""
+    for i in range(len(out)):
+        x = gate[i]
+        slope = np.float32(1.5957691216057308) + np.float32(0.07135481627260025) * x * x
+        out[i] = x / (np.float32(1) + simd.exp(-x * slope)) * up[i]
+
+
 @compiled()
 def rms_norm(x: np.ndarray, gain: np.ndarray, eps: float) -> np.ndarray:
     out = np.empty_like(x)
@@ -46,4 +55,13 @@ def swiglu(gate_up: np.ndarray) -> np.ndarray:
     out = np.empty((len(gate_up), size), np.float32)
     for row in range(len(out)):
         swiglu_row(gate_up[row, :size], gate_up[row, size:], out[row])
+    return out
+
+
+@compiled()
+def geglu(gate_up: np.ndarray) -> np.ndarray:
+    size = gate_up.shape[1] // 2
+    out = np.empty((len(gate_up), size), np.float32)
+    for row in range(len(out)):
+        geglu_row(gate_up[row, :size], gate_up[row, size:], out[row])
     return out

@@ -15,11 +15,11 @@ from torch import Tensor
 from draftloop.kernels.cpu import attention, experts, simd, team
 from draftloop.kernels.cpu.compiling import compiled, inner
 from draftloop.kernels.cpu.linear import PackedMatrix, multiply, new_matrix, new_tiles, put
-from draftloop.kernels.cpu.pointwise import norm_scale, scale_row, swiglu_row
+from draftloop.kernels.cpu.pointwise import geglu_row, norm_scale, scale_row, swiglu_row
 from draftloop.kernels.reference import LayerWeights
 from draftloop.kernels.rows import RowArrays, Rows
 
-_PHASES = 6 + experts.PHASES  # of a layer, at most
+_PHASES = 8 + experts.PHASES  # of a layer, at most
 _PIECE = 512  # columns that are worked on at a time, so that even one row is shared out
 _LAYER = np.dtype([(x, "f8" if x == "branch_scale" else "i8") for x in LayerWeights._fields])
 
@@ -77,13 +77,27 @@ def _attend(
 
 
 @inner()
-def _activate(member: team.Member, gate_up: np.ndarray, out: np.ndarray) -> None:
+def _activate(member: team.Member, gate_up: np.ndarray, gelu: int, out: np.ndarray) -> None:
     count, size, piece = len(gate_up), gate_up.shape[1] // 2, simd.local_floats(_PIECE)
     for task in team.tasks(member, count * -(-size // _PIECE)):
         row, first = task % count, task // count * _PIECE
         result = piece[: size - first]
-        swiglu_row(gate_up[row, first:], gate_up[row, size + first :], result)
+        if gelu:
+            geglu_row(gate_up[row, first:], gate_up[row, size + first :], result)
+        else:
+            swiglu_row(gate_up[row, first:], gate_up[row, size + first :], result)
         put(out, row, first, result)
+
+
+@inner()
+def _norm_and_add(member: team.Member, x: np.ndarray, gain: int, eps: float, add: int) -> None:
+    """x = norm(x) + add. `gain` and `add` are addresses."""
+    hidden = x.shape[1]
+    for row in team.tasks(member, len(x)):
+        own, added = x[row], simd.floats_at(add + 4 * row * hidden, hidden)
+        scale_row(own, norm_scale(own, eps), simd.floats_at(gain, hidden), own)
+        for i in range(hidden):
+            own[i] += added[i]
 
 
 @inner(allocates=True)
@@ -110,14 +124,20 @@ def _share(
         _norm(member, x, hidden, layer["input_norm"], eps, inputs)
         multiply(member, inputs, layer["qkv"], layer["qkv_bias"], one, nothing, qkv)
         _attend(member, layer, eps, rotations, cache[at], rows, buffers, scratch)
-        multiply(member, attended, layer["out"], layer["out_bias"], scale, before, middle)
+        add = nothing if layer["out_norm"] else before
+        multiply(member, attended, layer["out"], layer["out_bias"], scale, add, middle)
+        if layer["out_norm"]:
+            _norm_and_add(member, middle, layer["out_norm"], eps, before)
+        add = nothing if layer["down_norm"] else between
         _norm(member, middle, hidden, layer["middle_norm"], eps, normed)
         if layer["experts"]:
-            experts.mix(member, normed, layer["experts"], scale, between, work, out[at])
+            experts.mix(member, normed, layer["experts"], scale, add, work, out[at])
         else:
             multiply(member, normed, layer["gate_up"], layer["gate_up_bias"], one, nothing, gate_up)
-            _activate(member, gate_up, activated)
-            multiply(member, activated, layer["down"], layer["down_bias"], scale, between, out[at])
+            _activate(member, gate_up, layer["gelu"], activated)
+            multiply(member, activated, layer["down"], layer["down_bias"], scale, add, out[at])
+        if layer["down_norm"]:
+            _norm_and_add(member, out[at], layer["down_norm"], eps, between)
         x = residual = out[at]
 
 

@@ -10,6 +10,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from draftloop.models.architectures.base import FULL, SLIDING, Architecture, common_shape
+from draftloop.models.architectures.gemma3 import Gemma3
 from draftloop.models.architectures.granite import Granite, GraniteMoe
 from draftloop.models.architectures.llama import Llama
 from draftloop.models.architectures.mistral import Mistral
@@ -21,6 +22,8 @@ from draftloop.models.layers.shape import Shape
 from draftloop.models.quantization import quantization_refusal, stated_quantization
 
 ARCHITECTURES = {
+    "gemma3": Gemma3,
+    "gemma3_text": Gemma3,
     "granite": Granite,
     "granitemoe": GraniteMoe,
     "llama": Llama,

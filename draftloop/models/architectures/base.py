@@ -15,6 +15,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 class Architecture:
     """A model of standard layers, with no biases. A subclass states where its own differ."""
 
+    gain_offset = 0.0  # what every norm adds to its stored gain
     standard = True  # False if a `Shape` cannot describe its layers, so no drafter borrows them
 
     def __init__(self, config: Any) -> None:
@@ -29,12 +30,7 @@ class Architecture:
         )
 
     def shape(self) -> Shape:
-        config = self.config
-        if other := set(getattr(config, "layer_types", None) or ()) - {FULL, SLIDING}:
-            raise ValueError(f"it has {min(other)} layers, which '{config.model_type}' does not")
-        return _with_rotary(
-            replace(common_shape(config), norm_eps=float(config.rms_norm_eps)), config
-        )
+        return with_rotary(unrotated_shape(self.config), self.config)
 
     def drafters_shape(self) -> Shape:
         """What drafters and the fingerprint are built from, so it may never change.
@@ -75,14 +71,22 @@ def common_shape(config: Any) -> Shape:
     )
 
 
-def _with_rotary(shape: Shape, config: Any) -> Shape:
-    rope = config.rope_parameters
+def unrotated_shape(config: Any) -> Shape:
+    """`common_shape`, with the norms' epsilon."""
+    if other := set(getattr(config, "layer_types", None) or ()) - {FULL, SLIDING}:
+        raise ValueError(f"it has {min(other)} layers, which '{config.model_type}' does not")
+    return replace(common_shape(config), norm_eps=float(config.rms_norm_eps))
+
+
+def with_rotary(shape: Shape, config: Any, layer_type: str | None = None) -> Shape:
+    """The shape with the config's rotary settings, which some state for each `layer_type`."""
+    rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     shape = replace(shape, rope_theta=float(rope["rope_theta"]))
     if (scaling := rope["rope_type"]) == "default":
         return shape
     if scaling not in ROPE_INIT_FUNCTIONS:
         raise ValueError(f"its rotary scaling, '{scaling}', is not supported")
-    frequencies, gain = ROPE_INIT_FUNCTIONS[scaling](config)
+    frequencies, gain = ROPE_INIT_FUNCTIONS[scaling](config, layer_type=layer_type)
     context = shape.context
     if scaling in ("linear", "yarn"):  # many such configs state the length before scaling
         unscaled = rope.get("original_max_position_embeddings") or context

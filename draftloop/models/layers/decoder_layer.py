@@ -108,5 +108,9 @@ class DecoderLayer(Block):
             return weights._replace(experts=self.mlp.packed)
         gate_up, down = self.mlp.gate_up, self.mlp.down
         return weights._replace(
-            gate_up=gate_up.packed, down=down.packed, gate_up_bias=gate_up.bias, down_bias=down.bias
+            gate_up=gate_up.packed,
+            down=down.packed,
+            gate_up_bias=gate_up.bias,
+            down_bias=down.bias,
+            gelu=self.mlp.gelu,
         )

@@ -1,4 +1,4 @@
-"""The gated MLP (SwiGLU), added to the residual stream."""
+"""The gated MLP (SwiGLU, or with `gelu` GeGLU), added to the residual stream."""
 
 from torch import Tensor, nn
 
@@ -6,9 +6,11 @@ from draftloop.models.layers.block import Block, Projection
 
 
 class FeedForward(Block):
-    def __init__(self, hidden: int, intermediate: int, bias: bool = False) -> None:
+    def __init__(
+        self, hidden: int, intermediate: int, bias: bool = False, gelu: bool = False
+    ) -> None:
         super().__init__()
-        self.sizes = (intermediate,)
+        self.sizes, self.gelu = (intermediate,), gelu
         self.gate_proj = nn.Linear(hidden, intermediate, bias)
         self.up_proj = nn.Linear(hidden, intermediate, bias)
         self.down_proj = nn.Linear(intermediate, hidden, bias)
@@ -16,4 +18,5 @@ class FeedForward(Block):
         self.down = Projection(self.down_proj)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.down(self.kernels.swiglu(self.gate_up(x)), residual)
+        activate = self.kernels.geglu if self.gelu else self.kernels.swiglu
+        return self.down(activate(self.gate_up(x)), residual)
