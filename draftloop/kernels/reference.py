@@ -62,6 +62,7 @@ class LayerWeights(NamedTuple):
     branch_scale: float = 1.0  # on what attention and the MLP add to the residual stream
     out_norm: Tensor | None = None  # with `down_norm`: gains of norms on what those two add
     down_norm: Tensor | None = None
+    sinks: Tensor | None = None  # as in `attend_with_sinks`
     gelu: bool = False  # whether the MLP has `geglu` in place of `swiglu`
 
 
@@ -133,7 +134,7 @@ class Kernels:
         """Whether `stack` has this layer's arithmetic. Every stack has that of Llama and Qwen."""
         quantized = any(isinstance(part, WideningMatrix) for part in layer)
         unusual = layer.experts or layer.branch_scale != 1 or layer.gelu or quantized
-        return not unusual and layer.out_norm is None
+        return not unusual and layer.out_norm is None and layer.sinks is None
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x.float(), gain.shape, eps=eps).to(x.dtype) * gain
@@ -154,6 +155,18 @@ class Kernels:
         qkv: [rows, (heads + 2 kv_heads) dim]; rotations: [positions, dim];
         cache: [2, kv_heads, slots, dim]. Returns [rows, heads dim].
         """
+        return Kernels.attend_with_sinks(self, qkv, rotations, cache, rows, window, None)
+
+    def attend_with_sinks(
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        cache: Tensor,
+        rows: Rows,
+        window: int,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """`attend`, where each head also has a score in `sinks`, [heads], for a value of zero."""
         _, kv_heads, _, dim = cache.shape
         heads = qkv.shape[1] // dim - 2 * kv_heads
         q, k, v = qkv.unflatten(1, (-1, dim)).split([heads, kv_heads, kv_heads], 1)
@@ -165,10 +178,14 @@ class Kernels:
         group = heads // kv_heads
         for sequence, (first, end, _) in enumerate(rows.spans):
             keys, values = cache[:, :, rows.slots_of(sequence)]
-            visible = rows.visible(sequence, window)
+            mask = rows.visible(sequence, window).repeat(group, 1)
+            if sinks is not None:
+                keys, values = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
+                own = sinks.view(kv_heads, group, 1).repeat_interleave(end - first, 1)
+                mask = torch.cat([mask.float().log().expand(kv_heads, -1, -1), own], 2).to(q.dtype)
             # Each group of query heads becomes more rows of its KV head, so KV is not repeated.
             folded = q[first:end].transpose(0, 1).reshape(kv_heads, -1, dim)
-            mixed = F.scaled_dot_product_attention(folded, keys, values, visible.repeat(group, 1))
+            mixed = F.scaled_dot_product_attention(folded, keys, values, mask)
             out[first:end] = mixed.reshape(heads, -1, dim).transpose(0, 1)
         return out.flatten(1)
 

@@ -12,6 +12,7 @@ from draftloop.models.layers.block import Block
 from draftloop.models.layers.decoder_layer import DecoderLayer
 from draftloop.models.layers.norm import RMSNorm
 from draftloop.models.layers.shape import Shape
+from draftloop.models.memory import return_free_memory
 
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 Size = tuple[int, ...]
@@ -37,6 +38,7 @@ class Decoder(Block):
             for name, size in _sizes(block).items():
                 _assign(block, name, read(f"model.{prefix}.{name}", size))
             block.pack(kernels)
+            return_free_memory()
         self._join(kernels)
 
     def _join(self, kernels: Kernels) -> None:
@@ -67,6 +69,10 @@ class Decoder(Block):
         for layer, rotations, kv in zip(self._layers, self.rotations, cache, strict=True):
             boundaries.append(layer(boundaries[-1], rotations, kv, rows))
         return boundaries
+
+
+def is_matrix(name: str, size: Size) -> bool:
+    return len(size) > 1 and not name.endswith("bias")
 
 
 def _assign(block: Block, name: str, weight: Weight) -> None:

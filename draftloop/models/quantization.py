@@ -23,14 +23,12 @@ def stated_quantization(config: Any) -> Any:
     return next(filter(None, schemes), None)
 
 
-def quantization_refusal(scheme: Any, native: bool) -> str | None:
-    """Why our engine cannot run weights of this scheme, in a model that is `native` or not."""
+def quantization_refusal(scheme: Any, methods: tuple[str, ...]) -> str | None:
+    """Why our engine cannot run weights of this scheme, in an architecture that has `methods`."""
     method = scheme.get("quant_method", "by its config") if isinstance(scheme, dict) else scheme
     quantized = f"it is quantized ({method})"
-    if not isinstance(scheme, dict) or method not in ("fp8", "fbgemm_fp8", "compressed-tensors"):
-        return quantized
-    if not native:
-        return f"{quantized}, and its architecture runs only through transformers"
+    if not isinstance(scheme, dict) or method not in methods:
+        return f"{quantized}, and this architecture runs as {' or '.join(['floats', *methods])}"
     try:
         fault = _compressed_fault(scheme) if method == "compressed-tensors" else None
         if not fault and (odd := [x for x in spans(scheme).inputs if x % GROUP_GRAIN]):

@@ -1,4 +1,4 @@
-"""The layers of an FP8 or compressed-tensors checkpoint, read as eight-bit values and scales."""
+"""The layers of a quantized checkpoint, read as eight-bit values and scales."""
 
 from pathlib import Path
 
@@ -12,6 +12,8 @@ from draftloop.models.spellings import respelled, spellings
 from draftloop.models.weights import list_tensors
 
 _VALUES = torch.int8, torch.float8_e4m3fn
+_TWICE_FLOAT4 = [sign * x for sign in (1, -1) for x in (0, 1, 2, 3, 4, 6, 8, 12)]  # by their bits
+_MX_GROUP = 32
 
 
 class QuantizedLayers:
@@ -22,10 +24,12 @@ class QuantizedLayers:
         self._spans = spans
 
     def __contains__(self, name: object) -> bool:
-        return name in self._stored or f"{name}_packed" in self._stored
+        return any(f"{name}{suffix}" in self._stored for suffix in ("", "_packed", "_blocks"))
 
     def weight(self, name: str, size: Size) -> Weight:
         """Experts that are stored together come as one matrix. Floats come as they are."""
+        if (blocks := self._read(f"{name}_blocks")) is not None:
+            return _from_mxfp4(name, blocks, self._read(f"{name}_scales"), size)
         packed = self._read(f"{name}_packed")
         values = self._read(name) if packed is None else _unpacked(name, packed, size[-1])
         if values is None:
@@ -71,3 +75,16 @@ def _unpacked(name: str, words: Tensor, inputs: int) -> Tensor:
         raise ValueError(f"{name}_packed does not hold {inputs} inputs of 4 or 8 bits")
     fields = (words[..., None] >> torch.arange(0, 32, bits, dtype=torch.int32)) & (2**bits - 1)
     return (fields - 2 ** (bits - 1)).to(torch.int8).flatten(-2)[..., :inputs]
+
+
+def _from_mxfp4(name: str, blocks: Tensor, exponents: Tensor | None, size: Size) -> Quantized:
+    """gpt-oss's experts, whose `size` is [experts, inputs, outputs]. A byte has two, low first."""
+    experts, inputs, outputs = size
+    groups = experts, outputs, inputs / _MX_GROUP
+    fits = exponents is not None and (exponents.shape, blocks.shape) == (groups, (*groups, 16))
+    if exponents is None or not fits or {blocks.dtype, exponents.dtype} != {torch.uint8}:
+        raise ValueError(f"{name}_blocks and its scales are not MXFP4 for a size of {size}")
+    codes = torch.arange(256)
+    pairs = torch.tensor(_TWICE_FLOAT4, dtype=torch.int8)[torch.stack([codes % 16, codes // 16], 1)]
+    values = torch.cat([pairs[own.int()].view(outputs, inputs) for own in blocks])
+    return Quantized(values, torch.exp2(exponents.flatten(0, 1).float() - 128), _MX_GROUP)

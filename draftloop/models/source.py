@@ -168,11 +168,16 @@ class Source:
         if self.quantization and not is_outer(name):
             parts = stored_parts(name, size, layers := self._quantized_layers)
             weight = joined([layers.weight(*part) for part in parts.items()])
-            return self._with_offset(name, weight) if isinstance(weight, torch.Tensor) else weight
-        if len(size) < 3:
+        elif len(size) < 3:
             return self.tensor(name)
-        parts = stored_parts(name, size, self.weights)
-        return torch.cat([self.tensor(part).flatten(0, -2) for part in parts])
+        else:
+            parts = stored_parts(name, size, self.weights)
+            weight = joined([self.tensor(part).flatten(0, -2) for part in parts])
+        if not isinstance(weight, torch.Tensor):
+            return weight
+        if len(size) == 3 and self._architecture and self._architecture.transposed_experts:
+            return weight.view(size).transpose(1, 2).flatten(0, 1)
+        return self._with_offset(name, weight)
 
     @cached_property
     def _quantized_layers(self) -> QuantizedLayers:

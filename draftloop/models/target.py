@@ -15,7 +15,7 @@ from draftloop.kernels.choose import choose_kernels
 from draftloop.kernels.quantized import Weight, quantize
 from draftloop.kernels.reference import Kernels, Matrix
 from draftloop.kernels.rows import PAGE_SIZE
-from draftloop.models.decoder import EMBEDDING, FINAL_NORM, HEAD, Decoder, Size
+from draftloop.models.decoder import EMBEDDING, FINAL_NORM, HEAD, Decoder, Size, is_matrix
 from draftloop.models.fallback import FallbackRunner, Tokens, TransformersHead, load_model, product
 from draftloop.models.graphs import checked_graphs
 from draftloop.models.layers.mixture import ROUTER
@@ -184,7 +184,7 @@ class Target:
 
     def _weight(self, name: str, size: Size) -> Weight:
         weight = self.source.weight(name, size)
-        if len(size) == 1 or not isinstance(weight, Tensor):
+        if not (is_matrix(name, size) and isinstance(weight, Tensor)):
             return weight
         weight = weight.to(self._cast or weight.dtype)
         return quantize(weight) if self._int8 and not name.endswith(ROUTER) else weight

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from draftloop.errors import UserError
-from draftloop.models.decoder import EMBEDDING, HEAD, Size
+from draftloop.models.decoder import EMBEDDING, HEAD, Size, is_matrix
 from draftloop.models.spellings import respelled, spellings, stored_parts
 from draftloop.models.weight_files import is_outer
 
@@ -116,7 +116,7 @@ class Weights:
                 raise UserError(
                     f"{self._model}: weights and config disagree: {name} is {found}, not {size}."
                 )
-        matrices = (stored[name] for name, size in sizes.items() if len(size) > 1)
+        matrices = (stored[name] for name, size in sizes.items() if is_matrix(name, size))
         self.mixed = any(_FLOATS[x.dtype] != self.dtype for x in matrices)
 
     def __contains__(self, name: object) -> bool:

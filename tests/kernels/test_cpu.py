@@ -161,6 +161,15 @@ def test_attention_matches_the_reference_for_any_number_of_heads_to_a_kv_head(gr
     torch.testing.assert_close(attend(TUNED, qkv, segments), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("size", [1, 200])
+def test_attention_with_sinks_matches_the_reference_however_large_they_are(size):
+    rows = Rows.of([Segment([7, 0, 3], range(40))], CPU)
+    inputs = noise(40, 10 * 16), noise(64, 16, seed=9), TUNED.zeros(2, 2, 128, 16), rows, 9
+    found, expected = (x.attend_with_sinks(*inputs, noise(6) * size) for x in (TUNED, REFERENCE))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert TUNED.exact
+
+
 def test_a_tree_node_gets_the_bits_that_plain_text_would():
     qkv = noise(19, 10 * 16)
     tree = attend(TUNED, qkv, [Segment([2, 6], range(15), [[15], [16], [15, 17], [16, 18]])])

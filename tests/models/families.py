@@ -50,6 +50,8 @@ NATIVE = {
     "mixtral": {"kind": "mixtral", "sliding_window": 6, **EXPERTS},
     "granite": {"kind": "granite", "mlp_bias": True, "attention_bias": True, **MULTIPLIERS},
     "granitemoe": {"kind": "granitemoe", **MULTIPLIERS, **EXPERTS},
+    "gpt_oss": {"kind": "gpt_oss", "sliding_window": 6, "swiglu_limit": 1.5, **EXPERTS}
+    | rope("yarn", factor=4.0, truncate=False, **SHORT),
     "gemma3_text": GEMMA3 | {"final_logit_softcapping": 8.0},
     "gemma3": GEMMA3 | {"kind": "gemma3"},
 }

@@ -21,6 +21,7 @@ from draftloop.train.trainer import Trainer
 from tests import tiny
 from tests.models.families import NATIVE, UNGROUPED
 from tests.models.test_contract import assert_agrees_with_transformers
+from tests.quantized import quantized_copy
 
 FALLBACK_KINDS = {
     "gpt2": {"kind": "gpt2", "intermediate_size": ..., **UNGROUPED},
@@ -103,3 +104,21 @@ def test_a_linear_scaling_makes_it_another_target_with_a_longer_context(tmp_path
     plain, scaled = (tiny.load(write(tmp_path / name, name)).source for name in names)
     assert plain.fingerprint != scaled.fingerprint
     assert scaled.shape.context == 4 * plain.shape.context
+
+
+@pytest.mark.parametrize(
+    ("name", "quantized", "released"),
+    [
+        ("llama", True, "0a5a8473a73dc3e66e1b5e046f5ddeef"),
+        ("qwen3_moe", False, "fab994310efa5369d715e8b4ed6e4154"),
+        ("qwen3_moe", True, "818d0abdb9970d3391a735af89c82c77"),
+        ("gemma3_text", False, "029824e7f234f7ca81154a82d2ae645f"),
+    ],
+)
+def test_a_model_keeps_the_fingerprint_that_it_had_before_our_decoder_ran_it(
+    tmp_path, name, quantized, released
+):
+    settings = NATIVE[name] | {"num_hidden_layers": 2, "tie_word_embeddings": True}
+    folder = tiny.write_target(tmp_path / "floats", **settings)
+    source = tiny.load(quantized_copy(folder, tmp_path / "fp8") if quantized else folder).source
+    assert (source.native, source.refusal, source.fingerprint) == (True, None, released)

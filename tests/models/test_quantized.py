@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from draftloop.config import load_config
 from draftloop.errors import UserError
@@ -104,6 +105,27 @@ def test_a_quantized_checkpoint_agrees_with_its_floats_and_drafts_change_no_bit(
     assert_agrees_with_transformers(target := tiny.load(folder), floats)
     assert all(layer.stack for layer in target.decoder.layers)
     assert_drafts_change_no_bit(target)
+
+
+def test_mxfp4_experts_are_the_floats_that_transformers_makes_of_them(tmp_path):
+    floats = tiny.write_target(tmp_path / "floats", num_hidden_layers=2, **NATIVE["gpt_oss"])
+    tensors, noise = take_tensors(floats), torch.Generator().manual_seed(0)
+    folder, stored = shutil.copytree(floats, tmp_path / "q"), dict(tensors)
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = stored.pop(name).shape
+        size = experts, outputs, inputs // 32
+        blocks = torch.randint(256, (*size, 16), generator=noise, dtype=torch.uint8)
+        scales = torch.randint(120, 124, size, generator=noise, dtype=torch.uint8)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        tensors[name] = convert_moe_packed_tensors(blocks, scales).data
+    write(floats / "model.safetensors", tensors)
+    write(folder / "model.safetensors", stored)
+    assert_agrees_with_transformers(target := tiny.load(folder), floats)
+    assert_drafts_change_no_bit(target)
+    write(folder / "model.safetensors", stored | {f"{name}_scales": scales[:, 1:].clone()})
+    with pytest.raises(UserError, match="not MXFP4"):
+        tiny.load(folder).load()
 
 
 @pytest.mark.parametrize("family", ["llama, biases", "mixtral"])

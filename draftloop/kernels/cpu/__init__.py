@@ -92,8 +92,27 @@ class CpuKernels(Kernels):
     def attend(
         self, qkv: Tensor, rotations: Tensor, cache: Tensor, rows: Rows, window: int = 0
     ) -> Tensor:
+        return self._attend(qkv, rotations, cache, rows, window, 0)
+
+    def attend_with_sinks(
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        cache: Tensor,
+        rows: Rows,
+        window: int,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        sinks = None if sinks is None else sinks.float().contiguous()
+        if sinks is None or not self._passes("sinks", lambda _: checks.check_sinks(self._attend)):
+            return super().attend_with_sinks(qkv, rotations, cache, rows, window, sinks)
+        return self._attend(qkv, rotations, cache, rows, window, sinks.data_ptr())
+
+    def _attend(
+        self, qkv: Tensor, rotations: Tensor, cache: Tensor, rows: Rows, window: int, sinks: int
+    ) -> Tensor:
         kv = cache.numpy()
         dim = kv.shape[-1]
         heads = qkv.numpy().reshape(qkv.shape[0], -1, dim)
-        mixed = attention.attend(heads, rotations.numpy(), kv, window, self._threads, rows.arrays)
-        return torch.from_numpy(mixed)
+        arguments = rotations.numpy(), kv, window, sinks, self._threads, rows.arrays
+        return torch.from_numpy(attention.attend(heads, *arguments))

@@ -82,8 +82,11 @@ def _find_keys(rows: RowArrays, row: int, window: int, dim: int, starts: np.ndar
 
 
 @inner()
-def _soften(scores: np.ndarray, count: int, scale: np.float32) -> np.float32:
-    """Turn the first `count` into the terms of a softmax, and the rest to zero. Returns the sum."""
+def _soften(scores: np.ndarray, count: int, scale: np.float32, sink: int) -> np.float32:
+    """Turn the first `count` into the terms of a softmax, and the rest to zero. Returns the sum.
+
+    `sink` is 0, or the address of one more score, already scaled, whose term the sum includes.
+    """
     highest = simd.load(scores, 0, DOTS)
     for i in range(DOTS, len(scores), DOTS):
         highest = simd.maximum(highest, simd.load(scores, i, DOTS))
@@ -95,6 +98,8 @@ def _soften(scores: np.ndarray, count: int, scale: np.float32) -> np.float32:
     total = simd.splat(0.0, DOTS)
     for i in range(0, len(scores), DOTS):
         total = simd.add(total, simd.load(scores, i, DOTS))
+    if sink:
+        return simd.total(total) + simd.exp(simd.floats_at(sink, 1)[0] - top * scale)
     return simd.total(total)
 
 
@@ -109,6 +114,7 @@ def _mixer(width: int) -> Callable[..., None]:
         values: np.ndarray,
         count: int,
         cold: bool,
+        sinks: int,
         scratch: Scratch,
     ) -> None:
         (group, dim), (starts, weights, totals, mixed) = queries.shape, scratch
@@ -122,7 +128,10 @@ def _mixer(width: int) -> Callable[..., None]:
                 for i in range(first, first + _BLOCK, DOTS):
                     simd.store(weights[head], i, simd.dots(queries[head], keys, starts, i, lanes))
         for head in range(group):
-            totals[head] = _soften(weights[head, :padded], count, np.float32(1 / np.sqrt(dim)))
+            sink = sinks + 4 * head if sinks else sinks
+            totals[head] = _soften(
+                weights[head, :padded], count, np.float32(1 / np.sqrt(dim)), sink
+            )
         # Reading a value takes longer than weighing it, so three heads share each read.
         for head in range(0, group, 3):
             second, third = min(head + 1, group - 1), min(head + 2, group - 1)
@@ -145,23 +154,31 @@ _mix_64, _mix_16, _mix_4 = _mixer(64), _mixer(16), _mixer(4)
 
 @inner()
 def attend_task(
-    task: int, queries: np.ndarray, kv: np.ndarray, rows: RowArrays, window: int, scratch: Scratch
+    task: int,
+    queries: np.ndarray,
+    kv: np.ndarray,
+    rows: RowArrays,
+    window: int,
+    sinks: int,
+    scratch: Scratch,
 ) -> tuple[int, int]:
     """One KV head of one row, into `scratch.mixed`. Returns the row, and its first column.
 
     Tasks go by KV head and then by row, so that each thread reads only its part of the cache.
+    `sinks` is an address, or 0.
     """
     (count, heads, dim), kv_heads = queries.shape, kv.shape[1]
     head, row, group = task // count, task % count, heads // kv_heads
     seen = _find_keys(rows, row, window, dim, scratch.starts)
     cold = row == 0 or rows.owner[row] != rows.owner[row - 1]
     own = queries[row][head * group : (head + 1) * group]
+    sinks = sinks + 4 * head * group if sinks else sinks
     if dim % 64 == 0:
-        _mix_64(own, kv[0, head], kv[1, head], seen, cold, scratch)
+        _mix_64(own, kv[0, head], kv[1, head], seen, cold, sinks, scratch)
     elif dim % 16 == 0:
-        _mix_16(own, kv[0, head], kv[1, head], seen, cold, scratch)
+        _mix_16(own, kv[0, head], kv[1, head], seen, cold, sinks, scratch)
     else:
-        _mix_4(own, kv[0, head], kv[1, head], seen, cold, scratch)
+        _mix_4(own, kv[0, head], kv[1, head], seen, cold, sinks, scratch)
     return row, head * group * dim
 
 
@@ -173,6 +190,7 @@ def _share(
     kv: np.ndarray,
     rows: RowArrays,
     window: int,
+    sinks: int,
     queries: np.ndarray,
     out: np.ndarray,
 ) -> None:
@@ -181,7 +199,7 @@ def _share(
     for row in team.tasks(member, count):
         place(qkv[row], rotations[rows.positions[row]], rows.slots[row], queries[row], kv)
     for task in team.tasks(member, kv_heads * count):
-        row, first = attend_task(task, queries, kv, rows, window, scratch)
+        row, first = attend_task(task, queries, kv, rows, window, sinks, scratch)
         for i in range(len(scratch.mixed)):
             out[row, first + i] = scratch.mixed[i]
 
@@ -192,6 +210,7 @@ def attend(
     rotations: np.ndarray,
     kv: np.ndarray,  # [2, kv_heads, slots, dim]
     window: int,
+    sinks: int,
     threads: int,
     rows: RowArrays,
 ) -> np.ndarray:
@@ -199,5 +218,5 @@ def attend(
     queries = np.empty((count, heads, dim), np.float32)
     board, out = team.new_board(2, threads), np.empty((count, heads * dim), np.float32)
     for thread in numba.prange(threads):
-        _share(team.join(board, thread), qkv, rotations, kv, rows, window, queries, out)
+        _share(team.join(board, thread), qkv, rotations, kv, rows, window, sinks, queries, out)
     return out

@@ -4,7 +4,7 @@ A *pick* is one row's use of one expert. Each is computed as if alone, and a row
 in the router's order, so no bit depends on the batch.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -23,13 +23,14 @@ from draftloop.kernels.cpu.linear import (
     put,
 )
 from draftloop.kernels.cpu.panels import PANEL
-from draftloop.kernels.cpu.pointwise import swiglu_row
+from draftloop.kernels.cpu.pointwise import clamped_row, swiglu_row
 from draftloop.kernels.cpu.tile import HEIGHT, RUN
 from draftloop.kernels.experts import ExpertWeights
 
 PHASES = 8  # of `mix`
 # A kernel is given a mixture as the address of these integers.
 _ROUTER, _GATE_UP, _DOWN, _EXPERTS, _INTERMEDIATE, _CHOSEN, _RENORMALISE = range(7)
+_BIAS, _CLAMPED = 7, 10  # addresses of floats, or 0: the three matrices' biases, and a `Clamped`
 
 
 class Work(NamedTuple):
@@ -121,14 +122,18 @@ def _group(work: Work) -> None:
 
 
 @inner()
-def _multiply(member: team.Member, work: Work, x: np.ndarray, matrix: int, out: np.ndarray) -> None:
-    """One phase: every woken expert's picks, times its own weight in `matrix`."""
+def _multiply(
+    member: team.Member, work: Work, x: np.ndarray, mixture: int, field: int, out: np.ndarray
+) -> None:
+    """One phase: every woken expert's picks, times its own weight in the matrix at `field`."""
+    matrix, biases = simd.integer_at(mixture, field), simd.integer_at(mixture, _BIAS + field)
     panels, height, zero = -(-out.shape[1] // PANEL), x.shape[2], np.int64(0)
     for task in team.tasks(member, work.woken[0] * panels):
         group = work.groups[task // panels]
         panel, place, picks = group[0] * panels + task % panels, group[1], group[2]
         tiles, own = -(-picks // height), out[place : place + picks]
-        multiply_panel(x[group[3] :], zero, tiles, matrix, panel, zero, np.float32(1), zero, own)
+        bias = biases + 4 * group[0] * out.shape[1] if biases else zero
+        multiply_panel(x[group[3] :], zero, tiles, matrix, panel, bias, np.float32(1), zero, own)
 
 
 @inner()
@@ -143,7 +148,8 @@ def mix(
 ) -> None:
     """out = scale * mixture(x) + add, for `x` in tiles. `add` is an address, or 0."""
     (rows, hidden), chosen, picks, zero = out.shape, work.shares.shape[1], work.picks, np.int64(0)
-    multiply(member, x, simd.integer_at(mixture, _ROUTER), zero, np.float32(1), zero, work.scores)
+    router, bias = simd.integer_at(mixture, _ROUTER), simd.integer_at(mixture, _BIAS + _ROUTER)
+    multiply(member, x, router, bias, np.float32(1), zero, work.scores)
     renormalise = simd.integer_at(mixture, _RENORMALISE)
     for row in team.tasks(member, rows):
         _route(work.scores[row], renormalise, work.shares[row], picks[row * chosen :])
@@ -154,15 +160,20 @@ def mix(
         for run in range(x.shape[1]):
             values = simd.load(x[row // x.shape[2], run], row % x.shape[2] * RUN, RUN)
             simd.store(work.inputs[to // height, run], to % height * RUN, values)
-    _multiply(member, work, work.inputs, simd.integer_at(mixture, _GATE_UP), work.gate_up)
+    _multiply(member, work, work.inputs, mixture, np.int64(_GATE_UP), work.gate_up)
     size, piece = work.gate_up.shape[1] // 2, simd.local_floats(PANEL)
+    clamped = simd.integer_at(mixture, _CLAMPED)
     for pick in team.tasks(member, len(picks)):
         both = work.gate_up[picks[pick, 1]]
         for first in range(0, size, PANEL):
             result = piece[: size - first]
-            swiglu_row(both[first:], both[size + first :], result)
+            if clamped:
+                settings = simd.floats_at(clamped, 2)
+                clamped_row(both[2 * first :], settings[0], settings[1], result)
+            else:
+                swiglu_row(both[first:], both[size + first :], result)
             put(work.activated, picks[pick, 2], first, result)
-    _multiply(member, work, work.activated, simd.integer_at(mixture, _DOWN), work.outputs)
+    _multiply(member, work, work.activated, mixture, np.int64(_DOWN), work.outputs)
     for row in team.tasks(member, rows):
         total, added = out[row], simd.floats_at(add + 4 * row * hidden, hidden)
         for i in range(hidden):
@@ -200,7 +211,11 @@ class PackedExperts:
         self._matrices = router, _, down = [PackedMatrix(*x, threads=threads) for x in groups]
         self._hidden, self._threads = router.inputs, threads
         sizes = router.outputs, down.inputs, weights.chosen, weights.renormalise
-        self._fields = np.array([*(x.address for x in self._matrices), *sizes], np.int64)
+        biases: Any = [x.detach().float().numpy() for x in weights.biases or ()] or [None] * 3
+        extras = [*biases, weights.clamped]
+        self._floats = [None if x is None else np.array(x, np.float32, order="C") for x in extras]
+        others = [0 if x is None else x.ctypes.data for x in self._floats]
+        self._fields = np.array([*(x.address for x in self._matrices), *sizes, *others], np.int64)
         self.address = self._fields.ctypes.data
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -41,6 +41,13 @@ def geglu_row(gate: np.ndarray, up: np.ndarray, out: np.ndarray) -> None:
         out[i] = x / (np.float32(1) + simd.exp(-x * slope)) * up[i]
 
 
+@inner()
+def clamped_row(gate_up: np.ndarray, limit: np.float32, slope: np.float32, out: np.ndarray) -> None:
+    for i in range(len(out)):
+        gate, up = min(gate_up[2 * i], limit), max(-limit, min(gate_up[2 * i + 1], limit))
+        out[i] = gate / (np.float32(1) + simd.exp(-slope * gate)) * (up + np.float32(1))
+
+
 @compiled()
 def rms_norm(x: np.ndarray, gain: np.ndarray, eps: float) -> np.ndarray:
     out = np.empty_like(x)

@@ -71,7 +71,7 @@ def _attend(
         attention.place(own, rotation, rows.slots[row], buffers.queries[row], kv)
     for task in team.tasks(member, kv_heads * count):
         row, first = attention.attend_task(
-            task, buffers.queries, kv, rows, layer["window"], scratch
+            task, buffers.queries, kv, rows, layer["window"], layer["sinks"], scratch
         )
         put(buffers.attended, row, first, scratch.mixed)
 

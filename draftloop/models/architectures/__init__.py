@@ -11,6 +11,7 @@ from transformers.models.auto.modeling_auto import (
 
 from draftloop.models.architectures.base import FULL, SLIDING, Architecture, common_shape
 from draftloop.models.architectures.gemma3 import Gemma3
+from draftloop.models.architectures.gpt_oss import GptOss
 from draftloop.models.architectures.granite import Granite, GraniteMoe
 from draftloop.models.architectures.llama import Llama
 from draftloop.models.architectures.mistral import Mistral
@@ -24,6 +25,7 @@ from draftloop.models.quantization import quantization_refusal, stated_quantizat
 ARCHITECTURES = {
     "gemma3": Gemma3,
     "gemma3_text": Gemma3,
+    "gpt_oss": GptOss,
     "granite": Granite,
     "granitemoe": GraniteMoe,
     "llama": Llama,
@@ -67,7 +69,8 @@ def read_shape(config: Any) -> Shape:
 def engine_refusal(config: Any) -> str | None:
     """Why our engine would run this model wrongly. Drafters can still be trained for it."""
     if scheme := stated_quantization(config):
-        return quantization_refusal(scheme, native=bool(native_architecture(config)))
+        native = native_architecture(config)
+        return quantization_refusal(scheme, native.quantizations if native else ())
     fault = None if native_architecture(config) else _fallback_fault(config)
     return fault and f"it is a '{config.model_type}' model, and {fault}"
 

@@ -16,6 +16,8 @@ class Architecture:
     """A model of standard layers, with no biases. A subclass states where its own differ."""
 
     gain_offset = 0.0  # what every norm adds to its stored gain
+    quantizations: tuple[str, ...] = ("fp8", "fbgemm_fp8", "compressed-tensors")  # by quant_method
+    transposed_experts = False  # whether float ones are stored as [experts, inputs, outputs]
     standard = True  # False if a `Shape` cannot describe its layers, so no drafter borrows them
 
     def __init__(self, config: Any) -> None:

@@ -54,8 +54,10 @@ class DecoderLayer(Block):
         """`rotations` and `cache` are this layer's own, as `Kernels.attend` describes them."""
         if self.stack is not None:
             return self.stack(x, rotations, cache[None], rows)[0]
-        attended = self.kernels.attend(self.project(x), rotations, cache, rows, self.window)
-        return self.finish(attended, x)
+        return self.finish(self.attend(self.project(x), rotations, cache, rows), x)
+
+    def attend(self, qkv: Tensor, rotations: Tensor, cache: Tensor, rows: Rows) -> Tensor:
+        return self.kernels.attend(qkv, rotations, cache, rows, self.window)
 
     def pack(self, kernels: Kernels) -> None:
         super().pack(kernels)

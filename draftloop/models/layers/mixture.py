@@ -32,11 +32,13 @@ class MixtureOfExperts(Block):
 
     def pack(self, kernels: Kernels) -> None:
         super().pack(kernels)
+        self.packed = kernels.pack_experts(self.weights())
+        del self.experts, self.gate
+
+    def weights(self) -> ExpertWeights:
         _, count, chosen = self.sizes
         gate_up, down = self.experts.gate_up_proj.chunk(count), self.experts.down_proj.chunk(count)
-        weights = ExpertWeights(self.gate.weight, gate_up, down, chosen, self._renormalise)
-        self.packed = kernels.pack_experts(weights)
-        del self.experts, self.gate
+        return ExpertWeights(self.gate.weight, gate_up, down, chosen, self._renormalise)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self.packed(x) if residual is None else residual + self.packed(x)
