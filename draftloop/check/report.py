@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from draftloop.check.proofs import Failed, Proofs, Skipped
-from draftloop.check.random_models import large_source, parameters, write_small_llama
+from draftloop.check.random_models import large_source, write_small_llama
 from draftloop.drafters.base import Drafter
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.timing import pass_seconds, seconds
@@ -89,11 +89,7 @@ def time_passes(target: Target) -> Timings:
     shape, kernels = target.shape, target.kernels
     context = min(_CONTEXT, shape.context // 2)
     pass_ms = {rows: 1e3 * time for rows, time in pass_seconds(target, ROWS, context).items()}
-    stored = 2 if kernels.name == "cpu" else kernels.dtype.itemsize
-    if target.source.native:
-        weight_bytes = stored * (parameters(shape) - shape.vocab * shape.hidden)
-    else:
-        weight_bytes = stored * target.fallback.num_parameters()
+    weight_bytes = target.pass_bytes
     bandwidth = _bandwidth(kernels)
     limit_ms = 1e3 * weight_bytes / bandwidth
     return Timings(target.source.name, context, weight_bytes, bandwidth, limit_ms, pass_ms)

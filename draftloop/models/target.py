@@ -198,6 +198,18 @@ class Target:
         return f"engine.dtype makes them {self._cast}" if cast and self.source.native else None
 
     @property
+    def pass_bytes(self) -> int:
+        """About how many bytes of weights a forward pass of one row reads."""
+        width = 2 if self.kernels.name == "cpu" else self.kernels.dtype.itemsize
+        if not self.source.native:
+            return width * self.fallback.num_parameters()
+        count = self.shape.hidden  # of the final norm
+        for layer in self.source.layers():
+            count += sum(x.numel() for x in layer.parameters()) - layer.mlp.idle_weights
+        head = self.shape.vocab * self.shape.hidden * (1 if self._int8 else width)
+        return head + count * (1 if self._int8 or self.source.quantization else width)
+
+    @property
     def _weight_bytes(self) -> float:
         """About how much memory the weights take once they are loaded."""
         if self.source.quantization:

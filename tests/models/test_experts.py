@@ -51,3 +51,10 @@ def test_experts_that_the_host_groups_make_the_decoder_neither_exact_nor_graphab
         target = tiny.load(written(tmp_path / name, name), tuned=False)
         target.kernels.exact = target.kernels.graphable = True  # as on CUDA
         assert target.decoder.exact == target.decoder.graphable == plain
+
+
+def test_a_pass_is_counted_as_reading_only_the_chosen_experts(tmp_path):
+    dense = tiny.write_target(tmp_path / "dense", num_hidden_layers=2, intermediate_size=2 * 64)
+    routers = 2 * 5 * 32 * 2  # layers, experts, hidden size, bytes
+    sparse = tiny.load(written(tmp_path / "sparse", "mixtral"))
+    assert sparse.pass_bytes == tiny.load(dense).pass_bytes + routers

@@ -24,6 +24,7 @@ class MixtureOfExperts(Block):
         if not 0 < chosen <= count:
             raise ValueError(f"its config sends each token to {chosen} of {count} experts")
         self.sizes, self._renormalise = (intermediate, count, chosen), renormalise
+        self.idle_weights = (count - chosen) * 3 * hidden * intermediate  # for one row
         self.gate = nn.Linear(hidden, count, bias=False)
         gate_up, down = (count, 2 * intermediate, hidden), (count, hidden, intermediate)
         self.experts: Any = nn.Module()  # loading puts each expert's rows after the last one's
