@@ -19,7 +19,7 @@ from benchmarks.gpu_parts.model import (
     random_target,
     script_acceptance,
 )
-from draftloop.check.report import bytes_per_pass, memory_bandwidth
+from draftloop.check.report import memory_bandwidth
 from draftloop.drafters.base import Drafter
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
@@ -62,7 +62,7 @@ def measure(toy: bool) -> dict[str, Any]:
     plain, drafted, plain_batch, drafted_batch = (_pace(case, steps) for case in alone + batched)
     failures = {graphs_switched_off(case.engine) for case in alone + batched}
     stretch = drafted.seconds / plain.seconds
-    share = bytes_per_pass(target) / plain.seconds / bandwidth
+    share = target.pass_bytes / plain.seconds / bandwidth
     gain = drafted_batch.tokens / drafted_batch.seconds * plain_batch.seconds
     return {
         "model": target.source.name,

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from draftloop.check.proofs import Failed, Proofs, Skipped
-from draftloop.check.random_models import large_source, parameters, write_small_llama
+from draftloop.check.random_models import large_source, write_small_llama
 from draftloop.drafters.base import Drafter
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.timing import pass_seconds, seconds
@@ -88,18 +88,9 @@ class Timings:
 def time_passes(target: Target) -> Timings:
     context = min(_CONTEXT, target.shape.context // 2)
     pass_ms = {rows: 1e3 * time for rows, time in pass_seconds(target, ROWS, context).items()}
-    weight_bytes, bandwidth = bytes_per_pass(target), memory_bandwidth(target.kernels)
+    weight_bytes, bandwidth = target.pass_bytes, memory_bandwidth(target.kernels)
     limit_ms = 1e3 * weight_bytes / bandwidth
     return Timings(target.source.name, context, weight_bytes, bandwidth, limit_ms, pass_ms)
-
-
-def bytes_per_pass(target: Target) -> int:
-    """The size of the weights that a forward pass reads."""
-    shape, kernels = target.shape, target.kernels
-    stored = 2 if kernels.name == "cpu" else kernels.dtype.itemsize
-    if target.source.native:
-        return stored * (parameters(shape) - shape.vocab * shape.hidden)
-    return stored * target.fallback.num_parameters()
 
 
 def memory_bandwidth(kernels: Kernels) -> float:

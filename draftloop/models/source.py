@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
@@ -15,16 +16,21 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from draftloop.errors import RequestError, UserError
+from draftloop.kernels.quantized import Weight, joined
 from draftloop.models.architectures import (
-    ARCHITECTURES,
     engine_refusal,
     native_architecture,
-    quantization,
     read_shape,
 )
-from draftloop.models.decoder import tensor_sizes
+from draftloop.models.architectures.base import Architecture
+from draftloop.models.decoder import Size, tensor_sizes
 from draftloop.models.hub import SETTINGS, download, list_files, local_folder
 from draftloop.models.layers.decoder_layer import DecoderLayer
+from draftloop.models.layers.scaling import Scaling
+from draftloop.models.layers.shape import Shape
+from draftloop.models.quantization import spans, stated_quantization
+from draftloop.models.quantized_layers import QuantizedLayers
+from draftloop.models.spellings import stored_parts
 from draftloop.models.text import BROKEN
 from draftloop.models.weight_files import check_whole_model, find_weight_files, is_outer
 from draftloop.models.weights import Weights
@@ -47,9 +53,13 @@ class Source:
     """Finds a model by hub name or folder, and refuses one that would be read wrongly.
 
     One that our engine cannot run has a `refusal`. Its layers are neither fetched nor read.
+    A quantized one's layers are fetched only when they are first read, as training needs none.
     """
 
     refusal: str | None = None
+    quantization: Any = None  # the scheme that its config states
+    scaling = Scaling()
+    _architecture: Architecture | None = None
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         local = local_folder(name, revision)
@@ -64,27 +74,39 @@ class Source:
             names, self.variant = find_weight_files(self.folder, files, stated)
             if local and (absent := [x for x in names if not (local / x).exists()]):
                 self.refusal = self.refusal or f"its file {absent[0]} is missing"
-            if self.refusal:
+            self._all_files = names
+            if self._outer_only:
                 names, _ = find_weight_files(self.folder, files, stated, outer_only=True)
         except Exception as error:  # a damaged file surfaces as many types
             raise UserError(f"{name}: cannot load this model: {error}") from error
         if not local:
             download(name, [glob.escape(x) for x in names], self.revision, progress=True)
-        self.weights = Weights(self.name, [self.folder / x for x in names], bool(self.refusal))
-        if self.weights.quantized and not self.refusal:
+        self.weights = Weights(self.name, [self.folder / x for x in names], self._outer_only)
+        if self.weights.quantized and not self._outer_only:
             self.refusal = f"it is quantized ({self.weights.quantized})"
         if self.native:
-            sizes = tensor_sizes(self.shape, self.layers())
-            sizes = {name: x for name, x in sizes.items() if is_outer(name) or not self.refusal}
+            sizes = {
+                name: x for name, x in self._sizes.items() if is_outer(name) or not self._outer_only
+            }
             self.weights.match(sizes, self.config.tie_word_embeddings)
         self.dtype, self.mixed = self.weights.dtype, self.weights.mixed
         self._spellings: dict[int, bytes] = {}
 
+    @property
+    def _outer_only(self) -> bool:
+        """Whether `weights` has only the tensors outside the layers."""
+        return bool(self.refusal or self.quantization)
+
     def _read_settings(self) -> None:
         self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         self.architecture: str = self.config.model_type
-        self.native, self.shape = bool(native_architecture(self.config)), read_shape(self.config)
+        self._architecture = native_architecture(self.config)
+        self.native, self.shape = bool(self._architecture), read_shape(self.config)
+        if self._architecture:
+            self.scaling = self._architecture.scaling()
+            self._sizes = tensor_sizes(self.shape, self.layers())
         self.refusal = engine_refusal(self.config)
+        self.quantization = stated_quantization(self.config)
         self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
         if (self.folder / GENERATION_CONFIG_NAME).exists():
             generation = GenerationConfig.from_pretrained(self.folder)
@@ -95,8 +117,19 @@ class Source:
 
     def layers(self) -> list[DecoderLayer]:
         """A native model's layers, with no weights yet."""
+        assert self._architecture
+        shape = self.own_shape
         with torch.device("meta"):
-            return ARCHITECTURES[self.architecture](self.config).layers(self.shape)
+            return self._architecture.layers(shape)
+
+    @cached_property
+    def own_shape(self) -> Shape:
+        """What a native model's layers are built from. Its drafters are built from `shape`."""
+        return self._architecture.shape() if self._architecture else self.shape
+
+    @property
+    def _standard(self) -> bool:
+        return bool(self._architecture and self._architecture.standard)
 
     @cached_property
     def ties_head(self) -> bool:
@@ -108,17 +141,49 @@ class Source:
         return json.loads(self.config.to_json_string(use_diff=False))
 
     def need_native(self, reason: str) -> None:
-        if not self.native:
-            raise UserError(f"{self.name}: {reason}, which needs a Llama, Mistral or Qwen.")
-        if self.refusal:
-            raise UserError(f"{self.name}: {reason}, which cannot be read: {self.refusal}.")
+        """Refuse a model whose layers a drafter cannot borrow."""
+        if not self._standard:
+            raise UserError(f"{self.name}: {reason}, which needs a Llama, Mistral or dense Qwen.")
+        if self._outer_only:
+            cause = self.refusal or "it is quantized"
+            raise UserError(f"{self.name}: {reason}, which cannot be read: {cause}.")
 
     @property
     def stored_bytes(self) -> int:
-        return self.weights.count * self.dtype.itemsize
+        """About how much memory its weights take. A quantized one takes a byte."""
+        size = self.weights.count * self.dtype.itemsize
+        if self.quantization and self.native:
+            size += sum(math.prod(x) for name, x in self._sizes.items() if not is_outer(name))
+        return size
 
     def tensor(self, name: str) -> torch.Tensor:
-        return self.weights.tensor(name)
+        return self._with_offset(name, self.weights.tensor(name))
+
+    def _with_offset(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        offset = self._architecture.gain_offset if self._architecture else 0
+        return tensor.float() + offset if offset and name.endswith("norm.weight") else tensor
+
+    def weight(self, name: str, size: Size) -> Weight:
+        """One of the decoder's tensors. Experts come as one matrix, each one's rows in turn."""
+        if self.quantization and not is_outer(name):
+            parts = stored_parts(name, size, layers := self._quantized_layers)
+            weight = joined([layers.weight(*part) for part in parts.items()])
+        elif len(size) < 3:
+            return self.tensor(name)
+        else:
+            parts = stored_parts(name, size, self.weights)
+            weight = joined([self.tensor(part).flatten(0, -2) for part in parts])
+        if not isinstance(weight, torch.Tensor):
+            return weight
+        if len(size) == 3 and self._architecture and self._architecture.transposed_experts:
+            return weight.view(size).transpose(1, 2).flatten(0, 1)
+        return self._with_offset(name, weight)
+
+    @cached_property
+    def _quantized_layers(self) -> QuantizedLayers:
+        if self.revision:
+            download(self.name, [*map(glob.escape, self._all_files)], self.revision, progress=True)
+        return QuantizedLayers([self.folder / x for x in self._all_files], spans(self.quantization))
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
@@ -153,12 +218,12 @@ class Source:
         if self.shape.rope_frequencies:
             rope = self.config.rope_parameters
             yield json.dumps([rope["rope_type"], float(rope.get("factor") or 1)]).encode()
-        if self.refusal:  # only its outer weights are at hand
-            yield json.dumps(quantization(self.config), sort_keys=True, default=str).encode()
+        if self._outer_only:
+            yield json.dumps(self.quantization, sort_keys=True, default=str).encode()
         # Nor may a folder's hash lose the unused tensors of its other model*.safetensors.
-        whole_folder = not (self.revision or self.refusal)
+        whole_folder = not (self.revision or self._outer_only)
         beside = sorted(self.folder.glob("model*.safetensors")) if whole_folder else []
-        yield from self.weights.samples(beside)
+        yield from self.weights.samples(beside, matched=self._standard)
 
     def encode(
         self, text: str, add_special_tokens: bool = True, context: int | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +12,12 @@ from torch import Tensor
 
 from draftloop.errors import UserError
 from draftloop.kernels.choose import choose_kernels
+from draftloop.kernels.quantized import Weight, quantize
 from draftloop.kernels.reference import Kernels, Matrix
-from draftloop.models.decoder import EMBEDDING, FINAL_NORM, HEAD, Decoder
+from draftloop.models.decoder import EMBEDDING, FINAL_NORM, HEAD, Decoder, Size, is_matrix
 from draftloop.models.fallback import FallbackRunner, Tokens, TransformersHead, load_model, product
-from draftloop.models.memory import free_bytes
+from draftloop.models.layers.mixture import ROUTER
+from draftloop.models.memory import free_bytes, return_free_memory
 from draftloop.models.outer import final_norm, without_layers
 from draftloop.models.runner import NativeRunner, Runner
 from draftloop.models.source import Source
@@ -41,14 +44,31 @@ def find_device(name: str) -> torch.device:
     return device
 
 
+def _context(source: Source, most: int | None) -> int:
+    if most and most > source.shape.context:
+        raise UserError(
+            f"--max-model-len is {most}, and {source.name} has a context of only "
+            f"{source.shape.context} tokens. Give at most that."
+        )
+    return most or source.shape.context
+
+
 class Target:
     """The target model. Each part loads on first use, so a trainer never loads its layers."""
 
     def __init__(self, source: Source, config: "EngineConfig") -> None:
         self.source = source
-        self.shape = source.shape
+        self.shape = replace(source.shape, context=_context(source, config.max_model_len))
         self.device = find_device(config.device)
         self._tuned, self._exact = config.tuned, config.exact
+        stated = None if config.dtype == "auto" else getattr(torch, config.dtype)
+        # A CPU computes in float32 anyway, so there wider weights would only take more memory.
+        free = stated == torch.float32 and self.device.type == "cpu"
+        self._cast: torch.dtype | None = None if free else stated
+        self._int8 = config.quantization == "int8"
+        if self._int8 and (source.quantization or not source.native):
+            why = "is quantized already" if source.quantization else "runs through transformers"
+            raise UserError(f"{source.name}: it {why}, so it cannot take --quantization int8.")
         if config.threads:
             torch.set_num_threads(min(config.threads, torch.get_num_threads()))
 
@@ -57,7 +77,9 @@ class Target:
         tuned = self._tuned and self.source.native
         # A CPU computes in float32, so there no matrix is rounded to the type of the others.
         widened = self.source.mixed and self.device.type == "cpu"
-        dtype = torch.float32 if widened else self.source.dtype
+        dtype = self._cast or (torch.float32 if widened else self.source.dtype)
+        if self._int8 and self.device.type == "cpu":
+            dtype = torch.bfloat16  # of what is not quantized: only routers and drafters
         return choose_kernels(self.device, dtype, self.shape.sizes, tuned, self._exact)
 
     @cached_property
@@ -65,18 +87,21 @@ class Target:
         """[vocab, hidden]."""
         if not self.source.native:
             return self._outer.get_input_embeddings().weight.data
-        return self.source.tensor(EMBEDDING).to(self.device)
+        return self.source.tensor(EMBEDDING).to(self.device, self._cast)
 
     @cached_property
     def head_weight(self) -> Tensor:
         """[vocab, hidden]."""
         if not self.source.native:
             return self._outer.get_output_embeddings().weight.data
-        return self.embedding if self.source.ties_head else self.source.tensor(HEAD).to(self.device)
+        if self.source.ties_head:
+            return self.embedding
+        return self.source.tensor(HEAD).to(self.device, self._cast)
 
     @cached_property
     def head(self) -> Matrix:
-        return self.kernels.pack(self.head_weight)
+        weight = quantize(self.head_weight) if self._int8 else self.head_weight
+        return self.source.scaling.head(self.kernels.pack_any(weight))
 
     @cached_property
     def final_gain(self) -> Tensor:
@@ -92,13 +117,13 @@ class Target:
         """The final norm, in float32, of the last layer's output that another engine computed."""
         x = states.to("cpu", torch.float32)
         if self.source.native:
-            return F.rms_norm(x, x.shape[1:], self.final_gain.to(x), self.shape.norm_eps)
+            return F.rms_norm(x, x.shape[1:], self.final_gain.to(x), self.source.own_shape.norm_eps)
         return self._transformers_norm(x)
 
     def logits(self, hidden: Tensor, tokens: Tokens = slice(None)) -> Tensor:
         """[rows, tokens] in float32, from `head_input`, with any bias, scaling or soft cap."""
         if self.source.native:
-            return product(hidden, self.head_weight, None, tokens)
+            return self.source.scaling.on_logits(product(hidden, self.head_weight, None, tokens))
         return self._transformers_head(hidden, tokens)
 
     def check_logits(self) -> None:
@@ -145,12 +170,54 @@ class Target:
     @cached_property
     def decoder(self) -> Decoder:
         self.check_runnable()
-        decoder = Decoder(self.shape, self.source.layers())
-        weights = {name: self.source.tensor(f"model.{name}") for name in decoder.state_dict()}
-        decoder.load_state_dict(weights, assign=True)
-        del weights  # so that packing frees each layer's original as it goes
-        decoder.pack(self.kernels)
+        shape = replace(self.source.own_shape, context=self.shape.context)
+        decoder = Decoder(shape, self.source.layers(), self.source.scaling.embedding)
+        try:
+            decoder.load(self._weight, self.kernels)
+        except ValueError as error:
+            if isinstance(error, UserError) or not self.source.quantization:
+                raise
+            raise self._refusal(f"it is quantized, and {error}") from error
         return decoder
+
+    def _weight(self, name: str, size: Size) -> Weight:
+        weight = self.source.weight(name, size)
+        if not (is_matrix(name, size) and isinstance(weight, Tensor)):
+            return weight
+        weight = weight.to(self._cast or weight.dtype)
+        return quantize(weight) if self._int8 and not name.endswith(ROUTER) else weight
+
+    @property
+    def alteration(self) -> str | None:
+        """How the settings make the weights differ from those that transformers would load."""
+        if self._int8 or self.source.quantization:
+            return "they are quantized here"
+        cast = self._cast and (self._cast != self.source.dtype or self.source.mixed)
+        return f"engine.dtype makes them {self._cast}" if cast and self.source.native else None
+
+    @property
+    def pass_bytes(self) -> int:
+        """About how many bytes of weights a forward pass of one row reads."""
+        width = 2 if self.kernels.name == "cpu" else self.kernels.dtype.itemsize
+        if not self.source.native:
+            return width * self.fallback.num_parameters()
+        count = self.shape.hidden  # of the final norm
+        for layer in self.source.layers():
+            count += sum(x.numel() for x in layer.parameters()) - layer.mlp.idle_weights
+        head = self.shape.vocab * self.shape.hidden * (1 if self._int8 else width)
+        return head + count * (1 if self._int8 or self.source.quantization else width)
+
+    @property
+    def _weight_bytes(self) -> float:
+        """About how much memory the weights take once they are loaded."""
+        if self.source.quantization:
+            return self.source.stored_bytes
+        width, stored = (self._cast or self.source.dtype).itemsize, self.source.dtype.itemsize
+        if not self._int8:
+            return self.source.stored_bytes * width / stored
+        # The embedding stays as it is, and scales add a sixteenth to the rest.
+        embedding = self.shape.vocab * self.shape.hidden * width
+        return self.source.stored_bytes / stored * 17 / 16 + embedding
 
     @cached_property
     def fallback(self) -> Any:
@@ -165,21 +232,26 @@ class Target:
         """Why our engine cannot run this model: on any machine, or `here`, for lack of memory."""
         if self.source.refusal or self._loaded or not here:
             return self.source.refusal
-        size, free = self.source.stored_bytes / 2**30, free_bytes(self.device) / 2**30
+        size, free = self._weight_bytes / 2**30, free_bytes(self.device) / 2**30
         lack = f"its weights take {size:.1f} GiB, and {free:.1f} are free on the {self.device.type}"
         return lack if size > free else None
 
     def check_runnable(self, here: bool = True) -> None:
         if obstacle := self.obstacle(here):
-            raise UserError(
-                f"{self.source.name}: our engine cannot run this model: {obstacle}. Serve it with "
-                "vLLM, and pass that server as --upstream. Drafters can still be trained for it."
-            )
+            raise self._refusal(obstacle)
+
+    def _refusal(self, obstacle: str) -> UserError:
+        return UserError(
+            f"{self.source.name}: our engine cannot run this model: {obstacle}. Serve it with "
+            "--backend vllm, or pass your own vLLM as --upstream. Drafters can still be trained "
+            "for it."
+        )
 
     def load(self) -> None:
         """Load every weight now, so that the memory that is left can be measured."""
         for part in ("decoder", "embedding", "head") if self.source.native else ("fallback",):
             getattr(self, part)
+        return_free_memory()
 
     def runner(self, cache: Tensor) -> Runner:
         """What runs forward passes over `cache`."""
@@ -192,7 +264,11 @@ class Target:
         """Why a row's bits may depend on its batch, and so on speculation. None if they do not."""
         kernels = self.kernels
         if kernels.exact:
-            return None
+            return (
+                None
+                if self.decoder.exact
+                else "its experts or quantized weights have no exact kernel"
+            )
         if not self.source.native:
             return "this model runs on the transformers fallback"
         if not self._tuned:
@@ -205,4 +281,4 @@ class Target:
     @property
     def graphable(self) -> bool:
         """Whether a pass reads nothing back to the host, so that it can be a CUDA graph."""
-        return self.source.native and self.kernels.graphable
+        return self.source.native and self.kernels.graphable and self.decoder.graphable

@@ -13,9 +13,12 @@ from llvmlite import binding
 
 from draftloop.drafters.trained.eagle3 import FirstLayer
 from draftloop.kernels.choose import choose_kernels
-from draftloop.kernels.cpu import CpuKernels
+from draftloop.kernels.cpu import CpuKernels, linear
+from draftloop.kernels.cpu.experts import PackedExperts
 from draftloop.kernels.cpu.linear import PackedMatrix
 from draftloop.kernels.cpu.stack import FusedStack
+from draftloop.kernels.experts import ExpertWeights
+from draftloop.kernels.quantized import Quantized
 from draftloop.kernels.reference import Kernels, Sizes
 from draftloop.kernels.rows import Rows, Segment
 from draftloop.models.layers.decoder_layer import DecoderLayer
@@ -53,6 +56,76 @@ def test_a_product_is_right_and_each_row_is_as_if_alone(rows, outputs, inputs):
     assert torch.equal(together, torch.cat(alone))
 
 
+@given(
+    dtype=st.sampled_from([torch.int8, torch.float8_e4m3fn]),
+    rows=st.integers(1, 30),
+    outputs=st.integers(1, 70),
+    inputs=st.integers(1, 40).map(lambda x: 4 * x),
+    group=st.sampled_from([16, 64, None]),
+)
+def test_an_eight_bit_product_is_right_and_each_row_is_as_if_alone(
+    dtype, rows, outputs, inputs, group
+):
+    group, x = group or inputs, noise(rows, inputs, seed=1)
+    values = (noise(outputs, inputs) * 25).to(dtype)
+    weight = Quantized(values, noise(outputs, -(-inputs // group), seed=2) / 25, group)
+    together = (matrix := PackedMatrix(weight, threads=1))(x)
+    torch.testing.assert_close(together, REFERENCE.pack_any(weight)(x), atol=1e-4, rtol=1e-4)
+    assert torch.equal(together, torch.cat([matrix(row[None]) for row in x]))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn, torch.float16])
+def test_every_finite_weight_is_widened_exactly(dtype):
+    bits = torch.arange(256**dtype.itemsize).to(torch.int8 if dtype.itemsize == 1 else torch.int16)
+    values = (bits * bits.view(dtype).float().isfinite()).view(dtype).view(-1, 4)
+    weight = Quantized(values, torch.ones(len(values), 1), 4) if dtype.itemsize == 1 else values
+    assert torch.equal(PackedMatrix(weight, threads=1)(torch.eye(4)), values.float().T)
+
+
+def test_a_wrong_product_for_one_type_is_switched_off_with_one_warning(
+    target_folder, monkeypatch, caplog
+):
+    right, wrong = (tiny.load(target_folder, quantization="int8") for _ in range(2))
+    right.load()
+    other = {torch.int8: linear.tile_routine(torch.float8_e4m3fn)}
+    monkeypatch.setattr(
+        linear, "tile_routine", lambda x, own=linear.tile_routine: other.get(x, own(x))
+    )
+    with caplog.at_level(logging.WARNING):
+        texts = [tiny.run(x, [[1, 2, 3]], tiny.greedy(8))[0].text for x in (right, wrong)]
+    assert caplog.text.count("product with torch.int8 weights differs") == 1
+    assert (right.decoder.exact, wrong.decoder.exact) == (True, False)
+    assert texts[0] == texts[1]
+
+
+def mixture(count, chosen, hidden, intermediate, renormalise=True):
+    sizes = (count, hidden), (count, 2 * intermediate, hidden), (count, hidden, intermediate)
+    weights = ((noise(*size, seed=at) / 4).bfloat16() for at, size in enumerate(sizes))
+    return ExpertWeights(*weights, chosen, renormalise)
+
+
+@given(
+    rows=st.integers(1, 70),
+    experts=st.sampled_from([(1, 1), (3, 3), (8, 2), (40, 5)]),
+    sizes=st.sampled_from([(20, 12), (64, 40)]),
+    renormalise=st.booleans(),
+    threads=st.integers(1, 3),
+)
+def test_experts_are_right_and_each_row_is_as_if_alone(rows, experts, sizes, renormalise, threads):
+    numba.set_num_threads(numba.config.NUMBA_NUM_THREADS)
+    weights, x = mixture(*experts, *sizes, renormalise), noise(rows, sizes[0], seed=7)
+    together, alone = PackedExperts(weights, threads)(x), PackedExperts(weights, 1)
+    torch.testing.assert_close(together, REFERENCE.pack_experts(weights)(x), atol=1e-3, rtol=1e-4)
+    assert torch.equal(together, torch.cat([alone(row[None]) for row in x]))
+
+
+def test_a_row_that_is_not_finite_spoils_no_other_rows_experts():
+    experts, x = TUNED.pack_experts(mixture(8, 3, 20, 12)), noise(30, 20, seed=7)
+    expected = experts(x)
+    x[:20], x[20] = torch.nan, torch.inf
+    assert torch.equal(experts(x)[21:], expected[21:])
+
+
 def test_a_product_refuses_shapes_that_would_read_out_of_bounds():
     with pytest.raises(ValueError, match="8 inputs"):
         TUNED.pack(noise(4, 8))(noise(1, 4))
@@ -65,6 +138,7 @@ def test_norm_and_activation_match_the_reference(scale):
     x, gain = noise(5, 96) * scale, noise(96, seed=1)
     torch.testing.assert_close(TUNED.rms_norm(x, gain, 1e-5), REFERENCE.rms_norm(x, gain, 1e-5))
     torch.testing.assert_close(TUNED.swiglu(x), REFERENCE.swiglu(x))
+    torch.testing.assert_close(TUNED.geglu(x), REFERENCE.geglu(x), atol=1e-4, rtol=1e-5)
 
 
 def attend(kernels, qkv, segments):
@@ -85,6 +159,15 @@ def test_attention_matches_the_reference_for_any_number_of_heads_to_a_kv_head(gr
     qkv, segments = noise(40, (2 * group + 4) * 16), [Segment([7, 0, 3], range(40))]
     expected = attend(REFERENCE, qkv, segments)
     torch.testing.assert_close(attend(TUNED, qkv, segments), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("size", [1, 200])
+def test_attention_with_sinks_matches_the_reference_however_large_they_are(size):
+    rows = Rows.of([Segment([7, 0, 3], range(40))], CPU)
+    inputs = noise(40, 10 * 16), noise(64, 16, seed=9), TUNED.zeros(2, 2, 128, 16), rows, 9
+    found, expected = (x.attend_with_sinks(*inputs, noise(6) * size) for x in (TUNED, REFERENCE))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert TUNED.exact
 
 
 def test_a_tree_node_gets_the_bits_that_plain_text_would():
@@ -126,13 +209,16 @@ def test_weights_that_the_kernels_would_round_or_misread_get_the_reference(dtype
 
 
 @pytest.mark.parametrize(
-    ("processor", "features", "lanes"), [("generic", "", "4"), ("haswell", "+avx2,+fma", "8")]
+    ("processor", "features", "lanes"), [("generic", "", "4"), ("haswell", "+avx2,+fma,+f16c", "8")]
 )
 def test_the_kernels_are_right_with_narrower_vectors(tmp_path, processor, features, lanes):
     if features and "+avx2" not in binding.get_host_cpu_features().flatten():
         pytest.skip("this processor has no AVX2")
-    program = (
-        START + "from draftloop.kernels.cpu.simd import LANES; print(LANES, start(32, 64, 4, 16))"
+    program = START + (
+        "from draftloop.kernels.cpu import checks, simd\n"
+        "print(simd.LANES, start(32, 64, 4, 16))\n"
+        "for dtype in torch.int8, torch.float8_e4m3fn, torch.float16:\n"
+        "    checks.check_product(dtype, 1)"
     )
     target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
     variables = os.environ | target | {"NUMBA_CACHE_DIR": str(tmp_path)}

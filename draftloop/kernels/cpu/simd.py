@@ -15,19 +15,23 @@ from numba.extending import models, register_model
 
 intrinsic: Any = extending.intrinsic  # its stubs forget that callers omit the first argument
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_ARM = binding.get_process_triple().startswith(("aarch64", "arm64"))
 _FLOATS = types.Array(types.float32, 1, "C")
+
+
+def _features() -> str:
+    features = config.CPU_FEATURES  # type: ignore[attr-defined]
+    return binding.get_host_cpu_features().flatten() if features is None else features
 
 
 def _register_file() -> tuple[int, int]:
     """Float32 lanes per vector register, and how many registers Numba's target has."""
-    features = config.CPU_FEATURES  # type: ignore[attr-defined]
-    if features is None:
-        features = binding.get_host_cpu_features().flatten()
+    features = _features()
     if "+avx512f" in features:
         return 16, 32
     if "+avx2" in features:
         return 8, 16
-    return 4, 32 if binding.get_process_triple().startswith(("aarch64", "arm64")) else 16
+    return 4, 32 if _ARM else 16
 
 
 LANES, REGISTERS = _register_file()
@@ -61,6 +65,18 @@ def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     signature = ir.FunctionType(a.type, [a.type] * 3)
     name = "llvm.fmuladd.f32" if a.type == F32 else f"llvm.fmuladd.v{a.type.count}f32"
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), [a, b, c])
+
+
+def emit_from_halves(builder: Any, bits: Any) -> Any:
+    """Float32s from a vector of the bits of finite float16s."""
+    count = bits.type.count
+    floats, words = ir.VectorType(F32, count), ir.VectorType(I32, count)
+    if _ARM or "+f16c" in _features():
+        return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), count)), floats)
+    # With no instruction for it, LLVM would call a function that Numba does not link.
+    moved = builder.shl(builder.sext(bits, words), words([13] * count))
+    small = builder.bitcast(builder.and_(moved, words([-0x70000001] * count)), floats)
+    return builder.fmul(small, floats([2.0**112] * count))
 
 
 def emit_prefetch(builder: Any, address: Any, near: bool = True) -> None:
@@ -114,6 +130,28 @@ def floats_at(typing: Any, start: Any, count: Any) -> Any:
     return _FLOATS(types.int64, types.int64), emit
 
 
+@intrinsic
+def integer_at(typing: Any, start: Any, index: Any) -> Any:
+    """One of the 64-bit integers that begin at the address `start`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.gep(builder.inttoptr(args[0], I64.as_pointer()), [args[1]]))
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@intrinsic
+def call(typing: Any, start: Any, arguments: Any) -> Any:
+    """Call the routine at the address `start`, with a tuple of integers."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
+        values = cgutils.unpack_tuple(builder, args[1])
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
+
+    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), emit
+
+
 @intrinsic(prefer_literal=True)
 def load(typing: Any, array: Any, index: Any, width: Any) -> Any:
     """`width` floats of a contiguous array, from flat element `index`."""
@@ -162,6 +200,11 @@ def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
 @intrinsic
 def add(typing: Any, a: Any, b: Any) -> Any:
     return a(a, b), lambda context, builder, signature, args: builder.fadd(*args)
+
+
+@intrinsic
+def multiply(typing: Any, a: Any, b: Any) -> Any:
+    return a(a, b), lambda context, builder, signature, args: builder.fmul(*args)
 
 
 def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:

@@ -10,17 +10,30 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from draftloop.models.architectures.base import FULL, SLIDING, Architecture, common_shape
+from draftloop.models.architectures.gemma3 import Gemma3
+from draftloop.models.architectures.gpt_oss import GptOss
+from draftloop.models.architectures.granite import Granite, GraniteMoe
 from draftloop.models.architectures.llama import Llama
 from draftloop.models.architectures.mistral import Mistral
+from draftloop.models.architectures.mixtral import Mixtral
 from draftloop.models.architectures.qwen2 import Qwen2
 from draftloop.models.architectures.qwen3 import Qwen3
+from draftloop.models.architectures.qwen3_moe import Qwen3Moe
 from draftloop.models.layers.shape import Shape
+from draftloop.models.quantization import quantization_refusal, stated_quantization
 
 ARCHITECTURES = {
+    "gemma3": Gemma3,
+    "gemma3_text": Gemma3,
+    "gpt_oss": GptOss,
+    "granite": Granite,
+    "granitemoe": GraniteMoe,
     "llama": Llama,
     "mistral": Mistral,
+    "mixtral": Mixtral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
 }  # by model_type
 # vLLM's own models for these give no hidden states. Its transformers back end does.
 VLLM_UNTAPPED = {
@@ -28,7 +41,6 @@ VLLM_UNTAPPED = {
     *("glm4", "glm4_moe", "exaone4", "nemotron", "ernie4_5_moe"),
 }
 _LAYER_SIZES = {"head_dim", "intermediate_size", "num_attention_heads", "num_key_value_heads"}
-_QUANTIZATION = "quantization_config", "quantization"
 _OTHER_STATE = ("kv_lora_rank", "state_size", "mamba_d_state", "lru_width", "rescale_every")
 
 
@@ -43,7 +55,7 @@ def read_shape(config: Any) -> Shape:
     if not getattr(config.get_text_config(), "is_causal", True):
         raise ValueError("its config sets is_causal to false, so each token sees later ones")
     if architecture := native_architecture(config):
-        return architecture.shape()
+        return architecture.drafters_shape()
     unsupported = f"its architecture, '{config.model_type}', is not supported"
     if fault := _not_causal(config):
         raise ValueError(f"{unsupported}: {fault}")
@@ -54,18 +66,11 @@ def read_shape(config: Any) -> Shape:
         raise ValueError(f"{unsupported}: {_fallback_fault(config) or error}") from error
 
 
-def quantization(config: Any) -> Any:
-    """The quantization scheme that the config states, if any."""
-    places = config, config.get_text_config()
-    schemes = (getattr(x, key, None) for x in places for key in _QUANTIZATION)
-    return next(filter(None, schemes), None)
-
-
 def engine_refusal(config: Any) -> str | None:
     """Why our engine would run this model wrongly. Drafters can still be trained for it."""
-    if scheme := quantization(config):
-        method = scheme.get("quant_method", "by its config") if isinstance(scheme, dict) else scheme
-        return f"it is quantized ({method})"
+    if scheme := stated_quantization(config):
+        native = native_architecture(config)
+        return quantization_refusal(scheme, native.quantizations if native else ())
     fault = None if native_architecture(config) else _fallback_fault(config)
     return fault and f"it is a '{config.model_type}' model, and {fault}"
 
