@@ -264,11 +264,7 @@ class Target:
         """Why a row's bits may depend on its batch, and so on speculation. None if they do not."""
         kernels = self.kernels
         if kernels.exact:
-            return (
-                None
-                if self.decoder.exact
-                else "its experts or quantized weights have no exact kernel"
-            )
+            return None if self.decoder.exact else "experts and quantized weights are not exact"
         if not self.source.native:
             return "this model runs on the transformers fallback"
         if not self._tuned:
