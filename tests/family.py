@@ -31,7 +31,7 @@ class Family:
     def samples(self, taps):
         if taps not in self._samples:
             engine = Engine(self.target, EngineConfig())
-            self._samples[taps] = [reread(engine, *text, taps) for text in self._texts]
+            self._samples[taps] = list(reread(engine, self._texts, taps))
         return self._samples[taps]
 
     def recipe(self, name, **settings):

@@ -5,23 +5,24 @@ from dataclasses import replace
 from typing import Protocol
 
 from draftloop.backends.extractor import Extractor, start_command
-from draftloop.data.recorder import reread
+from draftloop.data.recorder import Text, reread
 from draftloop.data.traces import Trace
 from draftloop.drafters.base import Sample
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.errors import UserError
+from draftloop.models.cache.pages import page_bytes, pages_for
+from draftloop.models.memory import free_bytes
 from draftloop.models.target import Target
 
-Text = tuple[list[int], int]  # a prompt and its answer, and the prompt's length
+_AT_ONCE = 32  # texts
+_LEAST_POOL = 16384  # tokens of KV
 
 
 class HiddenStates(Protocol):
     """A source of the target's hidden states at certain taps."""
 
     context: int  # the longest text that it takes
-
-    def sample(self, text: list[int], prompt_length: int) -> Sample: ...
 
     def samples(self, texts: Iterable[Text]) -> Iterator[Sample]:
         """The sample of each text, in order. It may work on several at once."""
@@ -33,18 +34,28 @@ class Prefill:
     """Hidden states from our own engine."""
 
     def __init__(self, target: Target, config: EngineConfig, taps: Sequence[int]) -> None:
-        self._engine = Engine(target, replace(config, max_requests=1, prefix_gib=0))
+        kv_gib = config.kv_gib or _pool_gib(target)
+        config = replace(config, max_requests=_AT_ONCE, kv_gib=kv_gib, prefix_gib=0)
+        self._engine = Engine(target, config)
         self._taps, self.context = taps, self._engine.context
         target.check_logits()
 
-    def sample(self, text: list[int], prompt_length: int) -> Sample:
-        return reread(self._engine, text, prompt_length, self._taps)
-
     def samples(self, texts: Iterable[Text]) -> Iterator[Sample]:
-        return (self.sample(*text) for text in texts)
+        return reread(self._engine, texts, self._taps)
 
     def close(self) -> None:
         del self._engine  # and its KV cache
+
+
+def _pool_gib(target: Target) -> float | None:
+    """KV for the longest text, or a batch of short ones, since a replica may share the device.
+
+    Where memory is short it is None, and the engine takes what it can.
+    """
+    target.load()
+    pages = pages_for(max(target.shape.context, _LEAST_POOL)) + 1
+    size = pages * page_bytes(target.shape, target.kernels.dtype)
+    return size / 2**30 if 3 * size < free_bytes(target.device) else None
 
 
 def hidden_states(

@@ -1,5 +1,6 @@
 """Make training samples from the hidden states that the engine computes anyway."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -9,6 +10,8 @@ from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.engine.request import Request
 from draftloop.models.target import Target
+
+Text = tuple[list[int], int]  # a prompt and its answer, and the prompt's length
 
 
 def answer(
@@ -27,11 +30,24 @@ def answer(
         yield indices.pop(request), sample_of(engine.target, request)
 
 
-def reread(engine: Engine, text: list[int], prompt_length: int, taps: Sequence[int]) -> Sample:
-    """Make the training sample of a finished text, by prefilling it."""
-    record = recorded_boundaries(engine.target, taps)
-    [request] = engine.run([engine.request(text[:-1], Sampling(max_tokens=1), None, record=record)])
-    return _sample(engine.target, request, text, prompt_length)
+def reread(engine: Engine, texts: Iterable[Text], taps: Sequence[int]) -> Iterator[Sample]:
+    """The training sample of each finished text, in order. The texts are prefilled in batches."""
+    record, asked = recorded_boundaries(engine.target, taps), deque[tuple[Request, Text]]()
+
+    def requests() -> Iterator[Request]:
+        for text in texts:
+            request = engine.request(text[0][:-1], Sampling(max_tokens=1), None, record=record)
+            asked.append((request, text))
+            yield request
+
+    try:
+        for _ in engine.run(requests()):
+            while asked and asked[0][0].finish_reason:
+                request, text = asked.popleft()
+                yield _sample(engine.target, request, *text)
+    finally:
+        for request, _text in asked:
+            engine.cancel(request)
 
 
 def recorded_boundaries(target: Target, taps: Sequence[int]) -> tuple[int, ...]:

@@ -46,8 +46,8 @@ class Answerer:
         if shard.ready:  # by an actor that was lost before it could say so
             return {"prompts": shard.size}
         if shard.traces.exists():
-            traces = read_traces(shard.traces)
-            samples = [reread(self.engine, t.text, t.prompt_length, taps) for t in traces]
+            texts = ((trace.text, trace.prompt_length) for trace in read_traces(shard.traces))
+            samples = list(reread(self.engine, texts, taps))
         else:
             samples = perform(shard.tasks(), self.engine, sampling, taps)
             write_traces(shard.traces, [corpus.trace(x.text, x.prompt_length) for x in samples])
@@ -77,10 +77,9 @@ def perform(
     asked = [at for at, task in enumerate(tasks) if not task.kept]
     answers = answer(engine, (tasks[at].prompt for at in asked), sampling, taps)
     found = {asked[index]: sample for index, sample in answers}
-    samples = [
-        found.get(at) or reread(engine, task.prompt + task.kept, len(task.prompt), taps)
-        for at, task in enumerate(tasks)
-    ]
+    kept = {at: (x.prompt + x.kept, len(x.prompt)) for at, x in enumerate(tasks) if x.kept}
+    found.update(zip(kept, reread(engine, kept.values(), taps), strict=True))
+    samples = [found[at] for at in range(len(tasks))]
     source, room = engine.target.source, engine.context - (sampling.max_tokens or 1)
     later = [t.followed(x, source) for t, x in zip(tasks, samples, strict=True) if t.follow_ups]
     # An answer can take a few more tokens when it is read back as text.

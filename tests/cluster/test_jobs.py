@@ -216,7 +216,7 @@ def test_a_job_that_loses_actors_and_a_node_loses_no_record_and_repeats_none(
     ]
     engine, taps = Engine(target, config.engine), first_taps(config.training, target)
     texts = split(order, config.distill.held_out)[0]
-    samples = [reread(engine, trace.text, trace.prompt_length, taps) for trace in texts]
+    samples = list(reread(engine, ((x.text, x.prompt_length) for x in texts), taps))
     unbroken = Trainer(target, samples, replace(config.training, optimizer="adamw")).run()
     steps, values = zip(*losses(), strict=True)
     assert steps == tuple(range(1, 121))

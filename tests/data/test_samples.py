@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+from draftloop.data.hidden_states import hidden_states
 from draftloop.data.recorder import reread
 from draftloop.data.samples import holds_samples, split, trim_cache, write_samples
 from draftloop.data.traces import Trace, split_key, write_traces
@@ -26,7 +27,27 @@ def test_a_samples_hidden_states_give_its_answer(target, samples):
 def test_a_sample_rebuilt_from_its_trace_is_the_one_recorded(target, samples):
     engine = Engine(target, EngineConfig(prefill_rows=9))
     taps = Eagle3.taps_for(target.shape, Eagle3.Config())
-    assert all(same(x, reread(engine, x.text, x.prompt_length, taps)) for x in samples[:4])
+    rebuilt = reread(engine, [(x.text, x.prompt_length) for x in samples[:4]], taps)
+    assert all(same(a, b) for a, b in zip(samples[:4], rebuilt, strict=True))
+
+
+def test_hidden_states_are_recomputed_for_many_texts_in_one_pass(target, samples, monkeypatch):
+    passes, step = [], Engine.step
+    monkeypatch.setattr(Engine, "step", lambda engine: passes.append(1) or step(engine))
+    taps = Eagle3.taps_for(target.shape, Eagle3.Config())
+    states = hidden_states(target, EngineConfig(prefill_rows=4096), None, taps)
+    rebuilt = states.samples((x.text, x.prompt_length) for x in samples[:12])
+    assert all(same(a, b) for a, b in zip(samples[:12], rebuilt, strict=True))
+    assert len(passes) == 1
+
+
+def test_a_reader_that_stops_early_leaves_the_engine_idle(target, samples):
+    engine = Engine(target, EngineConfig(prefill_rows=64))
+    rebuilt = reread(engine, [(x.text, x.prompt_length) for x in samples[:12]], (2,))
+    next(rebuilt)
+    assert engine.busy
+    rebuilt.close()
+    assert not engine.busy
 
 
 @pytest.fixture

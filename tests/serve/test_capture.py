@@ -66,7 +66,9 @@ def test_a_trace_holds_the_request_and_its_sample_needs_no_second_pass(config, t
     assert (trace.user, trace.arm, trace.route) == (user_key("ann"), "champion", "default")
     assert len(trace.accepted) == reply.speculation["steps"] / 3 < trace.passes
     handed = Samples([(file, 0)])[0]
-    rebuilt = reread(Engine(target, config.engine), trace.text, trace.prompt_length, (2, 3, 4))
+    [rebuilt] = reread(
+        Engine(target, config.engine), [(trace.text, trace.prompt_length)], (2, 3, 4)
+    )
     assert torch.equal(handed.taps, rebuilt.taps) and torch.equal(handed.hidden, rebuilt.hidden)
 
 
