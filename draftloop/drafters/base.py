@@ -90,13 +90,17 @@ class Narrowed:
         return len(self.samples)
 
     def __iter__(self) -> Iterator[Sample]:
-        return (self[index] for index in range(len(self)))
+        return map(self._narrowed, self.samples)
 
     def answers(self) -> Iterable[list[int]]:
         return answers_in(self.samples)
 
     def __getitem__(self, index: int) -> Sample:
-        sample = self.samples[index]
+        return self._narrowed(self.samples[index])
+
+    def _narrowed(self, sample: Sample) -> Sample:
+        if self.wanted == self.held:
+            return sample
         return replace(sample, taps=sample.taps[:, [self.held.index(tap) for tap in self.wanted]])
 
 

@@ -100,10 +100,9 @@ def _time_stages(config: Config, prompts: list[list[int]], taps: tuple[int, ...]
         start = time.perf_counter()
         samples = list(states.samples((prompt + filler, len(prompt)) for prompt in batch))
         seconds = time.perf_counter() - start
-    ends = [
-        time.perf_counter()
-        for _ in Trainer(target, samples, replace(config.training, steps=_TIMED_STEPS)).run()
-    ]
+    trainer = Trainer(target, samples, replace(config.training, steps=_TIMED_STEPS))
+    # Reading a step's metrics waits for the device.
+    ends = [time.perf_counter() for _ in map(dict, trainer.run())]
     step = (ends[-1] - ends[0]) / (_TIMED_STEPS - 1)
     tokens = sum(len(x.text) for x in samples)
     return Pace(*answering, seconds / tokens, step / tokens)

@@ -1,8 +1,8 @@
-"""Hidden-state workers: actors that make each training sample just before it is needed."""
+"""Hidden-state workers: actors that make each batch's samples just before they are needed."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from typing import Any
 
 import ray
@@ -14,18 +14,19 @@ from draftloop.config import ClusterConfig
 from draftloop.data.hidden_states import hidden_states
 from draftloop.data.samples import Place, Texts, trace_at
 from draftloop.drafters.base import Sample
+from draftloop.train.prefetch import AHEAD, Fetch
 
-_AHEAD = 4  # samples under way, per worker and reader
+_READ_AT_ONCE = 8  # samples, when they are read in order
 
 
 class HiddenStateWorker:
     def __init__(self, load: LoadTarget, extractor: str | None, taps: tuple[int, ...]) -> None:
         self._states = hidden_states(*load(), extractor, taps)
 
-    def sample(self, place: Place) -> tuple[Any, ...]:
-        """The sample of a trace, as arrays, which the object store passes on with no pickling."""
-        trace = trace_at(place)
-        return self._states.sample(trace.text, trace.prompt_length).as_arrays()
+    def samples(self, places: list[Place]) -> list[tuple[Any, ...]]:
+        """The traces' samples, as arrays, which the object store passes on with no pickling."""
+        texts = ((trace.text, trace.prompt_length) for trace in map(trace_at, places))
+        return [sample.as_arrays() for sample in self._states.samples(texts)]
 
 
 class Streamed:
@@ -33,33 +34,30 @@ class Streamed:
 
     def __init__(self, texts: Texts, workers: list[Any]) -> None:
         self._texts, self._workers, self._turn = texts, workers, 0
-        self._coming: Iterator[int] | None = None
-        self._asked: list[tuple[int, Any]] = []
 
     def __len__(self) -> int:
         return len(self._texts)
 
     def __iter__(self) -> Iterator[Sample]:
-        return (self[index] for index in range(len(self)))
+        for start in range(0, len(self), _READ_AT_ONCE):
+            yield from self.ask_for(range(len(self))[start : start + _READ_AT_ONCE])()
 
     def answers(self) -> Iterator[list[int]]:
         return (trace.text[trace.prompt_length :] for trace in self._texts)
 
-    def expect(self, order: Iterable[int]) -> None:
-        """Say in which order samples will be asked for, so that the workers can work ahead."""
-        self._coming, self._asked = iter(order), []
-
     def __getitem__(self, index: int) -> Sample:
-        room = _AHEAD * len(self._workers) - len(self._asked)
-        self._asked += [(at, self._ask(at)) for at in islice(self._coming or (), room)]
-        foreseen = self._asked and self._asked[0][0] == index
-        return Sample.from_arrays(*ray.get(self._asked.pop(0)[1] if foreseen else self._ask(index)))
+        return self.ask_for([index])()[0]
 
-    def _ask(self, index: int) -> Any:
+    def ask_for(self, indices: Sequence[int]) -> Fetch:
+        """Start on a batch. It is divided only so far that each worker has two calls to answer."""
+        places = [self._texts.places[index] for index in indices]
+        size = max(1, len(places) // math.ceil(2 * len(self._workers) / AHEAD))
+        asked = [self._ask(places[start : start + size]) for start in range(0, len(places), size)]
+        return lambda: [Sample.from_arrays(*arrays) for part in ray.get(asked) for arrays in part]
+
+    def _ask(self, places: list[Place]) -> Any:
         self._turn += 1
-        return self._workers[self._turn % len(self._workers)].sample.remote(
-            self._texts.places[index]
-        )
+        return self._workers[self._turn % len(self._workers)].samples.remote(places)
 
 
 @contextmanager
@@ -72,7 +70,7 @@ def hidden_state_workers(
     need: Need,
 ) -> Iterator[list[Any]]:
     """Yields the actors. One that is lost comes back, and makes again what it was asked for."""
-    at_once = _AHEAD * trainers.workers if extractor else 1  # our engine takes one call at a time
+    at_once = AHEAD * trainers.workers if extractor else 1  # our engine takes one call at a time
     options: dict[str, Any] = {"max_restarts": 8, "max_task_retries": 8, "max_concurrency": at_once}
     actor: Any = ray.remote(**need.each.options, **options)(HiddenStateWorker)
     workers = []

@@ -34,7 +34,7 @@ from draftloop.registry.checkpoint import save_drafter
 from draftloop.storage.bucket import in_bucket
 from draftloop.storage.home import keep_private, private_folder
 from draftloop.storage.scratch import scratch_folder
-from draftloop.train.hidden_states import Streamed
+from draftloop.train.readback import Readback
 from draftloop.train.stepping import Stepper, rank_and_size
 from draftloop.train.trainer import DRAFTER, Job, OnStep, Trainer
 from draftloop.train.zero import Zero, read_deepspeed_config
@@ -138,17 +138,23 @@ def _train(
     if checkpoint := ray.train.get_checkpoint():
         with checkpoint.as_directory() as folder:
             trainer.restore(Path(folder) / STATE)
-    if isinstance(source := getattr(job.samples, "samples", None), Streamed):
-        source.expect(index for batch in trainer.batches() for index in batch)
+
+    def on_step(step: int, metrics: Metrics) -> None:
+        if rank_and_size()[0] == 0:
+            report((step, metrics))
+
+    def vote() -> Readback:
+        """Whether any worker finds a checkpoint due. It is read a step later, so as not to wait."""
+        due = time.monotonic() - saved >= job.recipe.checkpoint_seconds
+        return Readback({"due": pooled(torch.full((), float(due), device=target.device))})
 
     saved = time.monotonic()
-    for metrics in trainer.run():
-        due = time.monotonic() - saved >= job.recipe.checkpoint_seconds
-        if pooled(torch.tensor(float(due), device=target.device)) or trainer.step == trainer.steps:
+    votes = vote()
+    for metrics in trainer.run(on_step):
+        if votes["due"] or trainer.step == trainer.steps:
             _checkpoint(trainer, metrics, job.folder)
             saved = time.monotonic()
-        if rank_and_size()[0] == 0:
-            report((trainer.step, metrics))
+        votes = vote()
         if job.courtesy:
             job.courtesy.give_way()
 
@@ -162,7 +168,7 @@ def _checkpoint(trainer: Trainer, metrics: Metrics, parent: Path) -> None:
                 if rank_and_size()[0] == 0:
                     save_drafter(trainer.drafter, folder / DRAFTER)
         own = ray.train.Checkpoint.from_directory(folder) if any(folder.iterdir()) else None
-        ray.train.report(metrics, own)
+        ray.train.report(dict(metrics), own)
 
 
 def _join_group(device: torch.device) -> None:

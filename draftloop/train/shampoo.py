@@ -13,12 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from draftloop.train.precision import mixed_precision
+
 _MOMENTUM, _DECAY = 0.9, 0.9
 _DAMPING = 0.1  # of the mean eigenvalue
 _SAMPLE_STEPS, _REFRESH_STEPS = 2, 12  # between updates of the covariance, and of its root
 _EAGER_STEPS = 4  # at the start, when gradients change fastest
 _LARGEST_BLOCK = 1024
 _UPDATE_RMS = 0.2  # about AdamW's, so that learning rates carry over
+_ROOT_ERROR = 1e-4
 
 
 class Shampoo(torch.optim.Optimizer):
@@ -52,13 +55,36 @@ class Shampoo(torch.optim.Optimizer):
         if step < _EAGER_STEPS or step % _SAMPLE_STEPS == 0:
             state["covariance"].baddbmm_(gradient, gradient.mT, beta=_DECAY)
         if step < _EAGER_STEPS or step % _REFRESH_STEPS == 0:
-            state["whitening"] = _inverse_root(state["covariance"])
+            root = root_by_eigenvectors if gradient.is_cpu else root_by_products
+            state["whitening"] = root(state["covariance"])
         state["step"] += 1
-        return state["whitening"] @ state["momentum"].lerp(gradient, 1 - _MOMENTUM)
+        with mixed_precision(gradient.device):
+            return (state["whitening"] @ state["momentum"].lerp(gradient, 1 - _MOMENTUM)).float()
 
 
-def _inverse_root(covariance: Tensor) -> Tensor:
-    values, vectors = torch.linalg.eigh(covariance)
+def root_by_eigenvectors(covariance: Tensor) -> Tensor:
+    """The inverse square root of each damped block."""
+    # The trainer learns of a divergence one step late, and `eigh` must not fail before it does.
+    values, vectors = torch.linalg.eigh(covariance.nan_to_num(0, 0, 0))
     values = values.clamp(min=0)
     values += _DAMPING * values.mean(-1, keepdim=True) + 1e-30
     return (vectors * values.rsqrt()[:, None]) @ vectors.mT
+
+
+def root_by_products(covariance: Tensor) -> Tensor:
+    """The same root for a GPU, where `eigh` is slow and makes the host wait.
+
+    This is the coupled Newton-Schulz iteration, scaled as in Chen and Chow (2014). The damping
+    bounds the eigenvalues from below, so the number of iterations is known in advance.
+    """
+    size = covariance.shape[1]
+    identity = torch.eye(size, device=covariance.device).expand_as(covariance)
+    trace = covariance.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] + 1e-30
+    root = (covariance / trace + _DAMPING / size * identity) / (1 + _DAMPING)
+    inverse, least = identity, math.sqrt(_DAMPING / size / (1 + _DAMPING))
+    while least < 1 - _ROOT_ERROR:  # `least` bounds the roots of the product's eigenvalues
+        gain = math.sqrt(3 / (1 + least + least**2))
+        factor = torch.baddbmm(identity, inverse, root, beta=1.5 * gain, alpha=-0.5 * gain**3)
+        root, inverse = root @ factor, factor @ inverse
+        least = 1.5 * gain * least - 0.5 * (gain * least) ** 3
+    return inverse * (trace * (1 + _DAMPING)).rsqrt()

@@ -1,15 +1,16 @@
 """How a loss becomes new weights: in one process, or in several under DDP."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from draftloop.config import TrainingConfig
-from draftloop.drafters.base import Drafter, Metrics
+from draftloop.drafters.base import Drafter, Loss
+from draftloop.train.precision import mixed_precision
 from draftloop.train.shampoo import Shampoo
 
 CLIP = 1.0  # the gradient's greatest norm
@@ -30,6 +31,18 @@ def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {k.removeprefix(prefix): value for k, value in tensors.items() if k.startswith(prefix)}
 
 
+class MixedPrecision(nn.Module):
+    """A drafter's loss in mixed precision. DeepSpeed would switch off an autocast outside it."""
+
+    def __init__(self, drafter: Drafter) -> None:
+        super().__init__()
+        self.drafter = drafter
+
+    def forward(self, batch: Any, focus: float) -> Loss:
+        with mixed_precision(self.drafter.target.device):
+            return self.drafter(batch, focus)
+
+
 class Stepper:
     """Updates the weights, with all of them and all the optimiser's state on every worker."""
 
@@ -47,9 +60,9 @@ class Stepper:
             hidden = drafter.target.shape.hidden
             self._optimizers.insert(0, Shampoo(matrices, config.rate_for(hidden), hidden))
         self._drafter = drafter
-        self.model: Callable[..., tuple[Tensor, Metrics]] = drafter
+        self.model: nn.Module = MixedPrecision(drafter)
         if rank_and_size()[1] > 1:
-            self.model = nn.parallel.DistributedDataParallel(drafter)
+            self.model = nn.parallel.DistributedDataParallel(self.model)
 
     def update(self, loss: Tensor, rate: float) -> None:
         loss.backward()

@@ -5,10 +5,11 @@ A step depends on its number alone, so a resumed run repeats no work.
 
 import math
 from collections.abc import Callable, Iterator, Sized
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -17,7 +18,6 @@ from torch import Tensor
 
 from draftloop.config import TrainingConfig
 from draftloop.data.activity import Courtesy
-from draftloop.data.samples import Samples
 from draftloop.drafters.base import Drafter, Metrics, Narrowed, Sample
 from draftloop.drafters.kinds import KINDS, kind_named
 from draftloop.drafters.parts.losses import pooled
@@ -26,9 +26,12 @@ from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.errors import UserError
 from draftloop.models.target import Target
 from draftloop.registry.checkpoint import load_drafter, save_drafter
+from draftloop.train.prefetch import prefetched
+from draftloop.train.readback import Readback
 from draftloop.train.stepping import Stepper, rank_and_size, under
 
 if TYPE_CHECKING:
+    from draftloop.data.samples import Samples
     from draftloop.train.ray_train import RayWorkers
 
 _WARMUP_STEPS = 5
@@ -80,7 +83,7 @@ class Trainer:
     def __init__(
         self,
         target: Target,
-        samples: Samples | Narrowed | list[Sample],
+        samples: "Samples | Narrowed | list[Sample]",
         config: TrainingConfig,
         start: Drafter | None = None,
         focus: float = 0.0,
@@ -102,6 +105,7 @@ class Trainer:
             drafter = drafter.with_vocabulary(vocabulary.choose(counts, held))
         self.drafter = drafter.to(target.device)
         self._stepper = stepper
+        self._unreported: Callable[[], None] | None = None
 
     @cached_property
     def stepper(self) -> Stepper:
@@ -119,29 +123,39 @@ class Trainer:
                 batch, step = order[start : start + size].tolist(), step + 1
                 yield batch if len(batch) < workers else batch[rank::workers]
 
-    def run(self) -> Iterator[Metrics]:
-        """Train, yielding after each step."""
-        return map(self._train, self.batches())
+    def run(self, on_step: OnStep = lambda step, metrics: None) -> Iterator[Metrics]:
+        """Train, yielding each step's metrics once it is launched. Reading them waits for it.
 
-    def _train(self, batch: list[int]) -> Metrics:
+        `on_step` is given them after the next step is launched, so the device never waits for it.
+        """
+        with closing(prefetched(self.drafter, self.samples, self.batches())) as batches:
+            for batch in batches:
+                metrics = Readback(*self.train_on(batch))
+                self._catch_up()
+                self._unreported = partial(_report, on_step, self.step, metrics)
+                yield metrics
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        """Wait for the step that is not yet reported, check it, and report it."""
+        report, self._unreported = self._unreported, None
+        if report:
+            report()
+
+    def train_on(self, batch: Any) -> tuple[dict[str, Tensor], dict[str, float]]:
+        """Launch one step, with no host read. Returns its metrics: on the device, and known."""
         torch.manual_seed(self.config.seed + self.step)  # for a kind that trains with noise
-        loss, metrics = self.stepper.model(
-            self.drafter.prepare([self.samples[i] for i in batch]), self._focus
-        )
-        metrics = {name: float(x) for name, x in metrics.items()}
-        if not (mean := pooled(loss)).isfinite():
-            raise Diverged(
-                "Training diverged: the loss is not finite. Lower training.learning_rate."
-            )
+        loss, metrics = self.stepper.model(batch, self._focus)
         left = (self.steps - self.step) / (self.steps * _DECAY_SHARE)
         rate = self.config.rate_for(self.drafter.target.shape.hidden) * self.drafter.pace
         rate *= min((self.step + 1) / _WARMUP_STEPS, 1, left)
         self.stepper.update(loss, rate)
         self.step += 1
-        return {"loss": mean.item(), "learning_rate": rate, **metrics}
+        return {"loss": pooled(loss)} | metrics, {"learning_rate": rate}
 
     def save(self, path: Path) -> None:
         """Save the state. Every worker calls this, and writes only its own part."""
+        self._catch_up()  # a run that diverged is not saved, and a resumed one misses no report
         sharded, state = self.stepper.sharded, self.stepper.state()
         if sharded:
             _write(state, _shard(path))
@@ -157,6 +171,12 @@ class Trainer:
         self.step = int(tensors["step"])
         self.drafter.load_state_dict(under("drafter/", tensors))
         self.stepper.restore(_read(_shard(path)) if self.stepper.sharded else tensors)
+
+
+def _report(on_step: OnStep, step: int, metrics: Metrics) -> None:
+    if not math.isfinite(metrics["loss"]):
+        raise Diverged("Training diverged: the loss is not finite. Lower training.learning_rate.")
+    on_step(step, dict(metrics))
 
 
 def _shard(path: Path) -> Path:
@@ -175,7 +195,7 @@ def _read(path: Path) -> dict[str, Tensor]:
 class Job:
     """What to train. It holds no weights and no text, so it is cheap to send to a worker."""
 
-    samples: Samples | Narrowed
+    samples: "Samples | Narrowed"
     recipe: TrainingConfig
     folder: Path  # for everything that training writes
     start: Path | None = None  # the checkpoint to continue, or None for a new drafter
@@ -195,8 +215,7 @@ def train(target: Target, job: Job, on_step: OnStep, workers: "RayWorkers | None
     if workers:
         return workers.fit(job, on_step)
     trainer = job.trainer(target)
-    for metrics in trainer.run():
-        on_step(trainer.step, metrics)
+    for _ in trainer.run(on_step):
         if job.courtesy:
             job.courtesy.give_way()
     save_drafter(trainer.drafter, job.folder / DRAFTER)

@@ -6,16 +6,15 @@ It flattens the weights, which leaves Shampoo no matrices, so it trains with Ada
 import json
 import os
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from draftloop.config import TrainingConfig, own_or_shipped
-from draftloop.drafters.base import Drafter, Metrics
+from draftloop.drafters.base import Drafter
+from draftloop.drafters.parts.heads import OutputHead
 from draftloop.errors import UserError, check_installed, import_extra
-from draftloop.train.stepping import CLIP, Stepper, adamw, rank_and_size, under
+from draftloop.train.stepping import CLIP, MixedPrecision, Stepper, adamw, rank_and_size, under
 
 _SETTING = "training.deepspeed"
 _OURS = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": CLIP}
@@ -45,19 +44,20 @@ def read_deepspeed_config(config: TrainingConfig) -> dict[str, Any] | None:
     return dict(deepspeed_config)
 
 
-class _Whole(nn.Module):
-    """What stage 3 gathers as one, since a drafter reads its layers' weights without calling them.
+def _gather_by_layer(drafter: Drafter, deepspeed: Any) -> None:
+    """Stage 3 gathers a module's weights while that module runs. Two cases need help."""
+    for module in drafter.modules():
+        if isinstance(module, OutputHead):  # its loss reads the LM heads without calling them
+            for lm_head in module.lm_heads():
+                deepspeed.zero.register_external_parameter(module, lm_head.weight)
+        elif isinstance(module, nn.Linear):
+            module.register_forward_hook(_release_after_backward)
 
-    It is divided again once its inputs have their gradients. Samples have none, so `anchor` does.
-    """
 
-    def __init__(self, drafter: Drafter) -> None:
-        super().__init__()
-        self.drafter = drafter
-
-    def forward(self, anchor: Tensor, *arguments: Any) -> tuple[Tensor, Metrics]:
-        loss, metrics = self.drafter(*arguments)
-        return loss + anchor, metrics
+def _release_after_backward(linear: nn.Module, _: Any, output: Tensor) -> None:
+    """A layer runs once per depth, and DeepSpeed would release it after only one of those."""
+    if output.requires_grad:
+        output.register_hook(lambda _: setattr(linear, "ds_grads_remaining", 1))
 
 
 class Zero(Stepper):
@@ -71,14 +71,14 @@ class Zero(Stepper):
         os.environ["DS_ACCELERATOR"] = drafter.target.device.type
         deepspeed = import_extra("deepspeed", "deepspeed", _SETTING)
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile C++
-        deepspeed.utils.set_z3_leaf_modules(whole := _Whole(drafter), [_Whole])
         self._adamw = adamw([x for x in drafter.parameters() if x.requires_grad])
         self._engine, self._zero, *_ = deepspeed.initialize(
-            model=whole, optimizer=self._adamw, config=deepspeed_config | _OURS
+            model=MixedPrecision(drafter), optimizer=self._adamw, config=deepspeed_config | _OURS
         )
         self._gathered = deepspeed.zero.GatheredParameters
-        anchor = torch.zeros((), device=drafter.target.device, requires_grad=True)
-        self.model = partial(self._engine, anchor)
+        if self._engine.zero_optimization_stage() == 3:
+            _gather_by_layer(drafter, deepspeed)
+        self.model = self._engine
 
     def update(self, loss: Tensor, rate: float) -> None:
         self._engine.backward(loss)

@@ -6,7 +6,9 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from draftloop.config import TrainingConfig
 from draftloop.data.samples import Samples
@@ -23,13 +25,40 @@ WAYS = [("eagle3", "shampoo", None), *(("eagle3", "adamw", plan) for plan in ZER
 WAYS += [(kind, "adamw", plan) for kind in KINDS for plan in (None, ZERO[2])]
 
 
-def trainer(target, folder, way, alone=False):
+def trainer(target, folder, way, stepper=None):
     kind, optimizer, plan = way
     config = TrainingConfig(kind=kind, optimizer=optimizer, deepspeed=plan, steps=6)
     samples = Samples([(folder / "lessons", row) for row in range(SAMPLES)])
     own = Narrowed(samples, first_taps(config, target), tuple(range(target.shape.layers + 1)))
-    stepper = Stepper if alone or not plan else partial(Zero, read_deepspeed_config(config))
+    stepper = stepper or (partial(Zero, read_deepspeed_config(config)) if plan else Stepper)
     return Trainer(target, own, config, stepper=stepper)
+
+
+class Gathered(TorchDispatchMode):
+    """Notes the largest share of the weights that ZeRO-3 holds whole at any matrix product."""
+
+    def __init__(self, drafter):
+        super().__init__()
+        self.weights, self.most = list(drafter.parameters()), 0.0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation is torch.ops.aten.mm.default:
+            held = sum(x.ds_numel for x in self.weights if x.ds_status.name != "NOT_AVAILABLE")
+            self.most = max(self.most, held / sum(x.ds_numel for x in self.weights))
+        return operation(*args, **kwargs or {})
+
+
+def most_gathered(target, folder):
+    def stepper(drafter, config):  # the tiny drafter would fit in the bucket that is fetched ahead
+        plan = read_deepspeed_config(config)
+        plan["zero_optimization"]["stage3_prefetch_bucket_size"] = 0
+        return Zero(plan, drafter, config)
+
+    run = trainer(target, folder, ("eagle3", "adamw", ZERO[2]), stepper=stepper)
+    next(steps := run.run())
+    with Gathered(run.drafter) as gathered:
+        list(steps)
+    return gathered.most
 
 
 if __name__ == "__main__":
@@ -45,4 +74,5 @@ if __name__ == "__main__":
         resumed.restore(folder / "stopped")
         list(resumed.run())
         resumed.save(folder / f"way{number}")
+    (folder / f"gathered{rank}").write_text(str(most_gathered(target, folder)))
     dist.destroy_process_group()

@@ -10,6 +10,7 @@ from draftloop.data.recorder import answer
 from draftloop.data.samples import write_samples
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
+from draftloop.train.stepping import Stepper
 from tests import tiny
 from tests.cluster import pair
 from tests.processes import started
@@ -34,7 +35,7 @@ def trained(target, target_folder, tmp_path_factory):
 
 @pytest.mark.parametrize("way", pair.WAYS, ids=str)
 def test_two_workers_that_were_stopped_and_resumed_give_the_weights_of_one(target, trained, way):
-    alone = pair.trainer(target, trained, way, alone=True)
+    alone = pair.trainer(target, trained, way, Stepper)
     weights = alone.drafter.state_dict(keep_vars=True)
     first = {name: x.clone() for name, x in weights.items() if x.requires_grad}
     list(alone.run())
@@ -43,3 +44,9 @@ def test_two_workers_that_were_stopped_and_resumed_give_the_weights_of_one(targe
     apart = torch.cat([(ours[name] - theirs[f"drafter/{name}"]).flatten() for name in first]).norm()
     print(f"apart by {apart / moved:.1e} of the distance moved")
     assert apart < 1e-3 * moved
+
+
+def test_zero_3_never_holds_most_of_the_drafter_whole(trained):
+    share = float((trained / "gathered0").read_text())
+    print(f"at most {share:.0%} was gathered")
+    assert 0 < share < 0.5
