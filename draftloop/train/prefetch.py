@@ -55,7 +55,7 @@ def prefetched(
         while coming:
             yield coming.popleft()()
     finally:
-        workers.shutdown(wait=False, cancel_futures=True)
+        workers.shutdown(wait=False)
 
 
 def _uploader(device: torch.device) -> Callable[[Any], Any]:

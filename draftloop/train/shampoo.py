@@ -33,7 +33,7 @@ class Shampoo(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for weight in group["params"]:
-                update = self._direction(self._blocks(weight.grad).contiguous(), self.state[weight])
+                update = self._direction(self._blocks(weight.grad), self.state[weight])
                 size = (update.norm() / update.numel() ** 0.5).clamp(min=1e-12)
                 self._blocks(weight).sub_(update.mul_(group["lr"] * _UPDATE_RMS / size))
 
@@ -48,7 +48,7 @@ class Shampoo(torch.optim.Optimizer):
         if not state:
             blocks, size, _ = gradient.shape
             state["step"] = torch.zeros(())
-            state["momentum"] = gradient.new_zeros(gradient.shape)
+            state["momentum"] = torch.zeros_like(gradient)
             state["covariance"] = gradient.new_zeros(blocks, size, size)
         state["momentum"].lerp_(gradient, 1 - _MOMENTUM)
         step = int(state["step"])
@@ -58,8 +58,11 @@ class Shampoo(torch.optim.Optimizer):
             root = root_by_eigenvectors if gradient.is_cpu else root_by_products
             state["whitening"] = root(state["covariance"])
         state["step"] += 1
-        with mixed_precision(gradient.device):
-            return (state["whitening"] @ state["momentum"].lerp(gradient, 1 - _MOMENTUM)).float()
+        ahead = state["momentum"].lerp(gradient, 1 - _MOMENTUM)
+        with mixed_precision(
+            gradient.device
+        ):  # transposed, so that its rows lie as the weight's do
+            return (ahead.mT @ state["whitening"]).mT.float()
 
 
 def root_by_eigenvectors(covariance: Tensor) -> Tensor:

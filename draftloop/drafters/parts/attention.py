@@ -19,7 +19,7 @@ from draftloop.models.layers.shape import Shape
 
 # A tile copies its text's keys, and each of its rows is scored against the others' own keys. Small
 # tiles pay for the first, and large ones for the second.
-_KEYS_PER_QUERY = 4
+_KEYS_PER_QUERY = 6
 _FEWEST_ROWS = 8
 
 

@@ -11,7 +11,9 @@ from torch import Tensor
 from draftloop.drafters.base import Sample
 from draftloop.drafters.parts.attention import Tiles, tiled
 
-CHUNKS = 4  # fixed, so that a step has as many operations whatever the batch
+# Fixed, so that a step has as many operations whatever the batch. A CPU's batches are small, and
+# its products are slow on few rows.
+_CHUNKS, _CPU_CHUNKS = 4, 2
 _ALIGNMENT = 8  # of a matrix's side, for tensor cores
 
 
@@ -56,15 +58,20 @@ class Batch(NamedTuple):
 
 
 def packed(
-    samples: Sequence[Sample], layout: Layout, vocabulary: np.ndarray, longest_match: int = 0
+    samples: Sequence[Sample],
+    layout: Layout,
+    vocabulary: np.ndarray,
+    longest_match: int,
+    device: torch.device,
 ) -> Batch:
-    """The batch of these samples. It has copy candidates unless `longest_match` is 0."""
+    """A batch to send to `device`. It has copy candidates unless `longest_match` is 0."""
     texts = [np.array(sample.text) for sample in samples]
     counts = [len(sample.hidden) - 1 for sample in samples]
     ends = [len(text) - 1 - layout.lag for text in texts]
     lengths = ends if layout.layers else counts
     spans = [np.arange(end - length, end) for end, length in zip(ends, lengths, strict=True)]
     depths = np.arange(layout.depths)[:, None]
+    parts = _CPU_CHUNKS if device.type == "cpu" else _CHUNKS
     tokens, taps, roots, paths = [], [], [], []
     for sample, text, span, end, count, stop in zip(
         samples, texts, spans, ends, counts, np.cumsum(lengths), strict=True
@@ -82,7 +89,7 @@ def packed(
         paths=_joined(paths),
         hidden=torch.cat([sample.hidden[1:] for sample in samples]),
         counted=_joined([np.arange(count) >= depths for count in counts]),
-        chunks=_chunks(texts, counts, vocabulary, longest_match),
+        chunks=_chunks(texts, counts, vocabulary, longest_match, parts),
         tiles=tiled(lengths, counts, layout.slots) if layout.layers else None,
         text_tiles=tiled(lengths, lengths) if layout.layers > 1 else None,
     )
@@ -93,10 +100,14 @@ def _joined(arrays: Sequence[np.ndarray]) -> Tensor:
 
 
 def _chunks(
-    texts: Sequence[np.ndarray], counts: Sequence[int], vocabulary: np.ndarray, longest: int
+    texts: Sequence[np.ndarray],
+    counts: Sequence[int],
+    vocabulary: np.ndarray,
+    longest: int,
+    parts: int,
 ) -> tuple[Chunk, ...]:
     chunks, stops = [], np.cumsum(counts).tolist()
-    for start, stop in pairwise(sorted({stops[-1] * n // CHUNKS for n in range(CHUNKS + 1)})):
+    for start, stop in pairwise(sorted({stops[-1] * n // parts for n in range(parts + 1)})):
         pieces = [
             (text[: len(text) - 1 - max(0, end - stop)], rows)
             for text, count, end in zip(texts, counts, stops, strict=True)

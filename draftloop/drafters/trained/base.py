@@ -174,7 +174,8 @@ class TrainedDrafter(Drafter):
             raise ValueError("its d2t and t2d name different tokens")
 
     def prepare(self, samples: Sequence[Sample]) -> Batch:
-        return packed(samples, self.layout, self.vocabulary, self.head.longest_match)
+        longest_match, device = self.head.longest_match, self.target.device
+        return packed(samples, self.layout, self.vocabulary, longest_match, device)
 
     def forward(self, batch: Batch, focus: float = 0.0) -> Loss:
         # Each output moves to the row whose next token it predicts, so all depths share a teacher.
