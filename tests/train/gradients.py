@@ -33,6 +33,7 @@ CASES = {
 }
 SIZES = (9, 40), (1, 2), (70, 3), (5, 4), (12, 23)  # of each prompt and answer
 FOCUS = 0.5
+VOCABULARY = 40
 
 
 def random_samples(target, taps, sizes=SIZES):
@@ -54,7 +55,7 @@ def random_drafter(target, name):
     if "shape" in options:
         options["shape"] = replace(target.shape, **options["shape"])
     drafter = kind(target, kind.settled(target, kind.Config(**options)))
-    tokens = torch.arange(0, 120, 3)
+    tokens = 3 * torch.arange(VOCABULARY)
     parts = [part.with_vocabulary(tokens) for part in getattr(drafter, "parts", [drafter])]
     for part in parts:
         part.head.set_vocabulary(tokens)

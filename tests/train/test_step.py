@@ -4,9 +4,17 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from draftloop.drafters.kinds import KINDS
-from tests.train.gradients import CASES, FOCUS, fingerprint, random_drafter, random_samples
+from tests.train.gradients import (
+    CASES,
+    FOCUS,
+    fingerprint,
+    random_drafter,
+    random_samples,
+    trained_weights,
+)
 
 # Recorded from the plain implementation: autograd through every logit, one sample at a time.
 RECORDED = json.loads((Path(__file__).parents[1] / "fixtures" / "gradients-1.json").read_text())
@@ -24,3 +32,15 @@ def test_a_packed_batch_has_the_gradients_of_its_samples_taken_one_by_one(target
     found = {name: x.item() for name, x in ({"loss": loss} | metrics).items()}
     assert found == pytest.approx(RECORDED[name]["metrics"], rel=1e-4)
     assert fingerprint(drafter) == pytest.approx(RECORDED[name]["gradient"], rel=1e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if ":" not in name])
+def test_products_in_bfloat16_hardly_turn_the_gradient(target, name):
+    gradients = []
+    for mixed in False, True:
+        drafter = random_drafter(target, name)
+        with torch.autocast("cpu", torch.bfloat16, mixed):
+            loss, _ = drafter(drafter.prepare(random_samples(target, drafter.taps)))
+        loss.backward()
+        gradients.append(torch.cat([x.grad.flatten() for _, x in trained_weights(drafter)]))
+    assert 0 < (gradients[1] - gradients[0]).norm() < 0.05 * gradients[0].norm()

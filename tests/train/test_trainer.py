@@ -8,6 +8,7 @@ from draftloop.drafters.tree import Budget
 from draftloop.engine.replay import replay, tokens_per_step
 from draftloop.errors import UserError
 from draftloop.registry.checkpoint import load_drafter
+from draftloop.train.shampoo import root_by_eigenvectors, root_by_products
 from draftloop.train.trainer import Trainer, drafter_kind
 
 
@@ -38,6 +39,36 @@ def test_divergence_stops_the_run_and_names_the_cure(target, samples):
     trainer.drafter.fuse.fc.weight.data.fill_(float("inf"))
     with pytest.raises(UserError, match="learning_rate"):
         list(trainer.run())
+
+
+def test_a_diverged_run_is_not_saved(target, samples, tmp_path):
+    trainer = Trainer(target, samples[:8], TrainingConfig())
+    trainer.drafter.fuse.fc.weight.data.fill_(float("inf"))
+    next(steps := trainer.run())
+    with pytest.raises(UserError, match="diverged"):
+        trainer.save(tmp_path / "state")
+    steps.close()
+    assert not (tmp_path / "state").exists()
+
+
+def test_each_step_is_reported_once_after_the_next_is_launched_or_before_a_save(
+    target, samples, tmp_path
+):
+    trainer, reports = Trainer(target, samples[:8], TrainingConfig(steps=4)), []
+    for _ in trainer.run(lambda step, metrics: reports.append((step, trainer.step))):
+        if trainer.step == 2:
+            trainer.save(tmp_path / "state")
+    assert reports == [(1, 2), (2, 2), (3, 4), (4, 4)]
+
+
+@pytest.mark.parametrize(("size", "rank"), [(16, 64), (256, 1), (256, 40)])
+def test_shampoos_root_is_the_same_by_products_as_by_eigenvectors(size, rank):
+    gradients = torch.randn(3, size, rank, generator=torch.Generator().manual_seed(0))
+    gradients *= torch.tensor([1e-6, 1, 1e3])[:, None, None]
+    covariance = gradients @ gradients.mT
+    wanted, found = root_by_eigenvectors(covariance), root_by_products(covariance)
+    assert ((found - wanted).norm(dim=(1, 2)) < 2e-3 * wanted.norm(dim=(1, 2))).all()
+    assert root_by_products(0 * covariance).isfinite().all()
 
 
 @pytest.mark.parametrize(
