@@ -26,7 +26,10 @@ class Projection:
         if self.packed is not None:
             y = self.packed(x, add)
             return y if self.bias is None else y.add_(self.bias)
-        y = torch.cat([part(x) for part in self.parts], -1)
+        if x.is_cuda and torch.is_autocast_enabled("cuda"):  # once, and not for each part
+            x = x.to(torch.get_autocast_dtype("cuda"))
+        outputs = [part(x) for part in self.parts]
+        y = torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
         return y if add is None else add + y
 
 

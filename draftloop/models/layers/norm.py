@@ -1,6 +1,7 @@
 """Root-mean-square normalisation."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftloop.kernels.reference import Kernels
@@ -19,4 +20,6 @@ class RMSNorm(Block):
         self.to(kernels.device, kernels.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.weight.requires_grad and x.dtype == self.weight.dtype:  # one kernel on a GPU
+            return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
         return self.kernels.rms_norm(x, self.weight, self.eps)
