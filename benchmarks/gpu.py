@@ -42,7 +42,7 @@ def measure_here(name: str, toy: bool, result: Path) -> None:
     importlib.import_module("draftloop")  # before torch, since it sets up OpenMP
     if not (toy or name == "host" or importlib.import_module("torch").cuda.is_available()):
         sys.exit("error: this machine has no CUDA device. --toy runs every part on a CPU.")
-    figures = importlib.import_module(f"benchmarks.gpu_parts.{name}").measure(toy)
+    figures = importlib.import_module(f"gpu_parts.{name}").measure(toy)
     result.write_text(json.dumps(figures))
 
 

@@ -2,7 +2,10 @@
 
 from typing import Any
 
-from benchmarks.gpu_parts.model import (
+from draftloop.drafters.base import Drafter
+from draftloop.engine.engine import Engine
+from draftloop.engine.options import Sampling
+from gpu_parts.model import (
     answer,
     engine_for,
     graphs_switched_off,
@@ -11,9 +14,6 @@ from benchmarks.gpu_parts.model import (
     random_target,
     script_acceptance,
 )
-from draftloop.drafters.base import Drafter
-from draftloop.engine.engine import Engine
-from draftloop.engine.options import Sampling
 
 _OPTIONS: list[dict[str, Any]] = [
     {},

@@ -10,7 +10,12 @@ from typing import Any, NamedTuple
 
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.gpu_parts.model import (
+from draftloop.check.report import memory_bandwidth
+from draftloop.drafters.base import Drafter
+from draftloop.engine.engine import Engine
+from draftloop.engine.options import Sampling
+from draftloop.engine.request import Request
+from gpu_parts.model import (
     TOKENS_PER_STEP,
     engine_for,
     graphs_switched_off,
@@ -19,11 +24,6 @@ from benchmarks.gpu_parts.model import (
     random_target,
     script_acceptance,
 )
-from draftloop.check.report import memory_bandwidth
-from draftloop.drafters.base import Drafter
-from draftloop.engine.engine import Engine
-from draftloop.engine.options import Sampling
-from draftloop.engine.request import Request
 
 _WARMING, _PROFILED, _TOP = 4, 3, 14
 

@@ -12,20 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.gpu_parts.decoding import decoding
-from benchmarks.gpu_parts.model import (
-    TOKENS_PER_STEP,
-    engine_for,
-    prompts,
-    random_eagle3,
-    random_target,
-)
 from draftloop.engine.batch import Bucket, Inputs
 from draftloop.engine.budget.buckets import BucketBudget
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.engine.verify import Verified
 from draftloop.models.target import Target
+from gpu_parts.decoding import decoding
+from gpu_parts.model import (
+    TOKENS_PER_STEP,
+    engine_for,
+    prompts,
+    random_eagle3,
+    random_target,
+)
 
 TARGETS_MS = {1: 0.5, 128: 3.0}  # by streams
 
