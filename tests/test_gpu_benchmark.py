@@ -33,7 +33,12 @@ def test_every_part_runs_at_toy_sizes_from_a_bare_checkout(tmp_path):
     status, report, printed = run(tmp_path, "--toy")
     assert status == 0, printed
     assert list(report) == ["kernels", "bits", "decoding", "training", "host"]
-    assert report["kernels"]["bits proved"] is True
+    kernels, training = report["kernels"], report["training"]
+    assert kernels["bits proved"] is True
+    assert all(kernels[f"speed against cuBLAS in {x}"] > 0 for x in ("decoding", "prefill"))
+    assert training["loss after them"] < training["loss before the timed steps"]
+    assert training["share of the bfloat16 matmul rate"] > 0
+    assert any("aten::mm" in line for line in training["profile"])
     assert report["bits"]["graphs switched off"] == "none"
     decoding = report["decoding"]
     assert "scripted" in decoding["acceptance"] and decoding["graphs switched off"] == "none"

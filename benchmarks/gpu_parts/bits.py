@@ -26,8 +26,8 @@ _COPIES = 4  # of each request, in a batch
 
 def measure(toy: bool) -> dict[str, Any]:
     target, (length, tokens) = random_target(toy), (20, 12) if toy else (500, 64)
-    streams, always = _COPIES * len(_OPTIONS), {"max_tokens": tokens, "logprobs": 5}
-    samplings = [Sampling(**always | options) for options in _OPTIONS]
+    streams = _COPIES * len(_OPTIONS)
+    samplings = [Sampling(max_tokens=tokens, logprobs=5, **options) for options in _OPTIONS]
     jobs = list(zip(prompts(target, len(samplings), length), samplings, strict=True))
     engine = engine_for(target, streams, length + tokens, budget=15)
     plain = [answer(engine, *job) for job in jobs]

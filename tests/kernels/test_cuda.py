@@ -1,9 +1,7 @@
 """The CUDA kernels' values and bits, in Triton's interpreter."""
 
 import copy
-import json
 import random
-import runpy
 from dataclasses import replace
 
 import pytest
@@ -15,7 +13,6 @@ from draftloop.kernels.reference import Kernels, PlainMatrix
 from draftloop.kernels.rows import PAGE_SIZE, Rows, Segment
 from draftloop.models.layers.decoder_layer import DecoderLayer
 from draftloop.models.layers.shape import Shape
-from tests.processes import ROOT
 
 pytest.importorskip("triton", reason="Triton is in the `triton` extra, on Linux")
 from draftloop.kernels.cuda import attention, tuning
@@ -195,10 +192,3 @@ def test_a_fused_layer_with_biases_and_head_norms_matches_the_reference(exact, s
     rotations, cache, rows = fused.rotary.table(32), torch.zeros(2, 1, 64, 16), probe_rows(CPU)
     expected = plain(x.float(), rotations, cache.clone(), rows)
     assert_close(copy.deepcopy(fused)(x, rotations, cache.bfloat16(), rows), expected)
-
-
-def test_the_toy_benchmark_proves_the_bits_of_whole_layers_and_times_both_phases(short_blocks):
-    figures = runpy.run_path(ROOT / "benchmarks/gpu_parts/kernels.py")["measure"](toy=True)
-    assert figures == json.loads(json.dumps(figures))
-    assert figures["bits proved"]
-    assert all(figures[f"speed against cuBLAS in {x}"] > 0 for x in ("decoding", "prefill"))
