@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from draftloop.api import bench, distill, generate_traces, ingest, promote, retrain
+from draftloop.api import bench, distill, estimate, generate_traces, ingest, promote, retrain
 from draftloop.errors import UserError
 
 if TYPE_CHECKING:
@@ -14,6 +14,7 @@ __all__ = [
     "UserError",
     "bench",
     "distill",
+    "estimate",
     "generate_traces",
     "ingest",
     "promote",

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from draftloop.bench.rows import Row
     from draftloop.config import Config
     from draftloop.pipelines.distill import Distilled, Generated
+    from draftloop.pipelines.estimate import Estimated
     from draftloop.pipelines.ingest import Ingested
     from draftloop.pipelines.retrain import Retrained
     from draftloop.registry.versions import Version
@@ -38,6 +39,31 @@ def distill(
 
     flags = _prompt_flags("distill", prompts, limit, max_tokens) | {"training.kind": drafter}
     return pipeline.distill(_configure(target, route, home, config, settings, **flags))
+
+
+def estimate(
+    target: str | Path | None = None,
+    prompts: str | Path | None = None,
+    *,
+    concurrency: int | Sequence[int] | None = None,
+    upstream: str | None = None,
+    drafter: str | None = None,
+    limit: int | None = None,
+    max_tokens: int | None = None,
+    route: str | None = None,
+    home: str | Path | None = None,
+    config: Files = (),
+    settings: Mapping[str, Any] | None = None,
+) -> "Estimated":
+    """Forecast what `distill` would gain and take, from a sample. Nothing is registered."""
+    from draftloop.pipelines import estimate as pipeline
+
+    flags = _prompt_flags("distill", prompts, limit, max_tokens) | {
+        "training.kind": drafter,
+        "estimate.concurrency": [concurrency] if isinstance(concurrency, int) else concurrency,
+        "backend.upstreams": None if upstream is None else [upstream],
+    }
+    return pipeline.estimate(_configure(target, route, home, config, settings, **flags))
 
 
 def ingest(

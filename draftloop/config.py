@@ -126,6 +126,18 @@ class TrainingConfig(Settings):
         return self.learning_rate or min(3e-3, 1.75 / hidden)
 
 
+class EstimateConfig(Settings):
+    concurrency: Annotated[list[Annotated[int, Field(gt=0, le=256)]], Field(min_length=1)] = field(
+        default_factory=lambda: [1, 4, 16]
+    )
+    training: int = limited(default=128, ge=8)
+    held_out: int = limited(default=48, ge=4)
+
+    @property
+    def prompts(self) -> int:
+        return self.training + self.held_out
+
+
 class BenchConfig(Settings):
     prompts: Text | None = None
     drafters: list[Text] = field(default_factory=lambda: ["champion"])
@@ -273,6 +285,7 @@ class Config(Settings):
     reading: ReadingConfig = ReadingConfig()
     distill: DistillConfig = DistillConfig()
     training: TrainingConfig = TrainingConfig()
+    estimate: EstimateConfig = EstimateConfig()
     bench: BenchConfig = BenchConfig()
     serve: ServeConfig = ServeConfig()
     backend: BackendConfig = BackendConfig()

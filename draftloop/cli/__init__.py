@@ -27,6 +27,7 @@ app = typer.Typer(
 EXAMPLES: dict[Callable[..., None], str] = {
     pipelines.demo: "",
     prompts.prompts: "tickets.csv --column question",
+    pipelines.estimate: "--target MODEL --prompts prompts.jsonl --concurrency 1 --concurrency 8",
     pipelines.distill: "--target MODEL --prompts prompts.jsonl --limit 1500",
     serve.serve: "--target MODEL --learn",
     ingest.ingest: "requests.jsonl --target MODEL",

@@ -14,6 +14,7 @@ from rich.table import Table
 from typer import Exit
 
 from draftloop.config import Config
+from draftloop.pipelines.progress import progress
 
 
 def print_json(value: Any) -> None:
@@ -59,9 +60,11 @@ def print_dry_run(config: Config, steps: Sequence[str], as_json: bool = False) -
         settings["registry"]["uri"] = re.sub(r"(?<=://)[^/]*@|\?.*", "", uri)
     estimates: dict[str, Any] = {}
     if "distill" in steps:
-        from draftloop.pipelines.estimate import estimate
+        with progress("Starting"):
+            from draftloop.pipelines.dry_run import distillation_cost
 
-        estimates["distill"] = {k: round(x, 3) for k, x in asdict(estimate(config)).items()}
+            cost = distillation_cost(config)
+        estimates["distill"] = {k: round(x, 3) for k, x in asdict(cost).items()}
     if "serve" in steps and (config.serve.capture or config.serve.learn):
         samples = 0 if config.storage.uri else config.capture.lessons_gib
         estimates["capture"] = {"most_gib": config.capture.traces_gib + samples}

@@ -1,5 +1,6 @@
-"""Commands that run a pipeline: distill, run and demo."""
+"""Commands that run a pipeline: estimate, distill, run and demo."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,10 +12,63 @@ from draftloop.cli.learning import print_retrained, retrain_until_stopped
 from draftloop.cli.output import print_dry_run, print_json, print_table
 from draftloop.cli.serve import serve_until_stopped
 from draftloop.errors import UserError
+from draftloop.pipelines.progress import progress
 from draftloop.serve.ports import check_port
 
 if TYPE_CHECKING:
     from draftloop.pipelines.distill import Distilled
+    from draftloop.pipelines.estimate import Estimated
+
+
+def estimate(
+    shared: o.ModelFlags,
+    reading: o.ReadingFlags,
+    prompts: o.Prompts = None,
+    concurrency: Annotated[
+        list[int] | None,
+        Option(help="Requests at once. Repeat it for more. 1, 4 and 16 by default."),
+    ] = None,
+    drafter: Annotated[str | None, Option(help="The kind to train, or A+B.")] = None,
+    limit: o.Limit = None,
+    max_tokens: o.MaxTokens = None,
+    upstream: Annotated[
+        str | None, Option(help="The URL of your vLLM or SGLang, to estimate for that server.")
+    ] = None,
+    extractor: o.Extractor = None,
+    as_json: o.Json = False,
+) -> None:
+    """Say what a drafter would gain, and what distilling it would take. It registers nothing."""
+    flags = {
+        "estimate.concurrency": concurrency or None,
+        "training.kind": drafter,
+        "distill.prompts": prompts,
+        "distill.limit": limit,
+        "distill.max_tokens": max_tokens,
+        "backend.upstreams": None if upstream is None else [upstream],
+        "backend.extractor": extractor,
+        **o.settings("reading", reading),
+    }
+    config = shared.configure(flags)
+    with progress("Starting"):
+        from draftloop.pipelines import estimate as pipeline
+
+    (print_json if as_json else _print_estimated)(pipeline.estimate(config))
+
+
+def _print_estimated(result: "Estimated") -> None:
+    print(
+        f"Distilled from {result.prompts} prompts, {result.kind} should make "
+        f"{result.tokens_per_step:.2f} tokens per step ({result.low:.2f} to {result.high:.2f}), "
+        f"at a budget of {result.budget}.\nThat takes about {result.minutes:.1f} minutes.\n"
+    )
+    print_table(("At once", f"Speed-up over {result.baseline}"), result.speedup.items())
+    print()
+    rows: list[Sequence[Any]] = [(n, length, "measured") for n, length in result.measured.items()]
+    rows += [
+        (x.prompts, x.tokens_per_step, f"{x.low:.2f} to {x.high:.2f}", f"{x.minutes:.1f}")
+        for x in result.growth
+    ]
+    print_table(("Prompts", "Tokens/step", "Range", "Minutes"), rows)
 
 
 def distill(
@@ -46,7 +100,8 @@ def distill(
     config = shared.configure(flags, dry)
     if dry:
         print_dry_run(config, ["distill"], as_json)
-    from draftloop.pipelines import distill as pipeline
+    with progress("Starting"):
+        from draftloop.pipelines import distill as pipeline
 
     (print_json if as_json else _print_distilled)(pipeline.distill(config))
 
@@ -80,10 +135,11 @@ def run(
         raise UserError(f"{pipeline}: {step} never ends, so it must be the last step.")
     if dry:
         print_dry_run(config, config.steps, as_json)
-    from draftloop.bench.run import bench
-    from draftloop.data.prompts import read_prompts
-    from draftloop.pipelines.distill import distill
-    from draftloop.pipelines.learner import retrain
+    with progress("Starting"):
+        from draftloop.bench.run import bench
+        from draftloop.data.prompts import read_prompts
+        from draftloop.pipelines.distill import distill
+        from draftloop.pipelines.learner import retrain
 
     # A later step's bad input should not come to light after an hour of training.
     if "serve" in config.steps:

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -27,7 +27,7 @@ from draftloop.pipelines.corpus import Corpus, digest, prepare, read_tasks
 from draftloop.pipelines.first_version import distilling_for, next_step, planned_slot
 from draftloop.pipelines.generate import generate, store_samples
 from draftloop.pipelines.kind_selection import KindScore, candidates, rank_kinds
-from draftloop.pipelines.progress import progress
+from draftloop.pipelines.progress import counted, progress
 from draftloop.pipelines.runtime import Runtime
 from draftloop.pipelines.suppliers import Suppliers
 from draftloop.pipelines.upstream_answers import answer_on_servers
@@ -75,7 +75,8 @@ class _Plan(NamedTuple):
 
 
 def distill(config: Config, promote: bool = True) -> Distilled:
-    with _prepared(config, trains=True) as (config, runtime, corpus, suppliers):
+    with progress("Distilling"), _prepared(config, trains=True) as plan:
+        config, runtime, corpus, suppliers = plan
         target, route = runtime.target, runtime.route
         attempt = _attempt(config.training, config.stages, route, corpus)
         parameters = _parameters(config.distill, config.training, target, corpus)
@@ -103,7 +104,7 @@ def distill(config: Config, promote: bool = True) -> Distilled:
             evidence = candidate, scored, corpus.taps, planned_slot(runtime)
             verdict = delegate(config, "evaluate", score_and_gate, *evidence)
             log_scores(run, verdict)
-            with storage.fetched(candidate) as folder:
+            with progress("Registering"), storage.fetched(candidate) as folder:
                 facts = _facts(recipe.kind, target, parameters) | runtime.add_export(folder)
                 register = partial(_register, folder, verdict, route, run.id, facts, promote)
                 result = patiently("Registration", register)
@@ -115,7 +116,8 @@ def distill(config: Config, promote: bool = True) -> Distilled:
 
 def generate_only(config: Config) -> Generated:
     """The first stage. A later `distill` with the same prompts and settings finds the answers."""
-    with _prepared(config, trains=False) as (config, runtime, corpus, suppliers):
+    with progress("Generating"), _prepared(config, trains=False) as plan:
+        config, runtime, corpus, suppliers = plan
         route = runtime.route
         if suppliers.servers:
             _answer(config, corpus, suppliers, [])
@@ -141,8 +143,13 @@ def _first_phases(config: Config) -> list[list[str]]:
     return [["generate"], ["taps"]] if config.backend.extractor else [["generate"]]
 
 
-def _connected(config: Config, purpose: str) -> AbstractContextManager[bool]:
-    return connection.connect(config.cluster, config.home, purpose, config.streams_taps)
+@contextmanager
+def _connected(config: Config, purpose: str) -> Iterator[bool]:
+    ray = connection.connect(config.cluster, config.home, purpose, config.streams_taps)
+    with ExitStack() as connected:
+        with progress("Connecting to Ray"):
+            private = connected.enter_context(ray)
+        yield private
 
 
 @contextmanager
@@ -190,7 +197,8 @@ def _corpus(
     settings = config.distill
     tasks = read_tasks(settings, config.reading, target.source, context, config.storage.endpoint)
     cache = None if config.streams_taps else config.home / "lessons" / route.name
-    return prepare(tasks, settings, target, route, taps, cache, scratch)
+    with progress("Reading prompts") as update:
+        return prepare(counted(tasks, update), settings, target, route, taps, cache, scratch)
 
 
 def _attempt(recipe: TrainingConfig, stages: StagesConfig, route: Route, corpus: Corpus) -> Path:

@@ -1,14 +1,18 @@
 """Ray Data's passes over a corpus: the target answers it, or its traces become samples."""
 
 import logging
+import threading
 import warnings
-from collections.abc import Generator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ray.data
-from ray.exceptions import NodeDiedError, ObjectLostError, RayActorError
+from ray.exceptions import NodeDiedError, ObjectLostError, RayActorError, RayError
+from ray.util.queue import Queue
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from draftloop.cluster.logs import log
 from draftloop.cluster.placement import Watch, await_room, worker_refusals
@@ -23,9 +27,16 @@ from draftloop.drafters.base import Sample
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.pipelines.corpus import Corpus, Task
-from draftloop.pipelines.progress import progress
+from draftloop.pipelines.progress import counted, progress
 
 _MOST_FAILURES = 3  # in a row, with no shard done
+_POLL_SECONDS = 0.5
+
+Report = Callable[[int, int], None]  # takes a shard's number, and how many of its prompts are done
+
+
+def _unreported(*counts: int) -> None:
+    """Stands in where nobody follows the progress."""
 
 
 class Answerer:
@@ -34,8 +45,8 @@ class Answerer:
     A shard's files appear whole, under fixed names, so doing one again repeats no record.
     """
 
-    def __init__(self, load: LoadTarget, corpus: Corpus) -> None:
-        (target, settings), self.corpus = load(), corpus
+    def __init__(self, load: LoadTarget, corpus: Corpus, report: Report = _unreported) -> None:
+        (target, settings), self.corpus, self.report = load(), corpus, report
         # No prompt is asked twice, so little more than a shared opening is worth keeping.
         self.engine = Engine(target, replace(settings, prefix_gib=settings.prefix_gib or 0.02))
         target.check_logits()
@@ -44,39 +55,48 @@ class Answerer:
         corpus = self.corpus
         shard, sampling, taps = corpus.shards[row["shard"]], corpus.sampling, corpus.taps
         if shard.ready:  # by an actor that was lost before it could say so
-            return {"prompts": shard.size}
+            return {"shard": row["shard"]}
+        update = partial(self.report, row["shard"])
         if shard.traces.exists():
-            traces = read_traces(shard.traces)
+            traces = counted(read_traces(shard.traces), update)
             samples = [reread(self.engine, t.text, t.prompt_length, taps) for t in traces]
         else:
-            samples = perform(shard.tasks(), self.engine, sampling, taps)
+            samples = perform(shard.tasks(), self.engine, sampling, taps, update)
             write_traces(shard.traces, [corpus.trace(x.text, x.prompt_length) for x in samples])
         if shard.samples:
             write_samples(shard.samples, samples)
-        return {"prompts": shard.size}
+        return {"shard": row["shard"]}
 
 
 class SampleWriter:
     """Stores the samples of shards that have their traces, as the `taps` stage."""
 
-    def __init__(self, load: LoadTarget, corpus: Corpus, extractor: str | None) -> None:
+    def __init__(
+        self, load: LoadTarget, corpus: Corpus, extractor: str | None, report: Report = _unreported
+    ) -> None:
         self.states, self.corpus = hidden_states(*load(), extractor, corpus.taps), corpus
+        self.report = report
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         shard = self.corpus.shards[row["shard"]]
         if shard.samples and not shard.ready:
             texts = ((trace.text, trace.prompt_length) for trace in read_traces(shard.traces))
-            write_samples(shard.samples, list(self.states.samples(texts)))
-        return {"prompts": shard.size}
+            samples = counted(self.states.samples(texts), partial(self.report, row["shard"]))
+            write_samples(shard.samples, list(samples))
+        return {"shard": row["shard"]}
 
 
 def perform(
-    tasks: Sequence[Task], engine: Engine, sampling: Sampling, taps: Sequence[int]
+    tasks: Sequence[Task],
+    engine: Engine,
+    sampling: Sampling,
+    taps: Sequence[int],
+    update: Callable[[int], None] = _unreported,
 ) -> list[Sample]:
     """Return a sample for each task in order, and then for each round of follow-ups."""
     asked = [at for at, task in enumerate(tasks) if not task.kept]
     answers = answer(engine, (tasks[at].prompt for at in asked), sampling, taps)
-    found = {asked[index]: sample for index, sample in answers}
+    found = {asked[index]: sample for index, sample in counted(answers, update)}
     samples = [
         found.get(at) or reread(engine, task.prompt + task.kept, len(task.prompt), taps)
         for at, task in enumerate(tasks)
@@ -114,27 +134,79 @@ def _each_shard(
     if pending:
         await_room(cluster, [need])
     with progress(title, corpus.size) as update:
-        while True:
-            update(done := corpus.size - sum(corpus.shards[index].size for index in pending))
-            counts = _finished(actor, arguments, cluster, pending, need)
+        tally = Tally(corpus, pending, update)
+        while pending:
             try:
-                with worker_refusals(), closing(counts):
-                    for count in counts:
-                        update(done := done + count)
+                with (
+                    _relayed(tally.note) as report,
+                    worker_refusals(),
+                    closing(_finished(actor, (*arguments, report), cluster, pending, need)) as done,
+                ):
+                    for index in done:
+                        tally.finish(index)
                 return
             except (RayActorError, ObjectLostError, NodeDiedError):
                 before, pending = pending, corpus.pending()
                 if (failures := failures + 1 if pending == before else 0) == _MOST_FAILURES:
                     raise
                 log.warning("An actor was lost. %d shards are left.", len(pending))
+        update(corpus.size)
+
+
+class Tally:
+    """Counts a corpus's prompts as they are done. The count never falls, even if work is lost."""
+
+    def __init__(self, corpus: Corpus, pending: list[int], update: Callable[[int], None]) -> None:
+        self._corpus, self._update, self._lock = corpus, update, threading.Lock()
+        self._left = {index: corpus.shards[index].size for index in pending}
+        self._done = corpus.size - sum(self._left.values())
+        update(self._done)
+
+    def note(self, shard: int, done: int) -> None:
+        """A shard's last prompt counts only with `finish`, once its files are written."""
+        self._lower(shard, max(1, self._corpus.shards[shard].size - done))
+
+    def finish(self, shard: int) -> None:
+        self._lower(shard, 0)
+
+    def _lower(self, shard: int, left: int) -> None:
+        with self._lock:
+            if left < self._left[shard]:
+                self._done += self._left[shard] - left
+                self._left[shard] = left
+                self._update(self._done)
+
+
+@contextmanager
+def _relayed(report: Report) -> Iterator[Report]:
+    """Yields a function that workers can call, and whose calls reach `report` in this process."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    queue = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
+    ended = threading.Event()
+
+    def relay() -> None:
+        with suppress(RayError):  # the work matters more than its count
+            while not ended.wait(_POLL_SECONDS):
+                for counts in queue.get_nowait_batch(queue.size()):
+                    report(*counts)
+
+    (thread := threading.Thread(target=relay, daemon=True)).start()
+    try:
+        yield partial(_send, queue.actor)
+    finally:
+        ended.set()
+        queue.shutdown(force=True)
+        thread.join()
+
+
+def _send(queue: Any, shard: int, done: int) -> None:
+    queue.put_nowait.remote((shard, done))  # with no wait for the reply
 
 
 def _finished(
     actor: type, arguments: tuple[Any, ...], cluster: ClusterConfig, shards: list[int], need: Need
 ) -> Generator[int, None, None]:
-    """Do those shards, yielding how many prompts each held."""
-    if not shards:
-        return
+    """Do those shards, yielding the number of each as it is done."""
     _quieten()
     rows = [{"shard": index} for index in shards]
     answered = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
@@ -147,7 +219,7 @@ def _finished(
     batches = answered.iter_batches(batch_size=None, prefetch_batches=0)
     try:
         for batch in Watch(cluster, [need]).through(batches):
-            yield int(batch["prompts"].sum())
+            yield from batch["shard"].tolist()
     finally:
         if executor := answered._current_executor:  # it would go on, on its own thread
             executor.shutdown(force=True)

@@ -1,7 +1,7 @@
 """The user's own servers answer a corpus, leaving its traces."""
 
+import threading
 from contextlib import closing
-from functools import partial
 from itertools import chain, islice
 
 from draftloop.backends.pool import Pool, concurrently
@@ -21,15 +21,22 @@ def answer_on_servers(
     corpus, at_once = corpus.without_samples(), AT_ONCE * workers * len(servers.clients)
     shards = [corpus.shards[index] for index in corpus.pending()]
     tasks = chain.from_iterable(shard.tasks() for shard in shards)
-    ask = partial(_converse, servers, source, corpus, context)
+    done, lock = corpus.size - sum(shard.size for shard in shards), threading.Lock()
+
+    def ask(task: Task) -> list[Trace]:
+        nonlocal done
+        traces = _converse(servers, source, corpus, context, task)
+        with lock:
+            update(done := done + 1)
+        return traces
+
     with (
         progress("Answering prompts", corpus.size) as update,
         closing(concurrently(ask, tasks, at_once, _AHEAD * at_once)) as answered,
     ):
-        update(done := corpus.size - sum(shard.size for shard in shards))
+        update(done)
         for shard in shards:
             write_traces(shard.traces, [*chain.from_iterable(islice(answered, shard.size))])
-            update(done := done + shard.size)
 
 
 def _converse(

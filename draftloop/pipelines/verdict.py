@@ -16,7 +16,7 @@ from draftloop.engine.replay import Acceptance, acceptance_by_position, tokens_p
 from draftloop.pipelines.evaluation import Contender
 from draftloop.pipelines.first_version import runtime_for
 from draftloop.pipelines.gate import ANY_GAIN, Decision, gate
-from draftloop.pipelines.progress import progress
+from draftloop.pipelines.progress import counted, progress
 from draftloop.pipelines.runtime import Runtime
 from draftloop.registry.checkpoint import load_drafter
 from draftloop.registry.outage import patiently
@@ -56,9 +56,7 @@ def score_and_gate(
                 states = hidden_states(target, config.engine, config.backend.extractor, wanted)
                 texts = ((x.text, x.prompt_length) for x in held_out)
                 source = opened.enter_context(closing(states)).samples(islice(texts, _MOST_SCORED))
-            for done, sample in enumerate(source, 1):
-                yield sample
-                update(done)
+            yield from counted(source, update)
 
     with storage.fetched(candidate) as folder:
         drafter = load_drafter(folder, target)

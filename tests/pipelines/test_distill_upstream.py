@@ -15,7 +15,7 @@ from draftloop.data.traces import Trace, read_traces
 from draftloop.errors import UserError
 from draftloop.pipelines import corpus
 from draftloop.pipelines import distill as pipeline
-from draftloop.pipelines.estimate import estimate
+from draftloop.pipelines.dry_run import distillation_cost
 from draftloop.pipelines.generate import SampleWriter
 from draftloop.pipelines.retrain import Retrainer
 from draftloop.pipelines.starter import export_starter
@@ -161,7 +161,7 @@ def test_a_dry_run_times_the_servers_and_stores_nothing(config, extractor, tmp_p
     )
     starter = export_starter(dflash, tmp_path / "starter", "vllm").folder
     with FakeUpstream(config.target, starter) as server:
-        found = estimate(served_by(config, server, extractor=extractor))
+        found = distillation_cost(served_by(config, server, extractor=extractor))
     assert found.prompts == PROMPTS and min(found.answering_minutes, found.training_minutes) > 0
     assert found.disk_gib == found.tokens * 2 * 2 * 32 / 2**30  # the server's one tap, and the last
     assert not traces(config)
