@@ -11,6 +11,7 @@ from draftloop.cli import options as o
 from draftloop.cli.output import print_dry_run, print_json
 from draftloop.config import Config
 from draftloop.errors import UserError
+from draftloop.pipelines.progress import progress
 from draftloop.pipelines.retention import expire, folder_model
 
 if TYPE_CHECKING:
@@ -44,10 +45,11 @@ def retrain(
     if config.learn.every_seconds:
         retrain_until_stopped(config, as_json)
     else:
-        from draftloop.pipelines import learner
+        with progress("Retraining"):
+            from draftloop.pipelines import learner
 
-        learner.lower_priority()
-        result = learner.retrain(config)
+            learner.lower_priority()
+            result = learner.retrain(config)
         (print_json if as_json else print_retrained)(result)
         if result.error:
             raise UserError(f"Not every server holds its version. {result.error}")
@@ -56,7 +58,8 @@ def retrain(
 def retrain_until_stopped(config: Config, as_json: bool) -> None:
     if as_json:
         raise UserError("--json prints one value, and retraining with a period never ends.")
-    from draftloop.pipelines import learner
+    with progress("Starting"):
+        from draftloop.pipelines import learner
 
     learner.lower_priority()
     learner.retrain_every(config, print_retrained)

@@ -49,7 +49,8 @@ class _Display:
 
     def __init__(self) -> None:
         self._stages: list[_Stage] = []
-        self._lock, self._running, self._printed = threading.Lock(), ExitStack(), 0.0
+        self._lock, self._running = threading.Lock(), ExitStack()
+        self._printed = time.monotonic()
 
     @contextmanager
     def showing(self, stage: _Stage) -> Iterator[None]:
@@ -86,10 +87,10 @@ class _Display:
 
     @contextmanager
     def _lines(self) -> Iterator[None]:
-        ended, self._printed = threading.Event(), time.monotonic()
+        ended = threading.Event()
 
         def keep_printing() -> None:
-            while not ended.wait(LINE_SECONDS / 8):
+            while not ended.wait(LINE_SECONDS / 16):
                 if time.monotonic() - self._printed >= LINE_SECONDS:
                     for stage in self._stages[-1:]:
                         self.print(stage)

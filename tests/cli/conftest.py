@@ -10,6 +10,7 @@ from draftloop.cli import main
 def cli(config, monkeypatch, capsys):
     """Runs a command in this process. Returns stdout, or stderr for a failure."""
     monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr("draftloop.pipelines.progress.LINE_SECONDS", 3600)  # only errors show
     monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("long work has started"))
 
     def run(*arguments, status=0):

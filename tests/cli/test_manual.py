@@ -22,7 +22,7 @@ from tests.stores import register
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 STARTS_RAY = "distill", "serve", "run"
-TOO_LONG = "demo", "ui", "check"  # to run once for each mention
+TOO_LONG = "demo", "ui", "check", "estimate"  # to run once for each mention
 
 
 def blocks(page, language):
