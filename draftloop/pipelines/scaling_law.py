@@ -1,6 +1,6 @@
 """How the acceptance length grows with the training data, fitted to a few short trainings.
 
-Scylla (Scaling Laws for Speculative Decoding, 2025) finds that acceptance rises with the logarithm of the data.
+Scylla (Scaling Laws for Speculative Decoding, 2025) finds it linear in the logarithm of the data.
 """
 
 from collections.abc import Mapping, Sequence
