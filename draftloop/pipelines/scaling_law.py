@@ -12,7 +12,9 @@ import numpy as np
 from draftloop.engine.replay import Acceptance
 
 _RESAMPLES = 400
-_DOUBT = 0.25  # the share of the forecast rise by which the curve may bend, either way
+# Short trainings rise more steeply than long ones. These are the shares of their slope that are
+# expected to last, and that last at least and at most. See docs/performance.md for the evidence.
+_LASTING, _LEAST, _MOST = 0.6, 0.3, 0.9
 
 
 class Forecast(NamedTuple):
@@ -31,7 +33,7 @@ class ScalingLaw:
     def at(self, prompts: int) -> Forecast:
         """The forecast for a drafter that trains on that many prompts.
 
-        Its range allows for the luck of the scored answers, and for a curve that is not straight.
+        Its range allows for the luck of the scored answers, and for how much the curve may flatten.
         """
         sizes = sorted(self.scores)
         counts = np.array([[(x.tokens, len(x.accepted)) for x in self.scores[n]] for n in sizes])
@@ -43,6 +45,7 @@ class ScalingLaw:
         slope, intercept = np.polyfit(np.log(sizes), lengths, 1)
         reached = intercept + slope * np.log(sizes[-1])
         rise = slope.clip(0) * np.log(prompts / sizes[-1])  # a fall is noise
-        low = np.quantile(reached + rise - _DOUBT * abs(rise), 0.05)
-        high = np.quantile(reached + rise + _DOUBT * abs(rise), 0.95)
-        return Forecast(*np.clip([reached[0] + rise[0], low, high], 1, self.most).tolist())
+        bounds = reached + np.outer([_LEAST, _MOST], rise)
+        low, high = np.quantile(bounds.min(0), 0.05), np.quantile(bounds.max(0), 0.95)
+        expected = reached[0] + _LASTING * rise[0]
+        return Forecast(*np.clip([expected, low, high], 1, self.most).tolist())
