@@ -64,6 +64,11 @@ def test_traces_of_format_4():
     )
 
 
+def test_traces_of_format_5():
+    [trace] = read_traces(FIXTURES / "traces-5.parquet")
+    assert trace == replace(read_traces(FIXTURES / "traces-4.parquet")[0], concurrency=12.5)
+
+
 def test_a_rollout_and_a_lineage_of_format_1(route, checkpoint):
     stored, mlflow = json.loads((FIXTURES / "rollout-1.json").read_text()), route.store.client
     version = register(route, checkpoint, data_until=1)
@@ -104,8 +109,8 @@ def test_a_ledger_of_format_1_still_knows_its_requests(tmp_path):
 
 def test_traces_from_a_later_release_are_refused(tmp_path):
     table = pq.read_table(FIXTURES / "traces-1.parquet")
-    pq.write_table(table.replace_schema_metadata({"draftloop.traces": "5"}), tmp_path / "t")
-    with pytest.raises(UserError, match="format 5"):
+    pq.write_table(table.replace_schema_metadata({"draftloop.traces": "6"}), tmp_path / "t")
+    with pytest.raises(UserError, match="format 6"):
         read_traces(tmp_path / "t")
 
 

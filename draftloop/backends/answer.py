@@ -24,3 +24,4 @@ class Answer:
     passes: float | None = None  # the decoding time, drafting included, in plain passes
     choice: int = 0  # which of the prompt's `n` answers it is
     reused: int = 0  # tokens of the prompt that were found cached
+    concurrency: float | None = None  # the mean number of requests in its steps, itself included

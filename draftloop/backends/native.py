@@ -57,6 +57,7 @@ def answer_of(request: Request) -> Answer:
         passes=request.steps + request.drafting_passes,
         choice=request.choice,
         reused=request.reused,
+        concurrency=request.batched / len(request.accepted) if request.accepted else None,
     )
 
 

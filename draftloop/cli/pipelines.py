@@ -110,16 +110,21 @@ def run(
 
 def demo(shared: o.SharedFlags, as_json: o.Json = False) -> None:
     """Distill a drafter for a small model, serve it, swap it in, and let it learn."""
-    from draftloop.demo.run import RECIPE, run_demo
+    from draftloop.demo.narrator import Narrator
+    from draftloop.pipelines.progress import console
 
-    report = run_demo(shared.configure(base=RECIPE))
+    with Narrator(console) as narrator:
+        from draftloop.demo.run import RECIPE, run_demo
+
+        report = run_demo(shared.configure(base=RECIPE), narrator)
     if as_json:
         print_json(report)
     else:
         stages = {
             "Before: lookup": report.before,
             "Distilled": report.after,
-            "Retrained": report.learned,
+            "Distilled, after the shift": report.shifted,
+            "Retrained, after the shift": report.learned,
         }
         print_table(
             ("", "Tokens/s", "Plain beside it", "Speed-up", "Tokens/step", "Same text"),
@@ -134,6 +139,7 @@ def demo(shared: o.SharedFlags, as_json: o.Json = False) -> None:
             f"\nThe drafter was swapped in under {report.requests_during_swap} streamed requests. "
             f"Every text was {same} plain decoding's.\n"
             f"Its learning from traffic {report.learning}.\n"
+            f"See its speed over time: draftloop report --home {report.home}\n"
             f"See its training: draftloop ui --home {report.home}"
         )
     raise Exit(0 if report.identical else 1)

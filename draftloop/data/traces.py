@@ -14,8 +14,9 @@ import pyarrow.parquet as pq
 from draftloop.errors import UserError
 from draftloop.storage import replacing
 
-FORMAT = 4
-_READABLE = ("1", "2", "3", "4")  # 1 ends at `created`, 2 at `passes`, and 3 at `drafted_steps`
+FORMAT = 5
+# 1 ends at `created`, 2 at `passes`, 3 at `drafted_steps`, and 4 at `other_senders`.
+_READABLE = ("1", "2", "3", "4", "5")
 _FORMAT_KEY = b"draftloop.traces"
 _SCHEMA = pa.schema(
     {
@@ -35,6 +36,7 @@ _SCHEMA = pa.schema(
         "ingested": pa.float64(),
         "conversation": pa.float64(),
         "other_senders": pa.list_(pa.string()),
+        "concurrency": pa.float64(),
     },
     metadata={_FORMAT_KEY: str(FORMAT)},
 )
@@ -58,6 +60,7 @@ class Trace:
     ingested: float | None = None  # when it was read from a log. `created` is still the request's
     conversation: float | None = None  # the `split_key` of its conversation's first prompt
     other_senders: list[str] = field(default_factory=list)  # hashes of a log's further user ids
+    concurrency: float | None = None  # the mean number of requests in its steps, itself included
 
     @property
     def joined(self) -> float:

@@ -1,1 +1,1 @@
-"""The demo. Its prompts are model-written requests to a Python coding assistant."""
+"""The demo. Its prompts are model-written: first for a coding assistant, then for a help desk."""

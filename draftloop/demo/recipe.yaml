@@ -1,12 +1,15 @@
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 distill:
-  limit: 256 # the first prompts. The next are live traffic, and the demo measures on the last ones
-  max_tokens: 128
+  limit: 192 # the first prompts. The next are live traffic, and the demo measures on the last ones
+  max_tokens: 96
   lesson_cache_gib: 0
 training:
   epochs: 2
 capture:
   flush_seconds: 1
-bench:
+learn:
+  epochs: 2
+  canary_share: 0.5
+bench: # `prompts` would replace the traffic after the shift
   limit: 8
-  max_tokens: 128
+  max_tokens: 96

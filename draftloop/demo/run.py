@@ -1,4 +1,4 @@
-"""Run the demo: distill, serve, measure, swap under traffic, learn from traffic."""
+"""Run the demo: distill, serve, measure, swap under traffic, shift the traffic, learn."""
 
 import shutil
 import tempfile
@@ -15,6 +15,7 @@ from draftloop.bench.remote import Remote
 from draftloop.bench.rows import summarise
 from draftloop.config import Config
 from draftloop.data.prompts import Prompt, read_prompts
+from draftloop.demo.narrator import Narrator
 from draftloop.engine.capacity import least_limits
 from draftloop.engine.options import Sampling
 from draftloop.errors import UserError
@@ -30,7 +31,16 @@ from draftloop.storage.home import make_home
 
 RECIPE = Path(__file__).with_name("recipe.yaml")
 PROMPTS = Path(__file__).with_name("prompts.jsonl")
+SHIFTED = Path(__file__).with_name("shifted.jsonl")
 _SWAP_SECONDS = 120
+_ALONE = 16  # live requests that each drafter answers one at a time, which the report then shows
+_TRIAL_SHARE = 0.3  # of the shifted traffic, which comes only after the retrain
+
+
+@dataclass(frozen=True)
+class Prompts:
+    live: list[Prompt]
+    unseen: list[Prompt]  # for measuring, and never captured
 
 
 @dataclass(frozen=True)
@@ -49,7 +59,8 @@ class Report:
     requests_during_swap: int
     identical: bool
     home: str
-    learned: Comparison | None  # if the retrained version became champion
+    shifted: Comparison  # the distilled drafter, on the traffic after the shift
+    learned: Comparison | None  # on the same prompts, if the retrained version became champion
     learning: str
 
 
@@ -91,50 +102,77 @@ class Client:
         return same
 
 
-def run_demo(config: Config) -> Report:
-    config, live, unseen = _isolated(config)
+def run_demo(config: Config, narrator: Narrator) -> Report:
+    config, first, second = _isolated(config)
     try:
-        console.print(f"1. Distilling a drafter for {config.target}.")
+        narrator.say(f"1. Distilling a drafter for {config.target}.", "Distilling")
         version = distill(config, promote=False).version
     except (UserError, SystemExit):  # no later run would find this home, or its samples
         shutil.rmtree(config.home)
         raise
 
-    console.print("2. Serving. With no champion yet, the endpoint drafts by lookup.")
+    line = "2. Serving. With no champion yet, the endpoint drafts by lookup."
+    narrator.say(line, "Starting the server")
     with serving(config) as address:
-        client = Client(address, unseen, config.bench.max_tokens)
-        before = client.compare("Measuring before")
-        console.print(f"3. Promoting version {version} while two clients stream.")
+        narrator.now("Measuring")
+        client = Client(address, first.unseen, config.bench.max_tokens)
+        before = client.compare("Measuring lookup")
+        narrator.say(f"3. Promoting version {version} while two clients stream.", "Swapping")
         route = Route(Store(config.locations), config.need_target(), config.route)
         during = _swap(client, route, version)
-        after = client.compare("Measuring after")
-        console.print(f"4. Learning from {len(live)} more requests.")
-        learning, promoted = _learn(config, client, live)
-        learned = client.compare("Measuring again") if promoted else None
-    identical = all(x.identical for x in (before, after, learned) if x) and all(during)
-    return Report(before, after, len(during), identical, str(config.home), learned, learning)
+        narrator.now("Measuring")
+        after = client.compare("Measuring the distilled drafter")
+        _answer(client, first.live[:_ALONE], 1, narrator)
+
+        narrator.say("4. The traffic shifts to prompts of another kind.", "Measuring")
+        client = Client(address, second.unseen, config.bench.max_tokens)
+        shifted = client.compare("Measuring the same drafter")
+        console.print(
+            f"Its tokens per step went from {after.tokens_per_step:.2f} "
+            f"to {shifted.tokens_per_step:.2f}."
+        )
+        learning, promoted = _learn(config, client, second.live, narrator)
+        narrator.now("Measuring")
+        learned = client.compare("Measuring the retrained drafter") if promoted else None
+        narrator.now("Stopping the server")
+    identical = all(x.identical for x in (before, after, shifted, learned) if x) and all(during)
+    home = str(config.home)
+    return Report(before, after, len(during), identical, home, shifted, learned, learning)
 
 
-def _learn(config: Config, client: Client, live: list[Prompt]) -> tuple[str, bool]:
-    """Retrain and roll out as `serve --learn` does. Returns the outcome, and if it promoted."""
-    route_learner = RouteLearner(config, *open_target(config))
-    at_once = least_limits(config.engine, on_gpu=False).max_requests
-    with progress("Answering", len(live)) as update:
-        for done, _ in enumerate(client.send(live, at_once), 1):
+def _answer(client: Client, prompts: list[Prompt], streams: int, narrator: Narrator) -> None:
+    narrator.now(title := f"Answering live requests, {streams} at a time")
+    with progress(title, len(prompts)) as update:
+        for done, _ in enumerate(client.send(prompts, streams), 1):
             update(done)
+
+
+def _learn(
+    config: Config, client: Client, live: list[Prompt], narrator: Narrator
+) -> tuple[str, bool]:
+    """Retrain and roll out as `serve --learn` does. Returns the outcome, and if it promoted."""
+    learned_from = round(len(live) * (1 - _TRIAL_SHARE))
+    live, later = live[:learned_from], cycle(live[learned_from:] or live)
+    narrator.say(f"5. Learning from {len(live)} of the new requests.", "Loading the target")
+    route_learner = RouteLearner(config, *open_target(config))
+    _answer(client, live[:_ALONE], 1, narrator)
+    _answer(client, live[_ALONE:], least_limits(config.engine, on_gpu=False).max_requests, narrator)
     time.sleep(2 * config.capture.flush_seconds)
-    console.print("Retraining.")
+    narrator.say("Retraining.", "Retraining")
     result = route_learner.retrain("demo")
     if not result.challenger:
         return f"ended at the gate ({result.decision})", False
-    console.print(f"Version {result.version} has passed the gate, and serves a share of requests.")
-    again = cycle(live)
+    line = f"6. Version {result.version} has passed the gate, and serves a share of requests."
+    narrator.say(line, "The trial goes on")
     while route_learner.route.standing().challenger:
-        list(client.send(list(islice(again, 32)), streams=16))
+        list(client.send(list(islice(later, 4)), streams=1))
         route_learner.roll_out()
-    promoted = route_learner.route.champion() == result.version
-    time.sleep(2 * config.serve.poll_seconds)
     outcome = route_learner.route.facts(result.version or 0)["rollout"]
+    narrator.say(f"Version {result.version} is {outcome}.", "Swapping")
+    if promoted := route_learner.route.champion() == result.version:
+        time.sleep(2 * config.serve.poll_seconds)
+        _answer(client, list(islice(later, _ALONE)), 1, narrator)
+        route_learner.roll_out()
     return f"ended with version {result.version} {outcome}", promoted
 
 
@@ -150,20 +188,24 @@ def _swap(client: Client, route: Route, version: int) -> list[bool]:
             client.stopped.set()
 
 
-def _isolated(config: Config) -> tuple[Config, list[Prompt], list[Prompt]]:
+def _isolated(config: Config) -> tuple[Config, Prompts, Prompts]:
     """A config with a new home and a free port, so that the demo touches nothing of the user's.
 
-    Also returns the prompts for live traffic, and those for measuring.
+    Also returns the prompts from before the shift that are not for distilling, and those after it.
     """
     source = config.distill.prompts or str(PROMPTS)
-    prompts = list(read_prompts(source, None, config.reading))
-    trained = min(config.distill.limit or len(prompts), len(prompts) - config.bench.limit)
-    if trained < 1:
-        raise UserError(f"bench.limit: {source} has only {len(prompts)} prompts.")
+    first, second = _read(source, config), _read(config.bench.prompts or str(SHIFTED), config)
+    trained = min(config.distill.limit or len(first.live), len(first.live))
     values = asdict(config)
     values["home"] = tempfile.mkdtemp(prefix="demo-", dir=make_home(config.home))
     values["registry"]["uri"] = values["storage"]["uri"] = None
     values["distill"] |= {"prompts": source, "limit": trained}
     values["serve"] |= {"port": free_port(), "capture": True}
-    unseen = len(prompts) - config.bench.limit
-    return Config.checked(values), prompts[trained:unseen], prompts[unseen:]
+    return Config.checked(values), replace(first, live=first.live[trained:]), second
+
+
+def _read(source: str, config: Config) -> Prompts:
+    prompts, unseen = list(read_prompts(source, None, config.reading)), config.bench.limit
+    if len(prompts) <= unseen:
+        raise UserError(f"bench.limit: {source} has only {len(prompts)} prompts.")
+    return Prompts(prompts[:-unseen], prompts[-unseen:])

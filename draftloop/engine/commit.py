@@ -43,6 +43,7 @@ def commit(launched: Launched, launcher: Launcher, scheduler: Scheduler) -> list
         if length > request.prompt_length:
             request.drafted += batch.nodes[at]
             request.drafted_steps += batch.nodes[at] > 0
+            request.batched += len(batch.requests)
             request.accepted.append(accepted)
         request.ahead -= launched.most[at]
         # The newest token has no KV yet, even if it was a draft that ended the request.

@@ -76,6 +76,7 @@ class Request:
     drafter_failed: bool = False
     drafted: int = 0
     drafted_steps: int = 0
+    batched: int = 0  # the requests in the batch, added up over its steps
     drafting_passes: float = 0.0  # what its drafts cost, in plain passes of the target
     accepted: list[int] = field(default_factory=list)  # drafts kept, per pass after the prefill
 

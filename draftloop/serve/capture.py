@@ -151,6 +151,7 @@ class Capture:
             passes=answer.passes,
             safety_identifier=origin.safety_identifier,
             drafted_steps=answer.drafted_steps,
+            concurrency=answer.concurrency,
         )
         self._batches[origin.route, offer.taps].append(captured := Captured(trace, sample))
         self._unwritten += 1
