@@ -11,7 +11,17 @@ from typing import Annotated
 
 import typer
 
-from draftloop.cli import bench, ingest, learning, offline, pipelines, prompts, serve, versions
+from draftloop.cli import (
+    bench,
+    ingest,
+    learning,
+    offline,
+    pipelines,
+    prompts,
+    serve,
+    status,
+    versions,
+)
 from draftloop.cli.options import with_flag_groups
 from draftloop.errors import UserError
 from draftloop.storage.scratch import remove_abandoned_scratch
@@ -35,7 +45,7 @@ EXAMPLES: dict[Callable[..., None], str] = {
     offline.generate: '--target MODEL --show-drafts "What is 12 times 12?"',
     bench.bench: "--target MODEL --prompts other_prompts.jsonl --drafter lookup",
     offline.check: "--target MODEL",
-    versions.status: "--route support",
+    status.status: "--route support",
     versions.promote: "2 --pin",
     versions.rollback: "--route support",
     versions.report: "report.html",

@@ -7,6 +7,7 @@ from typer import Option
 
 from draftloop.cli import options as o
 from draftloop.cli.output import print_dry_run
+from draftloop.cli.status import events_on_console
 from draftloop.config import Config
 from draftloop.pipelines.progress import console
 from draftloop.serve.ports import check_port
@@ -44,7 +45,7 @@ def serve_until_stopped(config: Config) -> None:
     check_port(config.serve.host, config.serve.port)  # before the slow imports
     from draftloop.serve.app import serving
 
-    with serving(config) as address:
+    with serving(config) as address, events_on_console(config):
         console.print(f"Serving {config.target} at {address}/v1. Ctrl-C stops it.")
         try:
             while True:

@@ -1,21 +1,18 @@
-"""Commands on the registry: status, promote, rollback, export, import, report and ui."""
+"""Commands on the registry: promote, rollback, export, import, report and ui."""
 
 import json
 import os
-import signal
-import subprocess
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import astuple, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
 from draftloop import storage
 from draftloop.cli import options as o
-from draftloop.cli.output import print_json, print_table
+from draftloop.cli.output import print_json
 from draftloop.config import Config, Locations
 from draftloop.errors import UserError
 from draftloop.pipelines.progress import console
@@ -28,21 +25,6 @@ _WHO_SWAPS = (
     "A running serve or retrain --every takes this to the servers. If neither runs, promote the "
     "champion with --upstream, or pass that to retrain."
 )
-
-
-def status(shared: o.RouteFlags, as_json: o.Json = False) -> None:
-    """List the registered versions."""
-    config, named = shared.select()
-    expire(config)
-    routes = find_routes(Store(config.locations), config.target, named)
-    versions = [version for found in routes for version in found.versions()]
-    if as_json:
-        print_json(versions)
-    elif versions:
-        headings = "Target", "Route", "Version", "Kind", "Aliases", "Tokens/step", "Decision"
-        print_table(headings, map(astuple, versions))
-    else:
-        print("No drafter is registered yet. Train one with draftloop distill.")
 
 
 def promote(
@@ -96,34 +78,27 @@ def report(
     _report({"file": str(file), "routes": sections}, str(file), as_json)
 
 
-def ui(shared: o.SharedFlags, port: Annotated[int, Option(min=1, max=65535)] = 5000) -> None:
-    """Serve the MLflow UI for this home, on loopback."""
-    store, host = Store(shared.configure().locations), "127.0.0.1"
+def ui(shared: o.RouteFlags, port: Annotated[int, Option(min=1, max=65535)] = 5000) -> None:
+    """Serve the MLflow UI for this home, on loopback. It opens on a route's training curves."""
+    config, named = shared.select()
+    expire(config)
+    store, host = Store(config.locations), "127.0.0.1"
     if store.artifacts is None:
         raise UserError("registry.uri names an MLflow server. Open that address for its UI.")
     check_port(host, port)
-    command = [sys.executable, "-m", "mlflow", "server", "--host", host, "--port", str(port)]
-    settings = {
-        "MLFLOW_BACKEND_STORE_URI": store.client.tracking_uri,
-        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
-    }
+    os.environ.update(NO_TELEMETRY)
     console.print(f"The MLflow UI is starting at {url(host, port)}. Ctrl-C stops it.")
-    # Its own process group, so that its workers can be ended along with it.
-    server = subprocess.Popen(
-        [*command, "--workers", "1"],
-        env=os.environ | NO_TELEMETRY | settings,
-        cwd=store.home,
-        start_new_session=True,
-        umask=0o077,  # it writes in the home
-    )
-    try:
-        with suppress(SystemExit):  # a signal is how a server is meant to end
-            raise Exit(server.wait())
-    finally:
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(server.pid, number)
-                server.wait(10)
+    from draftloop.report.ui import curves_page, serve_ui
+
+    def landing() -> str | None:
+        routes = find_routes(store, config.target, named)
+        route = min(routes, key=lambda found: found.route != config.route, default=None)
+        return route and curves_page(route)
+
+    if (named or config.target) and not landing():
+        console.print("That target or route has no version yet, so the UI opens on its home page.")
+    with suppress(SystemExit):  # a signal is how a server is meant to end
+        serve_ui(store, host, port, landing)
 
 
 def export(

@@ -5,13 +5,14 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 from draftloop import storage
 from draftloop.cluster.logs import FaultLog
 from draftloop.cluster.remote import delegate
 from draftloop.config import DEFAULT_ROUTE, Config
+from draftloop.data.status_records import LearnerRecord, Publisher
 from draftloop.data.traffic import Entry, Traffic
 from draftloop.data.traffic_files import model_and_route
 from draftloop.models.target import Target
@@ -166,7 +167,7 @@ class RouteLearner:
             return None
         if succession.needs_successor(self.route):
             return "forget"
-        tried = self._tried_until()
+        tried = succession.tried_until(self.route)
         fresh = [entry for entry in self._retrainer.entries() if entry.created > tried]
         if fresh and self._weights_changed(standing.champion):
             return "weights"
@@ -178,15 +179,6 @@ class RouteLearner:
         """Whether the champion learned from other weights, and no later version from these."""
         since = [facts for v, facts in self.route.all_facts().items() if champion and v >= champion]
         return bool(since) and not any(learned_from(facts, self._target.source) for facts in since)
-
-    def _tried_until(self) -> float:
-        """Up to when the last retrain learned. One that was then dropped as tainted is redone."""
-        facts = self.route.all_facts()
-        for version in sorted(facts, key=lambda v: -float(facts[v].get("data_until", 0))):
-            dropped = facts[version].get("stage") == "dropped"
-            if not (dropped and succession.Place(self.route, version).tainted):
-                return float(facts[version].get("data_until", 0))
-        return 0.0
 
     def _fallen(self, champion: int | None, fresh: Sequence[Entry]) -> bool:
         """Whether the champion's acceptance has fallen. It replays: load lowers live figures."""
@@ -225,6 +217,8 @@ class Learner:
         threading.Thread(target=self._retrain_at_low_priority, daemon=True).start()
         own = self._config  # this node may have no replica to apply retention
         Sweeper(own.locations, own.capture, own.target, own.serve.poll_seconds).start()
+        record = _record(own, self._route, None if own.backend.native else own.route)
+        Publisher(self._route.store.root, lambda: record)
 
     def roll_out(self) -> None:
         for route_learner in self._current():
@@ -274,6 +268,12 @@ class Learner:
             task()
 
 
+def _record(config: Config, route: Route, only: str | None) -> LearnerRecord:
+    learn = config.learn
+    settings = learn.new_tokens, learn.period_seconds, learn.canary_requests
+    return LearnerRecord(route.target, only, time.time(), *settings)
+
+
 def retrain_every(config: Config, report: Callable[[Retrained], None]) -> None:
     """Retrain every `learn.every_seconds`, and roll out in between. Each reloads the target."""
     drafter_kind(config.training)
@@ -290,18 +290,21 @@ def _retrain_for_ever(
     fault_log = FaultLog()
     route_learner = RouteLearner(config, *open_target(config), upstreams)
     Sweeper(config.locations, config.capture, config.target, config.serve.poll_seconds).start()
-    while True:
-        next_one = time.monotonic() + (config.learn.every_seconds or 0)
-        with fault_log.survived("Retraining"):
-            target, route = open_target(config)
-            if target.source.fingerprint != route_learner.fingerprint:
-                route_learner = RouteLearner(config, target, route, upstreams)
-            route_learner.roll_out()
-            report(route_learner.retrain("period", config.delegates))
-        while (left := next_one - time.monotonic()) > 0:
-            time.sleep(min(left, config.learn.poll_seconds))
-            with fault_log.survived("The rollout"):
+    record = replace(_record(config, route_learner.route, config.route), next_retrain=time.time())
+    with closing(Publisher(route_learner.route.store.root, lambda: record)):
+        while True:
+            next_one = time.monotonic() + (config.learn.every_seconds or 0)
+            record = replace(record, next_retrain=time.time() + next_one - time.monotonic())
+            with fault_log.survived("Retraining"):
+                target, route = open_target(config)
+                if target.source.fingerprint != route_learner.fingerprint:
+                    route_learner = RouteLearner(config, target, route, upstreams)
                 route_learner.roll_out()
+                report(route_learner.retrain("period", config.delegates))
+            while (left := next_one - time.monotonic()) > 0:
+                time.sleep(min(left, config.learn.poll_seconds))
+                with fault_log.survived("The rollout"):
+                    route_learner.roll_out()
 
 
 def lower_priority() -> None:

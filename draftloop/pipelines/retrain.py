@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,12 +26,13 @@ from draftloop.data.samples import Samples, holds_samples, write_samples
 from draftloop.data.traces import read_traces
 from draftloop.data.traffic import Entry, Traffic
 from draftloop.data.traffic_files import RETRAIN_LOCK, retrain_folder, samples_file
-from draftloop.drafters.base import Drafter, Metrics
+from draftloop.drafters.base import Drafter, Metrics, Sample
 from draftloop.engine.replay import tokens_per_step
 from draftloop.errors import UserError
 from draftloop.models.target import Target
 from draftloop.pipelines.evaluation import Contender, Scores
 from draftloop.pipelines.gate import Decision, Margins, gate
+from draftloop.pipelines.retrain_stages import Stages
 from draftloop.pipelines.runtime import Runtime, ServerRuntime, runtime_of
 from draftloop.pipelines.training_set import TrainingSet, choose_traces
 from draftloop.registry.checkpoint import load_drafter, save_drafter, target_facts
@@ -81,6 +83,7 @@ class Retrainer:
         self._marker = route.store.root / "work" / route.name / "retrain_run"
         self._courtesy = Courtesy(config.home)
         self._runtime = Runtime(route, target)  # read again for each piece of work
+        self._stages = Stages(route)
 
     def entries(self) -> list[Entry]:
         return self.traffic.entries(self.target.source.fingerprint)
@@ -108,7 +111,8 @@ class Retrainer:
                     f"of the new requests, {len(training_set.new)} are for training and "
                     f"{len(training_set.recent)} held out; the gate needs {settings.least_answers}"
                 )
-            return self._attempt(training_set, champion, trigger)
+            with self._stages.published(trigger):
+                return self._attempt(training_set, champion, trigger)
 
     def _read_runtime(self) -> None:
         self._runtime = runtime_of(self.route, self.target)
@@ -132,6 +136,7 @@ class Retrainer:
             candidate = load_drafter(checkpoint, self.target)
             ours, theirs = self._score(candidate, rival, training_set)
             decision = gate(ours, theirs, margins)
+            self._stages.begin("registering")
 
             speed, rival_speed = tokens_per_step(ours.recent), tokens_per_step(theirs.recent)
             run.log({"tokens_per_step": speed, "rival_tokens_per_step": rival_speed})
@@ -198,12 +203,14 @@ class Retrainer:
         samples = self.samples(training_set.training, taps)
         job = Job(samples, recipe, self._folder / "train", checkpoint, learn.focus, self._courtesy)
         job = replace(job, vocabulary=self._runtime.vocabulary)
+        steps = total_steps(samples, recipe)
+        with self._workers() as workers, self._stages.counted("training", steps) as update:
 
-        def on_step(step: int, metrics: Metrics) -> None:
-            if step % 10 == 1 or step == total_steps(samples, recipe):
-                run.log(metrics, step)
+            def on_step(step: int, metrics: Metrics) -> None:
+                update(step)
+                if step % 10 == 1 or step == steps:
+                    run.log(metrics, step)
 
-        with self._workers() as workers:
             return train(self.target, job, on_step, workers)
 
     @contextmanager
@@ -238,7 +245,17 @@ class Retrainer:
         for drafter in (candidate, rival):
             taps = (drafter if drafter.trainable else candidate).taps
             contenders.append(Contender(drafter, *(self.samples(x, taps) for x in held_out)))
-        return self._compare(*contenders)
+        total, done = len(contenders) * sum(map(len, held_out)), count(1)
+        with self._stages.counted("scoring", total) as update:
+
+            def counted(samples: Iterable[Sample]) -> Iterator[Sample]:
+                for sample in samples:
+                    yield sample
+                    update(next(done))
+
+            return self._compare(
+                *(Contender(x.drafter, counted(x.recent), counted(x.older)) for x in contenders)
+            )
 
     def _compare(self, *contenders: Contender) -> list[Scores]:
         scorer = self._runtime.scorer(self.config.engine, self._courtesy.give_way)
@@ -259,8 +276,11 @@ class Retrainer:
     def _rebuild(self, files: Sequence[Path], taps: tuple[int, ...]) -> None:
         """Make the samples that the replicas did not hand over, or that the cache has dropped."""
         engine, extractor = self.config.engine, self.config.backend.extractor
-        with closing(hidden_states(self.target, engine, extractor, taps)) as states:
-            for file in files:
+        with (
+            self._stages.counted("computing hidden states", len(files)) as update,
+            closing(hidden_states(self.target, engine, extractor, taps)) as states,
+        ):
+            for done, file in enumerate(files, 1):
                 rebuilt = []
                 for sample in states.samples(within(x, states.context) for x in read_traces(file)):
                     rebuilt.append(sample)
@@ -268,6 +288,7 @@ class Retrainer:
                 with self.traffic.lock():
                     if file.exists():  # it may have been forgotten meanwhile
                         write_samples(self._samples_file(file, taps), rebuilt)
+                update(done)
 
     def _samples_file(self, traces: Path, taps: tuple[int, ...]) -> Path:
         """Where a trace file's samples are cached. With a bucket, that is in the workspace."""

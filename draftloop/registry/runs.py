@@ -131,6 +131,15 @@ def close_abandoned_run(store: Store, marker: Path) -> None:
         marker.unlink()
 
 
+def run_times(route: Route, name: str) -> list[tuple[float, float | None]]:
+    """When each of the route's newest runs of that name began, and when it ended, if it has."""
+    client = route.store.client
+    if (experiment := client.get_experiment_by_name(route.name)) is None:
+        return []
+    runs = client.search_runs([experiment.experiment_id], f"run_name = '{name}'")
+    return [(x.info.start_time / 1000, x.info.end_time and x.info.end_time / 1000) for x in runs]
+
+
 def _start(route: Route, name: str, parameters: Mapping[str, Any], marker: Path, key: str) -> str:
     """Create or resume a run. By `key`, a retry finds a run whose creation lost its reply."""
     from mlflow.entities import Param  # the store has set MLflow up by now

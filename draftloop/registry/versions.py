@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from draftloop.config import DEFAULT_ROUTE, Locations, target_name
 from draftloop.errors import UserError
 from draftloop.registry import weights
+from draftloop.registry.description import describe
 from draftloop.registry.outage import is_outage, reason
 from draftloop.registry.standing import CHAMPION, TAG, Standing, Trial
 from draftloop.registry.store import Store, model_name, unless_missing
@@ -24,6 +25,7 @@ VERSION_FORMAT = 2  # of a version's tags, and of where its files are: see `weig
 _HISTORY = TAG + "champions"  # oldest first, as JSON
 _HISTORY_LENGTH = 100
 _EVENTS = 16  # per version: a tag holds 5,000 characters
+_BY_HAND = "promoted", "an operator moved the alias in MLflow"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,13 @@ class Version:
     aliases: list[str]
     tokens_per_step: float | None
     decision: str | None
+
+
+class Event(NamedTuple):
+    time: float | None  # unknown for a version with no `events`, and for a move in MLflow's UI
+    version: int
+    stage: str
+    reason: str
 
 
 class Route:
@@ -101,7 +110,7 @@ class Route:
         return int(entry.version)
 
     def _add(self, folder: Path, run_id: str, facts: Mapping[str, Any], uploads: set[str]) -> Any:
-        client, experiment = self.store.client, self.store.experiment(self.name).experiment_id
+        client, experiment = self.store.client, self.experiment()
         # Without its logged model, a server refuses an earlier request that is still on its way.
         for earlier in client.search_logged_models([experiment], f"source_run_id = '{run_id}'"):
             uploads.add(earlier.artifact_location)
@@ -112,9 +121,27 @@ class Route:
         own = self._identity | {"format": VERSION_FORMAT, "logged_model": model.model_id}
         with self.store.writing():
             self._create()
+            facts = {**own, **facts}
             return self._entry_of(run_id) or client.create_model_version(
-                self.name, source, run_id, _tags({**own, **facts}), model_id=model.model_id
+                self.name,
+                source,
+                run_id,
+                _tags(facts),
+                None,
+                describe(facts),
+                model_id=model.model_id,
             )
+
+    def experiment(self) -> str:
+        """The id of the route's experiment, which is given a link to the model if it has none."""
+        found = self.store.experiment(self.name)
+        link = f"Training runs for {self}. [See the registered versions](#/models/{self.name})."
+        # Without its kind, MLflow's UI would take it for an application's traces.
+        tags = {"mlflow.experimentKind": "custom_model_development", "mlflow.note.content": link}
+        for key in tags.keys() - found.tags.keys():
+            with self.store.uninterrupted():
+                self.store.client.set_experiment_tag(found.experiment_id, key, tags[key])
+        return found.experiment_id
 
     def _create(self) -> None:
         if self._model() is None:
@@ -173,11 +200,13 @@ class Route:
 
     def promote(self, version: int) -> None:
         with self.store.writing():
+            self._record_move_by_hand()
             self._set_champions([*self.champions(other_than=version), version])
 
     def depose(self, successor: int | None) -> None:
         """Replace the champion, so that no rollback returns to it."""
         with self.store.writing():
+            self._record_move_by_hand()
             deposed = self.champion()
             earlier = [v for v in self.champions(other_than=deposed) if v != successor]
             if successor in self.all_facts():
@@ -209,13 +238,43 @@ class Route:
             for key, value in _tags(facts).items() if version in self.all_facts() else ():
                 self.store.client.set_model_version_tag(self.name, str(version), key, value)
 
-    def record(self, version: int, stage: str, reason: str) -> None:
-        """Add a time, a stage and a reason to the version's `events`."""
+    def record(self, version: int, stage: str, reason: str, again: bool = False) -> None:
+        """Add a time, a stage and a reason to the version's `events`.
+
+        A move that was killed is made again, so the same stage is recorded twice only with `again`.
+        """
         with self.store.writing():
             events = json.loads(self.facts(version).get("events", "[]"))
-            if not events or events[-1][1] != stage:  # a killed move is made again
-                events.append([round(time.time(), 1), stage, reason[:240]])
+            if again or not events or events[-1][1] != stage:
+                events.append([round(time.time(), 3), stage, reason[:240]])
                 self.note(version, {"events": json.dumps(events[-_EVENTS:])})
+
+    def events(self) -> list[Event]:
+        """The moves of all the route's versions, newest first."""
+        by_hand = self._moved_by_hand()
+        return ([Event(None, by_hand, *_BY_HAND)] if by_hand else []) + self._recorded_events()
+
+    def _recorded_events(self) -> list[Event]:
+        events = []
+        for version, facts in self.all_facts().items():
+            stage, _, why = facts.get("rollout", "").partition(": ")
+            told = json.loads(facts.get("events", "[]")) or ([(None, stage, why)] if stage else [])
+            events += [Event(when, version, *rest) for when, *rest in told]
+        return sorted(events, key=lambda event: (event.time or 0, event.version))[::-1]
+
+    def _moved_by_hand(self) -> int | None:
+        """The champion, if its alias was set in MLflow itself and no event says so yet."""
+        model = self._model()
+        champion = int(model.aliases[CHAMPION]) if model and CHAMPION in model.aliases else None
+        if champion is None or json.loads(model.tags.get(_HISTORY, "[]"))[-1:] == [champion]:
+            return None
+        promoted = [x.version for x in self._recorded_events() if x.stage == "promoted"]
+        return None if promoted[:1] == [champion] else champion
+
+    def _record_move_by_hand(self) -> None:
+        """Call this before the champion changes, which would leave no sign of such a move."""
+        if version := self._moved_by_hand():
+            self.record(version, *_BY_HAND, again=True)
 
     def delete(self, version: int) -> None:
         """Delete a version and its weights. Its run stays, with its curves and numbers."""
@@ -234,6 +293,7 @@ class Route:
         """Return to the previous champion. Doing it again goes further back."""
         with self.store.writing():
             previous = self.previous_champion()
+            self._record_move_by_hand()
             self._set_champions(self.champions(other_than=self.champion()))
             return previous
 

@@ -1,18 +1,19 @@
 """The report's numbers, from the registry and the captured traffic."""
 
-import json
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
-
-import numpy as np
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
+from math import inf
+from typing import Literal, NamedTuple
 
 from draftloop.config import target_name
 from draftloop.data.traces import Trace
 from draftloop.data.traffic import Traffic
+from draftloop.registry.runs import run_times
 from draftloop.registry.store import Store, model_name
-from draftloop.registry.versions import Route, Version, find_routes
+from draftloop.registry.versions import Event, Version, find_routes
+from draftloop.report.slices import ONE_STREAM, UNDER_LOAD, Served, Slice, slice_of
 
 _MOST_POINTS, _LEAST_REQUESTS = 60, 8  # per chart, and per point
 
@@ -23,11 +24,20 @@ class Point(NamedTuple):
     speedup: float
 
 
-class Event(NamedTuple):
-    time: float | None  # unknown for a version with no `events`
-    version: int
-    stage: str
-    reason: str
+@dataclass(frozen=True)
+class Period:
+    kind: Literal["retrain", "trial", "load"]
+    start: float
+    end: float | None  # None while it lasts
+
+
+@dataclass(frozen=True)
+class AtLoad:
+    """One drafter's requests in one band of concurrency."""
+
+    version: int | None  # None for a drafter with no version, such as lookup
+    streams: str | None  # None if the traces do not say
+    figures: Slice
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,8 @@ class Live:
     time_saved: float  # a share of plain decoding's
     acceptance_by_position: list[float]
     points: list[Point]
+    stretches: list[Slice]  # of time: one for each point
+    by_load: list[AtLoad]
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,8 @@ class Section:
     versions: list[Version]
     events: list[Event]
     live: Live | None
+    periods: list[Period]
+    one_stream: AtLoad | None = None
 
 
 def sections(store: Store, target: str | None, only_route: str | None) -> list[Section]:
@@ -60,47 +74,78 @@ def sections(store: Store, target: str | None, only_route: str | None) -> list[S
         model, _, slug = name.rpartition(".")
         asked = target is None or name == model_name(target_name(target), slug)
         if route := routes.get(name):
-            found.append(Section(route.target, slug, route.versions(), _events(route), live))
+            found.append(_section(route, live))
         elif live and asked and only_route in (None, slug):
-            found.append(Section(model.replace("--", "/"), slug, [], [], live))
+            found.append(
+                _with_traffic(Section(model.replace("--", "/"), slug, [], [], live, []), None)
+            )
     return found
 
 
 def live_figures(traces: Iterable[Trace]) -> Live | None:
-    rows, runs = {}, Counter[int]()
+    by_id, runs = {}, Counter[int]()
     for trace in traces:
-        if trace.accepted and trace.id not in rows:
-            tokens, steps = len(trace.text) - trace.prompt_length - 1, len(trace.accepted)
-            rows[trace.id] = trace.created, tokens, steps, trace.passes or steps
+        if trace.accepted and trace.id not in by_id:
+            by_id[trace.id] = Served.of(trace)
             runs.update(trace.accepted)
-    if not rows:
+    if not by_id:
         return None
-    table = np.array(sorted(rows.values()))
-    parts = np.array_split(table, np.clip(len(table) // _LEAST_REQUESTS, 1, _MOST_POINTS))
-    whole, steps = _point(table), runs.total()
+    served = sorted(by_id.values(), key=lambda request: request.created)
+    parts = min(max(1, len(served) // _LEAST_REQUESTS), _MOST_POINTS)
+    cuts = [len(served) * part // parts for part in range(parts + 1)]
+    stretches = [slice_of(served[start:end]) for start, end in pairwise(cuts)]
+    whole, steps = slice_of(served), runs.total()
     return Live(
-        requests=len(table),
-        tokens=int(table[:, 1].sum()),
+        requests=len(served),
+        tokens=sum(request.tokens for request in served),
         tokens_per_step=whole.tokens_per_step,
         speedup=whole.speedup,
         time_saved=1 - 1 / whole.speedup,
         acceptance_by_position=[
             sum(count for run, count in runs.items() if run > at) / steps for at in range(max(runs))
         ],
-        points=[_point(part) for part in parts],
+        points=[Point(x.end, x.tokens_per_step, x.speedup) for x in stretches],
+        stretches=stretches,
+        by_load=_by_load(served),
     )
 
 
-def _point(table: np.ndarray) -> Point:
-    _, tokens, steps, passes = table.sum(0).tolist()
-    return Point(float(table[-1, 0]), tokens / steps, tokens / passes)
+def _by_load(served: Sequence[Served]) -> list[AtLoad]:
+    """The newest version first, and its lightest load first."""
+    groups: dict[tuple[int | None, str | None], list[Served]] = defaultdict(list)
+    for request in served:
+        groups[request.version, request.band].append(request)
+    rows = [AtLoad(*key, slice_of(requests)) for key, requests in groups.items()]
+    return sorted(rows, key=lambda row: (-(row.version or 0), row.figures.concurrency or inf))
 
 
-def _events(route: Route) -> list[Event]:
-    """The rollout events of all the route's versions, newest first."""
-    events = []
-    for version, facts in route.all_facts().items():
-        stage, _, reason = facts.get("rollout", "").partition(": ")
-        told = json.loads(facts.get("events", "[]")) or ([(None, stage, reason)] if stage else [])
-        events += [Event(time, version, *rest) for time, *rest in told]
-    return sorted(events, key=lambda event: (event.time or 0, event.version))[::-1]
+def _section(route: Route, live: Live | None) -> Section:
+    events, champion = route.events(), route.champion()
+    periods = [Period("retrain", *span) for span in run_times(route, "retrain")] + _trials(events)
+    return _with_traffic(
+        Section(route.target, route.route, route.versions(), events, live, periods), champion
+    )
+
+
+def _with_traffic(section: Section, champion: int | None) -> Section:
+    """Add the periods under load, and what one stream gains, by preference with the champion."""
+    if section.live is None:
+        return section
+    periods = list(section.periods)
+    for loaded, group in groupby(section.live.stretches, lambda x: x.finding in UNDER_LOAD):
+        if loaded:
+            own = list(group)
+            periods.append(Period("load", own[0].start, own[-1].end))
+    alone = [row for row in section.live.by_load if row.streams == ONE_STREAM]
+    one_stream = min(alone, key=lambda row: row.version != champion, default=None)
+    return replace(section, periods=sorted(periods, key=lambda x: x.start), one_stream=one_stream)
+
+
+def _trials(events: Sequence[Event]) -> list[Period]:
+    """Each canary, up to its version's next move. `events` are newest first."""
+    trials, ends = [], dict[int, float | None]()
+    for event in events:
+        if event.stage == "canary" and event.time:
+            trials.append(Period("trial", event.time, ends.get(event.version)))
+        ends[event.version] = event.time
+    return trials

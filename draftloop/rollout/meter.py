@@ -21,6 +21,7 @@ from draftloop.rollout.statistics import Interval
 from draftloop.storage.home import make_folder
 
 FORMAT = 1
+_FILE = "intervals.json"
 _KEPT = 1000  # intervals of each arm, which is far more than a trial needs
 
 
@@ -43,7 +44,7 @@ class Meter:
             return []
         folder = make_folder(self._route.store.root, "work", self._route.name)
         with storage.locked(folder / "intervals.lock"):
-            file = folder / "intervals.json"
+            file = folder / _FILE
             readings, intervals = parse(file.read_text()) if storage.exists(file) else ({}, [])
             now = time.time()
             for server in self._servers:
@@ -72,6 +73,12 @@ class Meter:
             return []
         tokens = added.drafts + added.accepted
         return [Interval(last.time, arm, label.version, tokens, added.drafts, added.requests)]
+
+
+def stored_intervals(route: Route) -> list[Interval]:
+    """The intervals so far, with no new reading."""
+    file = route.store.root / "work" / route.name / _FILE
+    return parse(file.read_text())[1] if storage.exists(file) else []
 
 
 def parse(text: str) -> tuple[dict[str, Reading], list[Interval]]:

@@ -42,6 +42,52 @@ class Move:
     reason: str = ""
 
 
+@dataclass(frozen=True)
+class TrialEvidence:
+    """What a trial has shown so far. Only requests that count are in `requests`."""
+
+    kind: Literal["canary", "watch"]
+    version: int
+    rival: int | None
+    requests: int
+    rival_requests: int
+    wanted: int  # of the smaller arm, for a full trial
+    set_aside: int  # requests of both arms, from times when neither drafted much
+    ratio: float | None = None  # the version's speed over its rival's, once there are enough
+    low: float | None = None  # its 95% interval
+    high: float | None = None
+
+
+def evidence_so_far(
+    standing: Standing, entries: Sequence[Evidence], wanted: int
+) -> list[TrialEvidence]:
+    """The evidence of each trial that is under way, counted as `next_move` counts it."""
+    found = []
+    if trial := standing.canary:
+        own, theirs = _arms(entries, trial, CHALLENGER, trial.version)
+        found.append(_evidence("canary", trial, own, theirs, wanted))
+    if trial := standing.watch:
+        theirs, own = _arms(entries, trial, PREVIOUS)
+        found.append(_evidence("watch", trial, own, theirs, wanted))
+    return found
+
+
+def _evidence(
+    kind: Literal["canary", "watch"],
+    trial: Trial,
+    own: Sequence[Evidence],
+    theirs: Sequence[Evidence],
+    wanted: int,
+) -> TrialEvidence:
+    served = requests_in([*own, *theirs])
+    own, theirs = while_drafting(own, theirs)
+    counts = requests_in(own), requests_in(theirs)
+    found = TrialEvidence(kind, trial.version, trial.rival, *counts, wanted, served - sum(counts))
+    if (ratio := _ratio(own, theirs, _FEWEST)) is None:
+        return found
+    return replace(found, ratio=ratio.value, low=ratio.bound(0.025), high=ratio.bound(0.975))
+
+
 def next_move(standing: Standing, entries: Sequence[Evidence], config: LearnConfig) -> Move | None:
     if standing.pinned:
         return None

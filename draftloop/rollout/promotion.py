@@ -41,7 +41,8 @@ def promote(config: Config, version: int, pin: bool) -> Version:
         with route.store.writing():
             route.promote(version)
             route.set_alias(PINNED, version if pin else None)
-            route.record(version, "promoted", f"an operator {'pinned' if pin else 'chose'} it")
+            reason = f"an operator {'pinned' if pin else 'chose'} it"
+            route.record(version, "promoted", reason, again=True)
     return _entry(route, version)
 
 
@@ -63,7 +64,8 @@ def rollback(config: Config) -> Version | None:
             if route.standing().pinned:
                 route.set_alias(PINNED, version)
             if deposed:
-                route.record(deposed, "rolled back", f"an operator returned to version {version}")
+                reason = f"an operator returned to version {version}"
+                route.record(deposed, "rolled back", reason, again=True)
     return _entry(route, version)
 
 

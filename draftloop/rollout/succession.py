@@ -53,6 +53,15 @@ def clean_versions(route: Route, once_champions: bool = False) -> Iterator[Place
                 yield Place(owner, version)
 
 
+def tried_until(route: Route) -> float:
+    """Up to when the last retrain learned. One that was then dropped as tainted is redone."""
+    facts = route.all_facts()
+    for version in sorted(facts, key=lambda v: -float(facts[v].get("data_until", 0))):
+        if not (facts[version].get("stage") == "dropped" and Place(route, version).tainted):
+            return float(facts[version].get("data_until", 0))
+    return 0.0
+
+
 def needs_successor(route: Route) -> bool:
     """Whether a tainted version serves the route, and no clean retrain has tried to replace it."""
     served = next(champions(route), None) if forgotten(route.store.root) else None

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ray
@@ -23,7 +24,8 @@ from draftloop.cluster.placement import await_room, check_nodes, check_room, ref
 from draftloop.cluster.remote import worker_config
 from draftloop.cluster.resources import share
 from draftloop.cluster.threads import apart
-from draftloop.config import Config, ServeConfig
+from draftloop.config import Config, ServeConfig, target_name
+from draftloop.data.status_records import Publisher, ReplicaRecord
 from draftloop.engine.capacity import context_length, least_limits, memory_share
 from draftloop.errors import UserError
 from draftloop.models.hub import resolve_revision
@@ -74,12 +76,14 @@ class Replica:
         self._metrics_store = MetricsStore(context.app_name, self._name, service.metrics)
         if isinstance(service, Proxy):
             service.place = self._metrics_store.place
+        described = partial(replica_record, target_name(config.need_target()), self._name, service)
+        self._publisher = Publisher(storage.root(config.locations), described)
         redact_tracebacks()
 
     def __del__(self) -> None:
         """Serve calls this once a replica has drained, which then writes what it has captured."""
-        for part in getattr(self, "_service", None), getattr(self, "_metrics_store", None):
-            if part:
+        for name in "_publisher", "_service", "_metrics_store":
+            if part := getattr(self, name, None):
                 part.close()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -125,6 +129,12 @@ class Learning:
         learner = Learner(config)
         redact_tracebacks()
         learner.start()
+
+
+def replica_record(target: str, name: str, service: Endpoint | Proxy) -> ReplicaRecord:
+    found = service.status(None)
+    told = {key: found[key] for key in ("route", "drafter", "version", "routes", "error")}
+    return ReplicaRecord(target, name, upstreams=found.get("upstreams", []), **told)
 
 
 def _start(config: Config) -> Endpoint | Proxy:

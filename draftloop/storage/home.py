@@ -23,6 +23,7 @@ _FOLDERS = {
     "lessons": _MODEL,
     "lineage": r".*",
     "logs": r"serve\.log.*|serve-\d+|distill|generate|retrain",
+    "status": r"[a-z]+-[0-9a-f]{32}\.json",
     "traces": _MODEL,
     "traffic": r".*",
     "work": _MODEL,

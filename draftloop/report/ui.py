@@ -1,0 +1,42 @@
+"""MLflow's UI in this process, opening on a route's training curves."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from starlette.responses import HTMLResponse
+from starlette.routing import Route as HttpRoute
+
+from draftloop.registry.store import Store
+from draftloop.registry.versions import Route
+
+
+def curves_page(route: Route) -> str:
+    """Where the UI charts a route's runs, as the fragment of its address."""
+    return f"#/experiments/{route.experiment()}/runs?compareRunsMode=CHART"
+
+
+def serve_ui(store: Store, host: str, port: int, landing: Callable[[], str | None]) -> None:
+    """Serve until a signal comes. An address that names no page leads to the `landing` one."""
+    os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
+    os.umask(0o077)  # it writes in the home
+    uri = store.client.tracking_uri  # which also sets MLflow up, before these imports
+    from mlflow.server import app as flask_app
+    from mlflow.server.fastapi_app import create_fastapi_app
+    from mlflow.server.handlers import initialize_backend_stores
+
+    initialize_backend_stores(uri, uri, store.artifacts)
+    html = Path(flask_app.static_folder or "", "index.html").read_text()
+
+    def index(_: Any) -> HTMLResponse:
+        # The page is named by the address's fragment, which no server sees. So the browser decides.
+        page = landing()
+        script = f"<script>location.hash || location.replace({json.dumps(page)})</script>"
+        return HTMLResponse(html.replace("<head>", f"<head>{script}", 1) if page else html)
+
+    app = create_fastapi_app()
+    app.router.routes.insert(0, HttpRoute("/", index))
+    uvicorn.run(app, host=host, port=port, log_level="warning", timeout_graceful_shutdown=2)
