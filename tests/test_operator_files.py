@@ -20,7 +20,7 @@ from sqlalchemy import make_url
 from draftloop.cluster.connection import PRIVATE_ENVIRONMENT
 from draftloop.config import TrainingConfig, load_config
 from draftloop.data.prompts import read_prompts
-from draftloop.demo.run import PROMPTS, RECIPE
+from draftloop.demo.run import PROMPTS, RECIPE, SHIFTED
 from draftloop.drafters.kinds import KINDS
 from draftloop.serve.app import CONTROLLER_ENVIRONMENT
 from draftloop.serve.ports import free_port
@@ -191,6 +191,7 @@ def test_the_demo_tells_its_story_in_a_home_of_its_own(config, route, tmp_path):
     prompts = tiny.write_prompts(tmp_path / "prompts.jsonl", 200)
     sets = f"target={config.target}", f"distill.prompts={prompts}", "bench.limit=3"
     sets += (
+        f"bench.prompts={prompts}",
         "distill.limit=12",
         "distill.max_tokens=32",
         "bench.max_tokens=32",
@@ -201,6 +202,7 @@ def test_the_demo_tells_its_story_in_a_home_of_its_own(config, route, tmp_path):
     assert report["identical"]
     assert report["requests_during_swap"] > 2
     assert report["after"]["tokens_per_step"] > 1
+    assert report["shifted"]["identical"]
     assert report["learning"].startswith("ended with version 2")
     assert (route.versions(), Path(report["home"]).parent) == ([], config.home)
 
@@ -209,6 +211,8 @@ def test_the_demo_has_enough_different_prompts_to_measure_on_unseen_ones():
     recipe = load_config([RECIPE])
     texts = [prompt.messages[0]["content"] for prompt in read_prompts(str(PROMPTS))]
     assert len(set(texts)) == len(texts) >= recipe.distill.limit + recipe.bench.limit
+    shifted = [prompt.messages[0]["content"] for prompt in read_prompts(str(SHIFTED))]
+    assert len(set(shifted) - set(texts)) == len(shifted) > 10 * recipe.bench.limit
 
 
 def test_the_load_benchmark_sets_budgets_beside_plain_decoding(config, route, checkpoint, tmp_path):

@@ -93,7 +93,7 @@ def ui(shared: o.RouteFlags, port: Annotated[int, Option(min=1, max=65535)] = 50
     def landing() -> str | None:
         routes = find_routes(store, config.target, named)
         route = min(routes, key=lambda found: found.route != config.route, default=None)
-        return route and curves_page(route)
+        return curves_page(route) if route else None
 
     if (named or config.target) and not landing():
         console.print("That target or route has no version yet, so the UI opens on its home page.")

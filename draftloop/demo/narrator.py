@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections.abc import Callable
 from typing import Self
 
 from rich.console import Console, ConsoleRenderable, RenderHook
@@ -17,7 +16,7 @@ class Narrator(RenderHook):
     def __init__(self, console: Console, seconds: float = 4.0) -> None:
         self._console, self._seconds = console, seconds
         self._began = self._printed = time.monotonic()
-        self._doing: Callable[[], str] = lambda: "Starting"
+        self._doing = "Starting"
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._repeat, name="narrator", daemon=True)
 
@@ -36,10 +35,9 @@ class Narrator(RenderHook):
         self._console.print(line)
         self.now(doing)
 
-    def now(self, doing: str | Callable[[], str]) -> None:
-        """Name the work that begins. A function is asked anew for each line."""
-        self._doing = doing if callable(doing) else lambda: doing
-        self._began = time.monotonic()
+    def now(self, doing: str) -> None:
+        """Name the work that begins."""
+        self._doing, self._began = doing, time.monotonic()
 
     def process_renderables(self, renderables: list[ConsoleRenderable]) -> list[ConsoleRenderable]:
         """Rich calls this for everything that the console prints."""
@@ -49,4 +47,4 @@ class Narrator(RenderHook):
     def _repeat(self) -> None:
         while not self._ended.wait(self._seconds / 8):
             if (now := time.monotonic()) - self._printed >= self._seconds:
-                self._console.print(f"   {self._doing()} ({now - self._began:.0f} s)")
+                self._console.print(f"   {self._doing} ({now - self._began:.0f} s)")

@@ -1,7 +1,7 @@
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 distill:
-  limit: 192 # the first prompts. The next are live traffic, and the demo measures on the last ones
-  max_tokens: 96
+  limit: 160 # the first prompts. The next are live traffic, and the demo measures on the last ones
+  max_tokens: 64
   lesson_cache_gib: 0
 training:
   epochs: 2
@@ -10,6 +10,7 @@ capture:
 learn:
   epochs: 2
   canary_share: 0.5
+  least_answers: 8
 bench: # `prompts` would replace the traffic after the shift
   limit: 8
-  max_tokens: 96
+  max_tokens: 64

@@ -33,7 +33,7 @@ RECIPE = Path(__file__).with_name("recipe.yaml")
 PROMPTS = Path(__file__).with_name("prompts.jsonl")
 SHIFTED = Path(__file__).with_name("shifted.jsonl")
 _SWAP_SECONDS = 120
-_ALONE = 16  # live requests that each drafter answers one at a time, which the report then shows
+_ALONE = 12  # live requests that each drafter answers one at a time, which the report then shows
 _TRIAL_SHARE = 0.3  # of the shifted traffic, which comes only after the retrain
 
 

@@ -12,7 +12,7 @@ from draftloop.data.traces import Trace
 from draftloop.data.traffic import Traffic
 from draftloop.registry.runs import run_times
 from draftloop.registry.store import Store, model_name
-from draftloop.registry.versions import Event, Version, find_routes
+from draftloop.registry.versions import Event, Route, Version, find_routes
 from draftloop.report.slices import ONE_STREAM, UNDER_LOAD, Served, Slice, slice_of
 
 _MOST_POINTS, _LEAST_REQUESTS = 60, 8  # per chart, and per point

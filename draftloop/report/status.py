@@ -115,7 +115,7 @@ class StatusReader:
         if self._learn:
             entries, tried = self._entries(name), tried_until(route)
             captured = _captured(entries, tried)
-            due = learner and _next_retrain(learner, captured, tried, now)
+            due = _next_retrain(learner, captured, tried, now) if learner else None
             wanted = (learner or self._learn).canary_requests
             trials = evidence_so_far(standing, _evidence(route, standing, entries), wanted)
         replicas = [_replica(x, route.route) for x in own(ReplicaRecord)]

@@ -4,11 +4,15 @@ import socket
 import subprocess
 import sys
 
+import openai
 import pytest
 
 from draftloop.engine.options import Sampling
+from draftloop.registry.runs import open_run
+from draftloop.report.ui import curves_page
 from draftloop.serve.ports import free_port
 from tests import tiny
+from tests.browser import browser_page
 from tests.processes import DRAFTLOOP, call, started
 from tests.stores import damaged, register
 
@@ -124,6 +128,32 @@ def test_the_ui_shows_the_registry_on_loopback_and_ends_cleanly(config, route, c
             lambda: (reply := call(port, "/api/2.0/mlflow/registered-models/search"))[0] and reply
         )
         assert [model["name"] for model in found["registered_models"]] == [route.name]
+        with openai.DefaultHttpxClient(trust_env=False) as http:
+            assert curves_page(route) in http.get(f"http://127.0.0.1:{port}/").text
+            assert http.get(f"http://127.0.0.1:{port}/", headers={"Host": "other"}).is_error
         assert ui.addresses() == {"127.0.0.1"}
         ui.press_ctrl_c()
         ui.finish()
+
+
+@pytest.mark.clients
+def test_a_browser_opens_the_ui_on_a_training_curve_with_a_link_to_the_model(
+    config, route, useless, tmp_path
+):
+    with open_run(route, "distill-eagle3", {}, tmp_path / "marker") as run:
+        for step in range(1, 30):
+            run.log({"loss": 5 / step}, step)
+        route.register(useless, run.id, {"kind": "eagle3", "tokens_per_step": 2.5})
+    port = free_port()
+    with (
+        started(*DRAFTLOOP, "ui", "--home", config.home, "--port", port) as ui,
+        browser_page(1400, 900) as page,
+    ):
+        ui.wait_for(lambda: call(port, "/health")[0])
+        page.set_default_timeout(120_000)
+        page.goto(f"http://127.0.0.1:{port}")
+        (curve := page.locator(".scatterlayer .js-line").first).wait_for()
+        assert 0 < curve.bounding_box()["y"] < 800
+        page.get_by_role("link", name="See the registered versions").click()
+        page.get_by_text("2.50 tokens per step").or_(page.get_by_text("Version 1")).first.wait_for()
+        assert page.url.endswith(f"#/models/{route.name}")

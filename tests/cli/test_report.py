@@ -1,12 +1,14 @@
 import json
-import os
-import shutil
 import time
+import uuid
 
 import pytest
 
 from draftloop.data.traces import Trace
 from draftloop.data.traffic import Traffic
+from draftloop.registry.runs import open_run
+from draftloop.report import slices
+from tests.browser import browser_page
 from tests.stores import register
 
 MARKUP = '<img src=x onerror="document.title=1"></table>{{ 7 * 7 }}'
@@ -52,15 +54,8 @@ def test_an_empty_home_has_a_report_and_a_bad_path_is_named(cli, tmp_path):
 
 @pytest.mark.clients
 def test_a_browser_shows_the_report_from_one_file_with_text_as_text(report, tmp_path):
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"),
-            chromium_sandbox=os.geteuid() != 0,
-            args=["--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server"],
-        )
-        page, events = browser.new_page(viewport={"width": 420, "height": 800}), []
+    with browser_page(420, 800) as page:
+        events = []
         page.on("request", lambda request: events.append(request.url))
         page.on("console", lambda message: events.append(message.text))
         page.goto(address := (tmp_path / "report.html").as_uri())
@@ -71,3 +66,65 @@ def test_a_browser_shows_the_report_from_one_file_with_text_as_text(report, tmp_
             True
         ] * 2
         assert page.evaluate("document.documentElement.scrollWidth") <= 420
+
+
+@pytest.fixture
+def story(cli, config, route, useless, tmp_path):
+    """A poor drafter alone and then under load, a retrain, a trial, and a good drafter."""
+    route.promote(register(route, useless))
+
+    def serve(version, concurrency, accepted, drafted):
+        facts = {"passes": len(accepted) + drafted / 4, "drafted_steps": drafted}
+        traces = [
+            Trace(
+                [1] * 42, 1, "{}", "", version, accepted, time.time(), uuid.uuid4().hex,
+                concurrency=concurrency, **facts,
+            )
+            for _ in range(16)
+        ]  # fmt: skip
+        Traffic(config.home, route.name).add("f", traces, [], ())
+
+    serve(1, 1.0, [1] + [0] * 38, 8)
+    serve(1, 30.0, [0] * 40, 0)
+    with open_run(route, "retrain", {}, tmp_path / "marker") as run:
+        route.register(useless, run.id, {})
+    route.record(2, "canary", "it is tried")
+    serve(2, 1.0, [3] * 10, 10)
+    route.record(2, "promoted", "it is faster")
+    route.promote(2)
+    [section] = json.loads(cli("report", tmp_path / "report.html", "--json"))["routes"]
+    return section
+
+
+def test_the_report_tells_a_poor_drafter_from_load_and_shows_what_one_stream_gains(story):
+    rows = [(x["version"], x["streams"], x["figures"]["finding"]) for x in story["live"]["by_load"]]
+    assert rows == [(2, "1", slices.GAINS), (1, "1", slices.POOR), (1, "over 16", slices.OFF)]
+    assert (story["one_stream"]["version"], story["one_stream"]["figures"]["speedup"]) == (2, 3.2)
+    assert [period["kind"] for period in story["periods"]] == ["load", "retrain", "trial"]
+    assert all(period["start"] < period["end"] for period in story["periods"])
+
+
+@pytest.mark.parametrize(
+    ("concurrency", "drafted", "kept", "finding"),
+    [
+        (1, 100, 60, slices.COSTLY),
+        (1, 0, 0, slices.POOR),
+        (8, 100, 60, slices.CROWDED),
+        (8, 30, 15, slices.OFF),
+        (8, 30, 1, slices.POOR),
+        (None, 0, 0, None),
+    ],
+)
+def test_each_cause_of_no_gain_has_its_finding(concurrency, drafted, kept, finding):
+    request = slices.Served(0, 1, 100 + kept, 100, 100 + kept, drafted, kept, concurrency)
+    assert slices.slice_of([request]).finding == finding
+
+
+@pytest.mark.clients
+def test_a_browser_shows_a_retrain_a_trial_and_a_period_under_load(story, tmp_path):
+    with browser_page(1100, 900) as page:
+        page.goto((tmp_path / "report.html").as_uri())
+        for label in "Retrain", "Trial", "Under load":
+            assert page.locator("svg").get_by_text(label, exact=True).is_visible()
+        assert "3.20" in page.get_by_text("One stream decodes").inner_text()
+        assert page.get_by_role("cell", name=slices.OFF).is_visible()

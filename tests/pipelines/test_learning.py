@@ -15,12 +15,14 @@ import pytest
 import draftloop
 from draftloop.config import load_config
 from draftloop.data.activity import Courtesy, Heartbeat
+from draftloop.data.status_records import read_records
 from draftloop.data.traces import read_traces, write_traces
 from draftloop.data.traffic import Selection, Traffic, user_key
 from draftloop.drafters.trained.eagle3 import Eagle3
 from draftloop.pipelines import retrain
 from draftloop.pipelines.forget import forget
 from draftloop.pipelines.learner import Learner, RouteLearner
+from draftloop.pipelines.retrain_stages import Stages
 from draftloop.registry.checkpoint import save_drafter, target_facts
 from draftloop.registry.lineage import Lineages
 from draftloop.registry.resolve import load_version, open_target
@@ -30,7 +32,7 @@ from draftloop.rollout import controller
 from tests import live, tiny
 from tests.data.sweeps import trim
 from tests.pipelines.lineages import learned, read_sources
-from tests.processes import DRAFTLOOP
+from tests.processes import DRAFTLOOP, wait_until
 from tests.serve.running import running
 from tests.stores import register
 
@@ -97,10 +99,21 @@ def untrained(target, route, folder, **facts):
 
 
 def test_from_nothing_a_version_beats_lookup_wins_its_canary_and_is_retrained(
-    config, route, route_learner, target
+    config, route, route_learner, target, monkeypatch
 ):
+    stages, begin = {}, Stages.begin
+
+    def noting(self, *next_stage):
+        wait_until(lambda: read_records(config.home, time.time()))
+        stages[self.record.stage] = self.record
+        begin(self, *next_stage)
+
     settings = live.QUICK | {"engine.device": "cpu"}
-    first = draftloop.retrain(config.target, home=config.home, settings=settings)
+    with monkeypatch.context() as patch:
+        patch.setattr(Stages, "begin", noting)
+        first = draftloop.retrain(config.target, home=config.home, settings=settings)
+    for record in stages["training"], stages["scoring"]:
+        assert (record.done, record.seconds_left, record.trigger) == (record.total, 0, "command")
     assert (first.version, first.parent, first.challenger) == (1, None, True)
     assert "still the challenger" in route_learner.retrain("test").decision
     assert serve_until(config, route_learner, lambda: stage(route, 1) == "kept") == {None, 1}

@@ -137,6 +137,7 @@ def test_no_option_that_can_spell_text_is_stored(config):
     assert all(isinstance(value, int | float) for value in json.loads(trace.sampling).values())
     assert json.loads(trace.sampling)["seed"] == 3
     assert 0 < trace.drafted_steps <= len(trace.accepted)
+    assert trace.concurrency == 1
     assert traffic.forget(config.home, Selection(0, time.time(), user_key("bob"))) == {trace.id}
 
 
