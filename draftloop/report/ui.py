@@ -13,10 +13,14 @@ from starlette.routing import Route as HttpRoute
 from draftloop.registry.store import Store
 from draftloop.registry.versions import Route
 
+_VIEW = "compareRunsMode=CHART&workflowType=machine_learning"
+# On a first visit, MLflow's assistant would open by itself, and take half of the charts' room.
+_NO_ASSISTANT = 'localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true")'
+
 
 def curves_page(route: Route) -> str:
     """Where the UI charts a route's runs, as the fragment of its address."""
-    return f"#/experiments/{route.experiment()}/runs?compareRunsMode=CHART"
+    return f"#/experiments/{route.experiment()}/runs?{_VIEW}"
 
 
 def serve_ui(store: Store, host: str, port: int, landing: Callable[[], str | None]) -> None:
@@ -34,7 +38,8 @@ def serve_ui(store: Store, host: str, port: int, landing: Callable[[], str | Non
     def index(_: Any) -> HTMLResponse:
         # The page is named by the address's fragment, which no server sees. So the browser decides.
         page = landing()
-        script = f"<script>location.hash || location.replace({json.dumps(page)})</script>"
+        redirect = f"location.hash || location.replace({json.dumps(page)})"
+        script = f"<script>{redirect}; {_NO_ASSISTANT}</script>"
         return HTMLResponse(html.replace("<head>", f"<head>{script}", 1) if page else html)
 
     app = create_fastapi_app()

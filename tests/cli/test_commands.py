@@ -154,6 +154,6 @@ def test_a_browser_opens_the_ui_on_a_training_curve_with_a_link_to_the_model(
         page.goto(f"http://127.0.0.1:{port}")
         (curve := page.locator(".scatterlayer .js-line").first).wait_for()
         assert 0 < curve.bounding_box()["y"] < 800
-        page.get_by_role("link", name="See the registered versions").click()
-        page.get_by_text("2.50 tokens per step").or_(page.get_by_text("Version 1")).first.wait_for()
-        assert page.url.endswith(f"#/models/{route.name}")
+        link = page.get_by_role("link", name="See the registered versions")
+        page.goto(link.evaluate("link => link.href"))  # a click would open another tab
+        page.get_by_text("2.50 tokens per step").wait_for()
