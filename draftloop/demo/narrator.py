@@ -13,7 +13,7 @@ class Narrator(RenderHook):
     So no wait needs a progress bar of its own. Importing this is cheap.
     """
 
-    def __init__(self, console: Console, seconds: float = 4.0) -> None:
+    def __init__(self, console: Console, seconds: float = 5.0) -> None:
         self._console, self._seconds = console, seconds
         self._began = self._printed = time.monotonic()
         self._doing = "Starting"

@@ -268,8 +268,8 @@ class Route:
         champion = int(model.aliases[CHAMPION]) if model and CHAMPION in model.aliases else None
         if champion is None or json.loads(model.tags.get(_HISTORY, "[]"))[-1:] == [champion]:
             return None
-        promoted = [x.version for x in self._recorded_events() if x.stage == "promoted"]
-        return None if promoted[:1] == [champion] else champion
+        moves = [x[1:3] for x in self._recorded_events() if x.stage in ("promoted", "rolled back")]
+        return None if moves[:1] == [(champion, "promoted")] else champion
 
     def _record_move_by_hand(self) -> None:
         """Call this before the champion changes, which would leave no sign of such a move."""

@@ -114,6 +114,8 @@ def test_every_move_by_hand_is_listed_and_is_news_once(cli, route, useless):
     moves = [line[23:] for line in cli("status").partition("Moves\n")[2].splitlines()]
     chosen = [f"Version {version}: promoted: an operator chose it." for version in (1, 2, 1)]
     assert moves == [back, by_hand, *chosen]
+    route.store.client.set_registered_model_alias(route.name, CHAMPION, "3")
+    assert route.events()[0][:3] == (None, 3, "promoted")
 
 
 def test_the_console_of_serve_prints_each_event_and_no_old_one(
