@@ -30,7 +30,8 @@ def describe(facts: Mapping[str, Any]) -> str:
         return f"{said}, imported from {facts['data']}. It has not been scored."
     sentences = [said]
     if (score := facts.get("tokens_per_step")) is not None:
-        sentences.append(f"It makes {float(score):.2f} tokens per step on held-out answers")
+        # First, since MLflow's list of versions shows only a few words.
+        sentences.insert(0, f"Makes {float(score):.2f} tokens per step on held-out answers")
     if decision := facts.get("decision"):
         sentences.append(f"Decision: {decision}")
     return ". ".join(sentences) + "."

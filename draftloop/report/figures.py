@@ -16,6 +16,7 @@ from draftloop.registry.versions import Event, Route, Version, find_routes
 from draftloop.report.slices import ONE_STREAM, UNDER_LOAD, Served, Slice, slice_of
 
 _MOST_POINTS, _LEAST_REQUESTS = 60, 8  # per chart, and per point
+PAUSE = 0.1  # of the whole time. With no request for longer, the chart's lines break
 
 
 class Point(NamedTuple):
@@ -91,9 +92,7 @@ def live_figures(traces: Iterable[Trace]) -> Live | None:
     if not by_id:
         return None
     served = sorted(by_id.values(), key=lambda request: request.created)
-    parts = min(max(1, len(served) // _LEAST_REQUESTS), _MOST_POINTS)
-    cuts = [len(served) * part // parts for part in range(parts + 1)]
-    stretches = [slice_of(served[start:end]) for start, end in pairwise(cuts)]
+    stretches = [slice_of(served[start:end]) for start, end in pairwise(_cuts(served))]
     whole, steps = slice_of(served), runs.total()
     return Live(
         requests=len(served),
@@ -108,6 +107,17 @@ def live_figures(traces: Iterable[Trace]) -> Live | None:
         stretches=stretches,
         by_load=_by_load(served),
     )
+
+
+def _cuts(served: Sequence[Served]) -> list[int]:
+    """Where to divide the requests into the chart's points. No point reaches across a pause."""
+    pause = PAUSE * (served[-1].created - served[0].created)
+    resumed = [at for at, (a, b) in enumerate(pairwise(served), 1) if b.created - a.created > pause]
+    size, cuts = max(_LEAST_REQUESTS, len(served) / _MOST_POINTS), [0]
+    for start, end in pairwise([0, *resumed, len(served)]):
+        parts = max(1, int((end - start) / size))
+        cuts += [start + (end - start) * part // parts for part in range(1, parts + 1)]
+    return cuts
 
 
 def _by_load(served: Sequence[Served]) -> list[AtLoad]:

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from draftloop.registry.versions import Event
-from draftloop.report.figures import Live, Period, Section
+from draftloop.report.figures import PAUSE, Live, Period, Section
 from draftloop.report.slices import Slice
 
 _BLUE, _GREEN, _RED, _GREY = "#2563eb", "#15803d", "#b91c1c", "#6b7280"
@@ -23,7 +23,6 @@ _PERIODS = {
     "retrain": ("Retrain", "#fef3c7"),
     "trial": ("Trial", "#dcfce7"),
 }
-_PAUSE = 0.1  # of the chart's width
 _MARKS = {"promoted": _GREEN, "rolled back": _RED}
 _STYLE: Any = {"svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
 
@@ -70,7 +69,7 @@ def _charts(live: Live, events: list[Event], periods: list[Period]) -> Markup:
 
     shares = live.acceptance_by_position
     positions.bar(range(1, len(shares) + 1), shares, color=_BLUE)
-    positions.set(title="Steps that kept the nth draft", ylim=(0, 1))
+    positions.set(title="Steps that kept draft n", ylim=(0, 1))
     positions.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     positions.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     figure.savefig(drawn := io.StringIO(), format="svg")
@@ -79,7 +78,7 @@ def _charts(live: Live, events: list[Event], periods: list[Period]) -> Markup:
 
 def _plot(axes: Axes, stretches: list[Slice], figure: str, **style: Any) -> None:
     """Plot one figure of each stretch. The line breaks where no request came for long."""
-    pause = _PAUSE * (stretches[-1].end - stretches[0].start)
+    pause = PAUSE * (stretches[-1].end - stretches[0].start)
     days, values, end = [], [], stretches[0].start
     for stretch in stretches:
         if stretch.start - end > pause:

@@ -8,6 +8,7 @@ from draftloop.data.traces import Trace
 from draftloop.data.traffic import Traffic
 from draftloop.registry.runs import open_run
 from draftloop.report import slices
+from draftloop.report.figures import live_figures
 from tests.browser import browser_page
 from tests.stores import register
 
@@ -101,7 +102,13 @@ def test_the_report_tells_a_poor_drafter_from_load_and_shows_what_one_stream_gai
     assert rows == [(2, "1", slices.GAINS), (1, "1", slices.POOR), (1, "over 16", slices.OFF)]
     assert (story["one_stream"]["version"], story["one_stream"]["figures"]["speedup"]) == (2, 3.2)
     assert [period["kind"] for period in story["periods"]] == ["load", "retrain", "trial"]
-    assert all(period["start"] < period["end"] for period in story["periods"])
+    assert all(period["start"] <= period["end"] for period in story["periods"])
+
+
+def test_no_point_of_the_chart_reaches_across_a_pause():
+    times = [*range(20), *range(100, 103)]
+    live = live_figures(Trace([1] * 3, 1, "{}", "", 1, [0], at, str(at)) for at in times)
+    assert [(x.start, x.end) for x in live.stretches] == [(0, 9), (10, 19), (100, 102)]
 
 
 @pytest.mark.parametrize(
@@ -126,5 +133,5 @@ def test_a_browser_shows_a_retrain_a_trial_and_a_period_under_load(story, tmp_pa
         page.goto((tmp_path / "report.html").as_uri())
         for label in "Retrain", "Trial", "Under load":
             assert page.locator("svg").get_by_text(label, exact=True).is_visible()
-        assert "3.20" in page.get_by_text("One stream decodes").inner_text()
+        assert "3.20" in page.locator("h3:has-text('One stream, with version 2') + dl").inner_text()
         assert page.get_by_role("cell", name=slices.OFF).is_visible()

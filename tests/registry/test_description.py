@@ -9,8 +9,8 @@ def test_a_version_is_described_and_its_experiment_links_to_the_model(route, use
     facts |= {"parent": 4, "parent_route": "default", "tokens_per_step": 2.345678}
     version, mlflow = register(route, useless, decision="passed: good", **facts), route.store.client
     assert mlflow.get_model_version(route.name, version).description == (
-        "A drafter of kind eagle3, retrained from version 4 on 9 new and 2 older requests, because "
-        "enough new traffic had come. It makes 2.35 tokens per step on held-out answers. "
+        "Makes 2.35 tokens per step on held-out answers. A drafter of kind eagle3, retrained from "
+        "version 4 on 9 new and 2 older requests, because enough new traffic had come. "
         "Decision: passed: good."
     )
     experiment, note = route.experiment(), "mlflow.note.content"
