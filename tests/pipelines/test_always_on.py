@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from draftloop.drafters.trained.eagle3 import Eagle3
 from draftloop.registry.checkpoint import save_drafter
 from draftloop.registry.resolve import open_target
+from draftloop.report.status import StatusReader
 from draftloop.rollout.controller import GATED
 from draftloop.serve.ports import free_port
 from tests import live, tiny
@@ -94,6 +95,11 @@ def test_it_learns_through_faults_and_keeps_bad_versions_out(config, tmp_path):
             traffic_until(lambda: route.facts(bad)["stage"] == "dropped")
             traffic_until(lambda: "Another retrain" in log.read_text())
             assert route.champion() == champion
+        server.wait_for(lambda: f"Version {bad}: dropped" in server.stderr)
+        assert "Retraining (trigger: period)" in server.stderr
+        assert f"drafts with version {champion}" in server.stderr
+        [status] = StatusReader(route.store, None, None, config.learn).read()
+        assert status.next_retrain.tokens_left > config.learn.new_tokens  # the server's own setting
         server.process.terminate()
         server.finish()
     assert log.read_text().count("is damaged") == log.read_text().count("route default failed") == 1
