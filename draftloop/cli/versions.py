@@ -88,15 +88,17 @@ def ui(shared: o.RouteFlags, port: Annotated[int, Option(min=1, max=65535)] = 50
     check_port(host, port)
     os.environ.update(NO_TELEMETRY)
     console.print(f"The MLflow UI is starting at {url(host, port)}. Ctrl-C stops it.")
-    from draftloop.report.ui import curves_page, serve_ui
+    from draftloop.report.ui import curves_page, newest_curves_page, serve_ui
 
     def landing() -> str | None:
         routes = find_routes(store, config.target, named)
         route = min(routes, key=lambda found: found.route != config.route, default=None)
-        return curves_page(route) if route else None
+        return curves_page(route) if route else newest_curves_page(store)
 
-    if (named or config.target) and not landing():
-        console.print("That target or route has no version yet, so the UI opens on its home page.")
+    if (named or config.target) and not find_routes(store, config.target, named):
+        console.print(
+            "That target or route has no version yet, so the UI opens on the newest runs."
+        )
     with suppress(SystemExit):  # a signal is how a server is meant to end
         serve_ui(store, host, port, landing)
 

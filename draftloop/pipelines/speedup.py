@@ -10,6 +10,7 @@ import numpy as np
 from draftloop.backends.pool import concurrently
 from draftloop.backends.upstream import Upstream
 from draftloop.drafters.base import Drafter
+from draftloop.engine.capacity import MOST_NODES
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
@@ -25,7 +26,7 @@ _LAYERS_PER_DRAFT = 2  # a drafter's layer and its head, counted in layers of th
 
 def best_speedup(lengths: Mapping[int, float], costs: Mapping[int, float]) -> float:
     """The speed-up at the best of the budgets. The engine stops drafting if none of them pays."""
-    return max(1.0, *(lengths[nodes] / cost for nodes, cost in costs.items()))
+    return max([1.0, *(lengths[nodes] / cost for nodes, cost in costs.items())])
 
 
 def improved(lengths: Mapping[int, float], expected: float) -> dict[int, float]:
@@ -55,8 +56,9 @@ def engine_costs(
     """The time of a step at each budget, divided by that of a plain step.
 
     Every stream continues `prompt`, so that it is prefilled once. The budgets take turns, so that
-    a slow spell of the machine hits all of them.
+    a slow spell of the machine hits all of them. One that a pass has no rows for is left out.
     """
+    budgets = [nodes for nodes in budgets if nodes * streams <= MOST_NODES]
     target, engines = drafter.target, {}
     for nodes in 0, *budgets:
         tokens = min((_SETTLING + _STEPS + 2) * (nodes + 1), target.shape.context // 2)

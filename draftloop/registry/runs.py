@@ -144,9 +144,8 @@ def _start(route: Route, name: str, parameters: Mapping[str, Any], marker: Path,
     """Create or resume a run. By `key`, a retry finds a run whose creation lost its reply."""
     from mlflow.entities import Param  # the store has set MLflow up by now
 
-    store, client = route.store, route.store.client
+    store, client, experiment = route.store, route.store.client, route.experiment()
     with store.writing():
-        experiment = store.experiment(route.name).experiment_id
         run_id = marker.read_text() if marker.exists() else None
         if run_id and client.search_runs([experiment], f"run_id = '{run_id}'"):
             client.update_run(run_id, "RUNNING")

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1  # of a route's own tags
 VERSION_FORMAT = 2  # of a version's tags, and of where its files are: see `weights`
+# Without its kind, MLflow's UI would take an experiment for an application's traces.
+KIND_TAG, KIND = "mlflow.experimentKind", "custom_model_development"
 _HISTORY = TAG + "champions"  # oldest first, as JSON
 _HISTORY_LENGTH = 100
 _EVENTS = 16  # per version: a tag holds 5,000 characters
@@ -136,8 +138,7 @@ class Route:
         """The id of the route's experiment, which is given a link to the model if it has none."""
         found = self.store.experiment(self.name)
         link = f"Training runs for {self}. [See the registered versions](#/models/{self.name})."
-        # Without its kind, MLflow's UI would take it for an application's traces.
-        tags = {"mlflow.experimentKind": "custom_model_development", "mlflow.note.content": link}
+        tags = {KIND_TAG: KIND, "mlflow.note.content": link}
         for key in tags.keys() - found.tags.keys():
             with self.store.uninterrupted():
                 self.store.client.set_experiment_tag(found.experiment_id, key, tags[key])

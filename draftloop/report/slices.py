@@ -107,7 +107,7 @@ def _finding(
     if concurrency is None or drafted is None:
         return POOR if kept is not None and kept < _POOR else None
     if concurrency < min(BANDS):
-        return POOR if kept is None or kept < _POOR else COSTLY
+        return None if kept is None else POOR if kept < _POOR else COSTLY
     cause = OFF if drafted < _OFF else CROWDED
     # Under load a step drafts one token or so, which even a good drafter often misses.
     return POOR if kept is not None and kept < _POOR / 2 else cause

@@ -11,7 +11,7 @@ from starlette.responses import HTMLResponse
 from starlette.routing import Route as HttpRoute
 
 from draftloop.registry.store import Store
-from draftloop.registry.versions import Route
+from draftloop.registry.versions import KIND, KIND_TAG, Route
 
 _VIEW = "compareRunsMode=CHART&workflowType=machine_learning"
 # On a first visit, MLflow's assistant would open by itself, and take half of the charts' room.
@@ -20,7 +20,17 @@ _NO_ASSISTANT = 'localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoa
 
 def curves_page(route: Route) -> str:
     """Where the UI charts a route's runs, as the fragment of its address."""
-    return f"#/experiments/{route.experiment()}/runs?{_VIEW}"
+    return _page(route.experiment())
+
+
+def newest_curves_page(store: Store) -> str | None:
+    """Likewise for the newest route with runs. In its first distillation, it has no version."""
+    found = store.client.search_experiments(filter_string=f"tags.`{KIND_TAG}` = '{KIND}'")
+    return _page(found[0].experiment_id) if found else None
+
+
+def _page(experiment: str) -> str:
+    return f"#/experiments/{experiment}/runs?{_VIEW}"
 
 
 def serve_ui(store: Store, host: str, port: int, landing: Callable[[], str | None]) -> None:

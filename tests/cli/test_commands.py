@@ -9,7 +9,7 @@ import pytest
 
 from draftloop.engine.options import Sampling
 from draftloop.registry.runs import open_run
-from draftloop.report.ui import curves_page
+from draftloop.report.ui import curves_page, newest_curves_page
 from draftloop.serve.ports import free_port
 from tests import tiny
 from tests.browser import browser_page
@@ -134,6 +134,12 @@ def test_the_ui_shows_the_registry_on_loopback_and_ends_cleanly(config, route, c
         assert ui.addresses() == {"127.0.0.1"}
         ui.press_ctrl_c()
         ui.finish()
+
+
+def test_the_ui_has_curves_to_open_on_during_a_first_distillation(route, tmp_path):
+    assert newest_curves_page(route.store) is None
+    with open_run(route, "distill-eagle3", {}, tmp_path / "marker"):
+        assert newest_curves_page(route.store) == curves_page(route) and not route.versions()
 
 
 @pytest.mark.clients

@@ -115,7 +115,8 @@ def test_no_point_of_the_chart_reaches_across_a_pause():
     ("concurrency", "drafted", "kept", "finding"),
     [
         (1, 100, 60, slices.COSTLY),
-        (1, 0, 0, slices.POOR),
+        (1, 30, 2, slices.POOR),
+        (1, 0, 0, None),  # no drafter, or a client that asked for none
         (8, 100, 60, slices.CROWDED),
         (8, 30, 15, slices.OFF),
         (8, 30, 1, slices.POOR),

@@ -7,6 +7,7 @@ import pytest
 
 import draftloop
 from draftloop.config import BackendConfig, EstimateConfig
+from draftloop.engine.config import EngineConfig
 from draftloop.engine.replay import Acceptance
 from draftloop.errors import UserError
 from draftloop.pipelines import speedup
@@ -71,6 +72,12 @@ def test_a_better_drafter_gains_at_every_budget_and_never_more_than_the_budget_h
 def test_the_speedup_is_that_of_the_best_budget_or_of_no_drafting():
     assert speedup.best_speedup({1: 1.8, 7: 3.0}, {1: 1.2, 7: 2.5}) == pytest.approx(1.5)
     assert speedup.best_speedup({1: 1.8, 7: 3.0}, {1: 2.0, 7: 6.0}) == 1
+
+
+def test_a_budget_that_the_engine_would_cut_is_not_credited(eagle3, monkeypatch):
+    monkeypatch.setattr(speedup, "MOST_NODES", 8)
+    assert list(speedup.engine_costs(eagle3, EngineConfig(), [1, 2, 3], [7, 1], streams=2)) == [1]
+    assert speedup.best_speedup({7: 3.0}, {}) == 1
 
 
 def test_an_estimate_learns_from_a_sample_and_leaves_nothing_behind(config, route):
