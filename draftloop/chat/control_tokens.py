@@ -17,9 +17,9 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, models
 
+from draftloop.chat.call_formats import CLOSE, OPEN
 from draftloop.chat.messages import Chat, Turn
 from draftloop.chat.rewrites import RESPONDED, RESPONSE, THINK, THOUGHT
-from draftloop.chat.tool_calls import CLOSE, OPEN
 from draftloop.errors import RequestError
 
 Mask = Callable[[str], str]

@@ -5,9 +5,10 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from draftloop.chat.call_formats import CLOSE, OPEN
 from draftloop.chat.parts import Call, Part
 from draftloop.chat.thinking import COMMON_TAGS, Tags
-from draftloop.chat.tool_calls import CLOSE, OPEN, Callables
+from draftloop.chat.tool_calls import Callables
 
 log = logging.getLogger(__name__)
 

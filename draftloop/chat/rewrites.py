@@ -10,8 +10,8 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from draftloop.chat.call_formats import CLOSE, OPEN
 from draftloop.chat.messages import ROLES, Chat, Turn
-from draftloop.chat.tool_calls import CLOSE, OPEN
 
 Rewrite = Callable[[Chat], Chat]
 

@@ -9,16 +9,20 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from draftloop.chat.call_formats import FUNCTION, Written, checked_arguments, read_call
+from draftloop.chat.call_formats import (
+    CLOSERS,
+    FUNCTION,
+    OPENERS,
+    Written,
+    checked_arguments,
+    read_call,
+)
 from draftloop.chat.parts import Call, Part, before_partial
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
-_OPENERS = OPEN, "[TOOL_CALLS]", "<|tool_call|>"
-_CLOSERS = CLOSE, "<|/tool_call|>"
 # The reader must see these, also where they are special tokens.
-MARKERS = frozenset({*_OPENERS, *_CLOSERS, "[CALL_ID]", "[ARGS]"})
+MARKERS = frozenset({*OPENERS, *CLOSERS, "[CALL_ID]", "[ARGS]"})
 
-_OPENER, _CLOSER = ("|".join(map(re.escape, tags)) for tags in (_OPENERS, _CLOSERS))
+_OPENER, _CLOSER = ("|".join(map(re.escape, tags)) for tags in (OPENERS, CLOSERS))
 _TAG = re.compile(rf"(?:(?<!\s)\s+)?(?:(?:{_OPENER})\s*+(?:\[\s*+(?=\{{))?|(?={FUNCTION}))")
 _BARE = re.compile(r"\s*+(?:\[\s*+)?(?=\{|\Z)")
 _NEXT = re.compile(r"[\s;,]*+(?:\]?[\s;,]*+\[?\s*+)(?=\{)")
@@ -50,7 +54,8 @@ class CallReader:
     """Holds text back from where a call may begin. What proves to be none is text after all.
 
     A streamed call cannot be taken back. If it proves to be cut off or malformed, it is noted in
-    `broken`. How the text is cut into pieces changes nothing, so neither does a drafter.
+    `broken`, and reading goes on behind it. How the text is cut into pieces changes nothing, so
+    neither does a drafter.
     """
 
     def __init__(self, tools: Callables) -> None:
@@ -78,9 +83,9 @@ class CallReader:
             if call and call.end and self._tools.allow(call.name, call.arguments):
                 yield from self._arguments(call)
                 self._end_call(call.end)
-            elif call and self._open:
+            elif call and call.end and self._open:
                 self.broken.add(self._open)
-                self._end_call(call.end or len(self._held))
+                self._end_call(call.end)
             else:
                 self._behind_call = False
                 yield Part("text", self._take(max(at, 1)))
@@ -98,7 +103,7 @@ class CallReader:
             if following := _NEXT.match(self._held):
                 return following
             rest = self._held.lstrip(_PUNCTUATION)
-            if not finished and any(x.startswith(rest) and x != rest for x in _CLOSERS):
+            if not finished and any(x.startswith(rest) and x != rest for x in CLOSERS):
                 return None
             self._take(_after_call(self._held, 0))
             self._behind_call = False
@@ -129,7 +134,7 @@ class CallReader:
         """How many of the held characters are text, whatever follows them."""
         if finished:
             return len(self._held.rstrip() if self._count else self._held)
-        return len(self._held[: before_partial(self._held, [*_OPENERS, FUNCTION])].rstrip())
+        return len(self._held[: before_partial(self._held, [*OPENERS, FUNCTION])].rstrip())
 
     def _take(self, count: int) -> str:
         taken, self._held = self._held[:count], self._held[count:]

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from draftloop.chat.call_formats import OPEN
 from draftloop.chat.messages import ROLES, normalise
 from draftloop.chat.prompt import encode_normalised
 from draftloop.chat.rendering import USUAL, Effort, Rendering
-from draftloop.chat.tool_calls import OPEN
 from draftloop.errors import RequestError
 from draftloop.models.source import Source
 from draftloop.serve import limits

@@ -118,8 +118,49 @@ def test_a_faulty_call_is_text_unless_it_is_streamed(text):
         assert (read(text, size, streamed := reader())[1], len(streamed.broken)) == ("", 1)
 
 
+HEAD, STRING = '<tool_call>{"name": "f", "arguments": ', "<tool_call><function=f><parameter=text>"
+
+
+@pytest.mark.parametrize(
+    ("faulty", "arguments", "left"),
+    [
+        (XML.replace("</function>\n", ""), '{"a": 1', ""),
+        (f"{STRING}hi</function></tool_call>", '{"text": "hi', ""),
+        (f"{STRING}hi</tool_call>", '{"text": "hi', ""),
+        ("<function=f><parameter=a> takes a number.", "{", " takes a number."),
+        (HEAD + '{"a": 1,}}</tool_call>', '{"a": 1,}', ""),
+        (HEAD + '{"a": [1</tool_call>', '{"a": [1', ""),
+        (HEAD + '{"text": "hi}}</tool_call>', '{"text": "hi}}', ""),
+        (HEAD + '{"text": "hi\nOr not.', '{"text": "hi', "\nOr not."),
+        ('[TOOL_CALLS]f[ARGS]{"a": 1, or so.', '{"a": 1, ', "or so."),
+    ],
+)
+def test_a_stream_reads_on_behind_a_malformed_call(faulty, arguments, left):
+    for size in SIZES:
+        assert read(f"{faulty} Done.", size) == ("", f"{left} Done.", [arguments])
+        for sound in TAGGED, XML:
+            found = read(f"{faulty}{sound} Done.", size, reading := reader())
+            assert found == ("", f"{left} Done.", [arguments, '{"a": 1}'])
+            assert [call.number for call in reading.broken] == [0]
+
+
+def test_a_functions_tag_in_a_sentence_is_text_and_does_not_hold_the_stream_up():
+    text = "You write <function=f> and then the rest of my answer."
+    assert text_of(reader().push(text, finished=False), "text") == text
+    for size in SIZES:
+        assert read(text, size) == ("", text, [])
+
+
+def test_a_sound_call_may_have_a_closing_tag_in_a_string():
+    arguments = '{"text": "a </tool_call> b"}'
+    for size in SIZES:
+        for text in f"{HEAD}{arguments}}}", f"{STRING}a </tool_call> b</parameter></function>":
+            assert read(text, size) == ("", "", [arguments])
+
+
 FRAGMENTS = [CALL, CALL[:-1], CALL[:-4], OTHER, XML, XML[:-25], "<tool_call>", "</tool_call>"]
 FRAGMENTS += ["[TOOL_CALLS]", "f[ARGS]", "<think>", "</think>", *'[]{};, \n"a<']
+FRAGMENTS += [HEAD + "{", STRING, "<function=f>", "</function>", "</parameter>", "true", "\\"]
 
 
 @settings(max_examples=300)
