@@ -160,6 +160,13 @@ def test_a_message_says_why_it_stopped(ferry, fields, reason, sequence):
         assert (stop["stop_reason"], stop["stop_sequence"]) == (reason, sequence)
 
 
+def test_a_message_cannot_name_two_users(ferry):
+    body = asking(MESSAGES, limit=1, metadata={"user_id": "ann"})
+    assert ferry.post(MESSAGES, json=body | {"user": "ann"}).status_code == 200
+    status, message = refusal(ferry.post(MESSAGES, json=body | {"user": "bob"}), MESSAGES)
+    assert (status, message.startswith("user: it differs from metadata.user_id")) == (400, True)
+
+
 def test_a_message_continues_a_last_turn_of_the_assistants(ferry):
     reply = ask(ferry, MESSAGES, turns=[USER, {"role": "assistant", "content": "It leaves"}])
     assert reply["content"] == [{"type": "text", "text": " at nine."}]

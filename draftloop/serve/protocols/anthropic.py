@@ -137,7 +137,7 @@ class CountTokens(Translated):
             "messages": turns_of(system, "system") + turns,
             "max_tokens": self.max_tokens,
             "stop": self.stop_sequences,
-            "user": self.metadata.user_id,
+            "user": self._user(),
             "continue_final_message": bool(turns) and turns[-1]["role"] == "assistant",
             "tools": [tool.for_chat() for tool in self.tools],
             "tool_choice": self.tool_choice.for_chat(),
@@ -146,6 +146,13 @@ class CountTokens(Translated):
             "reasoning_effort": self.output_config.effort,
             "chat_template_kwargs": self.chat_template_kwargs,
         } | self._thinking()
+
+    def _user(self) -> str | None:
+        """A request is stored under one user, so `forget` would miss it under a second."""
+        own, shared = self.metadata.user_id, (self.model_extra or {}).get("user")
+        if own is not None and shared is not None and str(shared) != own:
+            raise RequestError("user: it differs from metadata.user_id. Give one of them.", "user")
+        return own
 
     def _thinking(self) -> Json:
         """Where a request says nothing of thinking, the template decides, as it does in a chat."""
