@@ -59,6 +59,11 @@ class AnswerFormat:
         ending = self._source.decode(prompt[-_PROMPT_END:], skip_special_tokens=False)
         return place_after(ending, tags) if tags else Place("answer")
 
+    def has_text(self, begun: str) -> bool:
+        """Whether an answer that is `begun` holds more than thinking."""
+        place, _, text = Place("start", (self.tags,) if self.tags else ()).after(begun)
+        return bool((place.held if place.phase == "start" else text).strip())
+
     def reader(
         self, place: Place, tools: Callables, constrained: bool, skip_special_tokens: bool
     ) -> "AnswerReader":

@@ -25,6 +25,14 @@ class Thinking:
         """The request's grammar, put off until its thinking has ended, with any budget for that."""
         if not isinstance(body, ChatCompletion):
             return grammar
+        if grammar and self._format.has_text(body.begun()):
+            field = body.demands()[0].field
+            field = "tool_choice" if field == "tools" else field
+            raise RequestError(
+                f"{field}: it holds for a whole answer, so it cannot continue the assistant's last "
+                "turn. Leave out one of the two.",
+                field,
+            )
         budget = None if body.thinking_token_budget < 0 else body.thinking_token_budget
         field = "thinking_token_budget"
         if body.rendering().forbids_thinking:  # a template such as DeepSeek-R1's has no switch

@@ -167,6 +167,35 @@ def test_a_message_cannot_name_two_users(ferry):
     assert (status, message.startswith("user: it differs from metadata.user_id")) == (400, True)
 
 
+@pytest.mark.parametrize(
+    ("path", "fields", "named"),
+    [
+        (CHAT, FORMATS[CHAT], "response_format"),
+        (CHAT, {"guided_regex": "a+"}, "guided_regex"),
+        (CHAT, {"tools": TOOLS[CHAT], "tool_choice": "required"}, "tool_choice"),
+        (MESSAGES, FORMATS[MESSAGES], "output_config.format"),
+        (MESSAGES, {"tools": TOOLS[MESSAGES], "tool_choice": {"type": "any"}}, "tool_choice"),
+        (
+            RESPONSES,
+            FORMATS[RESPONSES] | {"continue_final_message": True},
+            "continue_final_message",
+        ),
+    ],
+)
+def test_a_grammar_is_refused_for_an_answer_that_is_already_begun(ferry, path, fields, named):
+    fields = fields | ({"continue_final_message": True} if path == CHAT else {})
+    for begun in "{", "<think>So.</think>{":
+        body = asking(path, [USER, {"role": "assistant", "content": begun}], **fields)
+        status, message = refusal(ferry.post(path, json=body), path)
+        assert (status, named in message) == (400, True)
+
+
+def test_a_grammar_follows_thinking_that_is_already_begun(ferry):
+    turns = [USER, {"role": "assistant", "content": "<think>\nThe board"}]
+    reply = ask(ferry, MESSAGES, turns=turns, **FORMATS[MESSAGES])
+    assert reply["content"][-1] == {"type": "text", "text": f.ARGUMENTS}
+
+
 def test_a_message_continues_a_last_turn_of_the_assistants(ferry):
     reply = ask(ferry, MESSAGES, turns=[USER, {"role": "assistant", "content": "It leaves"}])
     assert reply["content"] == [{"type": "text", "text": " at nine."}]
