@@ -3,6 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
+from draftloop.chat import harmony
+from draftloop.chat.harmony import HarmonyReader
 from draftloop.chat.messages import Turn
 from draftloop.chat.parts import Call, Part, joined, text_of
 from draftloop.chat.response_template import (
@@ -20,21 +22,25 @@ if TYPE_CHECKING:
 
 _PROMPT_END = 16  # tokens, in which a template may have opened or closed the thinking
 
+Reader = CallReader | TemplateReader | HarmonyReader
+
 
 class AnswerFormat:
     """How one model marks its thinking and its calls. Threads can share one."""
 
     def __init__(self, source: "Source") -> None:
         self._source, tokenizer = source, source.tokenizer
-        shipped = shipped_template(tokenizer)
+        self.is_harmony = tokenizer.get_added_vocab().keys() >= harmony.CONTROLS
+        shipped = None if self.is_harmony else shipped_template(tokenizer)
         known = str(tokenizer.chat_template) + " ".join(tokenizer.get_added_vocab())
         self._template = shipped if shipped and needs_parser(shipped) else None
         self.tags = next((x for x in COMMON_TAGS if x.closer in known), None)  # that it thinks in
-        self.thinks_without_tags = False  # only its response template's patterns find the thinking
+        self.thinks_without_tags = self.is_harmony  # no pair of tags marks its thinking
         if shipped and shipped["fields"].keys() & THINKING_FIELDS:
             self.tags = thinking_tags(shipped)
             self.thinks_without_tags = self.tags is None
-        self._markers = self._special_in([*COMMON_TAGS, self.tags, self._template])
+        own = [*harmony.MARKERS] if self.is_harmony else self._template
+        self._markers = self._special_in([*COMMON_TAGS, self.tags, own])
         self._call_markers = self._markers | self._special_in([*MARKERS])
 
     def _special_in(self, markup: object) -> frozenset[str]:
@@ -51,6 +57,10 @@ class AnswerFormat:
         Any model may open its thinking with the common tags. An answer that is `constrained` by a
         grammar may do so only with those that the model is known to use.
         """
+        if self.is_harmony:
+            spelled = (self._source.tokenizer.convert_ids_to_tokens(x) for x in reversed(prompt))
+            last = next((x for x in spelled if x in harmony.MARKERS), None)
+            return Place("answer" if constrained or last == harmony.MESSAGE else "start")
         own: list[Tags] = [self.tags] if self.tags else []
         tags = own if constrained else [*dict.fromkeys([*own, *COMMON_TAGS])]
         if begun.strip():
@@ -67,8 +77,10 @@ class AnswerFormat:
     def reader(
         self, place: Place, tools: Callables, constrained: bool, skip_special_tokens: bool
     ) -> "AnswerReader":
-        calls: CallReader | TemplateReader | None = None
-        if self._template and not constrained:  # a grammar has calls written in Hermes's format
+        calls: Reader | None = None
+        if self.is_harmony and not constrained:  # a grammar has calls written in Hermes's format
+            calls = HarmonyReader(tools, in_text=place.phase == "answer")
+        elif self._template and not constrained:
             calls = TemplateReader(self._template, tools)
         elif tools.schemas:
             calls = CallReader(tools)
@@ -94,7 +106,7 @@ class AnswerReader:
     def __init__(
         self,
         place: Place,
-        calls: CallReader | TemplateReader | None,
+        calls: Reader | None,
         markers: Collection[str] = (),
         hides: bool = True,
     ) -> None:
@@ -107,7 +119,7 @@ class AnswerReader:
     @property
     def thinking(self) -> range:
         """Which of the characters pushed so far are thinking, without its tags."""
-        if isinstance(self._calls, TemplateReader) and not self._tagged:
+        if isinstance(self._calls, TemplateReader | HarmonyReader) and not self._tagged:
             return self._calls.thinking
         return self._tagged
 

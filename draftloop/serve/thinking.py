@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from draftloop.chat.answers import AnswerFormat, AnswerReader
+from draftloop.chat.harmony import EFFORTS
 from draftloop.chat.tool_calls import Callables
 from draftloop.engine.grammar import CompiledGrammar, Grammar, Grammars
 from draftloop.engine.grammar_thinking import AfterThinking, ThinkingTokens
@@ -33,6 +34,8 @@ class Thinking:
                 "turn. Leave out one of the two.",
                 field,
             )
+        if self._format.is_harmony:
+            _check_harmony(body, constrained=grammar is not None)
         budget = None if body.thinking_token_budget < 0 else body.thinking_token_budget
         field = "thinking_token_budget"
         if body.rendering().forbids_thinking:  # a template such as DeepSeek-R1's has no switch
@@ -67,3 +70,19 @@ class Thinking:
         place = self._format.start(requests[0].text, body.begun(), constrained)
         skips = requests[0].sampling.skip_special_tokens
         return [self._format.reader(place, tools, constrained, skips) for _ in requests]
+
+
+def _check_harmony(body: ChatCompletion, constrained: bool) -> None:
+    """Such a model always thinks, except under a grammar, where it never does."""
+    variables = body.rendering().variables
+    effort, thinks = variables.get("reasoning_effort"), variables.get("enable_thinking")
+    field = "reasoning_effort" if body.reasoning_effort else "chat_template_kwargs"
+    if body.thinking_token_budget >= 0:
+        field, reason = "thinking_token_budget", "this model's thinking cannot be cut short"
+    elif constrained and (thinks or effort not in (None, "none")):
+        reason = "this model does not think before structured output or a demanded call"
+    elif not constrained and (thinks is False or effort not in (None, *EFFORTS)):
+        reason = f"this model always thinks, with one of the efforts {', '.join(EFFORTS)}"
+    else:
+        return
+    raise RequestError(f"{field}: {reason}.", field)

@@ -21,7 +21,7 @@ PATH = "/v1/messages"
 NAMES = {
     "stop": "stop_sequences",
     "response_format": "output_config.format",
-    "reasoning_effort": "thinking",
+    "reasoning_effort": "thinking or output_config.effort",
     "thinking_token_budget": "thinking.budget_tokens",
     "continue_final_message": "messages",
 }
