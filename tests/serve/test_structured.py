@@ -1,13 +1,13 @@
 """Structured output and tool calls, with speculation on."""
 
 import json
-import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jsonschema
 import openai
 import pytest
+import regex
 
 from draftloop.engine.grammar import CompiledGrammar
 from tests import tiny
@@ -116,7 +116,8 @@ def test_real_schemas_compile_and_their_answers_validate(roomy):
 )
 def test_each_spelling_binds_every_choice(roomy, body, pattern):
     for choice in chat(roomy, temperature=1, seed=1, n=4, **body).choices:
-        assert re.fullmatch(pattern, choice.message.content, re.DOTALL)
+        # `re` knows only the digits of its Python's Unicode, and the grammar knows newer ones.
+        assert regex.fullmatch(pattern, choice.message.content, regex.DOTALL)
         assert choice.finish_reason == "stop"
 
 
