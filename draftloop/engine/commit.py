@@ -19,7 +19,7 @@ def commit(launched: Launched, launcher: Launcher, scheduler: Scheduler) -> list
     """
     launcher.stream.wait(launched.done)
     batch, walks, advanced = launched.batch, launched.walks, []
-    kept, emitted = np.asarray(launched.results)
+    kept, emitted = map(np.asarray, launched.results)
     counts, tokens = (emitted >= 0).sum(1).tolist(), emitted.tolist()
     staying = [r.stay == stay for r, stay in zip(batch.requests, launched.stays, strict=True)]
     if launched.prompt_scores:
@@ -125,7 +125,7 @@ def _learn_buckets(launched: Launched, launcher: Launcher, timing: Timing) -> fl
         if ask is not None and launcher.measured:
             theirs, seconds = set(requests), timing.drafting[group]
             rows = np.flatnonzero([request in theirs for request in batch.requests])
-            ranks = np.asarray(launched.results)[0, rows, 1:] - batch.roots[rows, None] - 1
+            ranks = np.asarray(launched.results[0])[rows, 1:] - batch.roots[rows, None] - 1
             extra = timing.catching_up[group] + seconds + timing.target * (1 - 1 / stretch)
             buckets.learn_trees(group, ask, ranks[ranks >= 0], (seconds, extra) if fair else None)
     return stretch

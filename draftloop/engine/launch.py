@@ -12,7 +12,7 @@ from torch import Tensor
 
 from draftloop.drafters.tree import Budget, Draw, Tree
 from draftloop.engine import drafting
-from draftloop.engine.arrays import Array, library
+from draftloop.engine.arrays import Array
 from draftloop.engine.batch import Batch, Bucket, Inputs, Work
 from draftloop.engine.budget.base import FixedBudget, Group, draws_drafts, groups
 from draftloop.engine.budget.buckets import Ask, BucketBudget
@@ -167,8 +167,9 @@ class Launcher:
         batch, stream = launched.batch, self.stream
         verified = self._verified(launched)
         self.taps.write(batch, verified)
-        results = library(verified.kept).stack([verified.kept, verified.emitted])
-        launched.results = stream.download(results) if isinstance(results, Tensor) else results
+        launched.results = results = verified.kept, verified.emitted
+        if isinstance(verified.kept, Tensor):
+            launched.results = stream.download(torch.stack(results))
         if verified.scores and any(r.sampling.logprobs is not None for r in batch.requests):
             launched.scores = Scores(*map(stream.download, verified.scores))
         for request, (positions, rows) in batch.prompts.items():

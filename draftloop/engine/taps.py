@@ -51,8 +51,8 @@ class TapStore:
             self._kernels.move(block[: planes - first], sources, destinations)
 
     def gather(self, kv_slots: Tensor, planes: Sequence[int]) -> Tensor:
-        """[..., planes, hidden]: the hidden states in those slots."""
-        return torch.stack([self._planes[plane][kv_slots] for plane in planes], -2)
+        """[slots, planes, hidden]: the hidden states in those slots."""
+        return torch.stack([self._planes[plane].index_select(0, kv_slots) for plane in planes], 1)
 
     def read(self, request: Request, positions: range, taps: Sequence[int]) -> Tensor:
         """A request's stored hidden states, as [positions, taps, hidden]."""

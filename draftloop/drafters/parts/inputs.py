@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftloop.drafters.base import Sample
@@ -38,7 +40,10 @@ class TokenInput(Block):
             self.own_embedding = own.to(kernels.device, narrowest)
 
     def forward(self, tokens: Sequence[int] | Tensor) -> Tensor:
-        return self.table()[tokens if isinstance(tokens, Tensor) else list(tokens)].to(self.like)
+        table = self.table()
+        if not isinstance(tokens, Tensor):
+            tokens = torch.from_numpy(np.array(tokens, np.int64)).to(table.device)
+        return F.embedding(tokens, table).to(self.like)
 
 
 class HiddenStateInput(Block):

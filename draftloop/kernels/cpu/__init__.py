@@ -41,6 +41,11 @@ class CpuKernels(Kernels):
     def cheap_rows(self) -> int:
         return tile.HEIGHT
 
+    def move(self, cache: Tensor, sources: Tensor, destinations: Tensor) -> None:
+        before, after, values = sources.numpy(), destinations.numpy(), cache.numpy()
+        if (moved := before != after).any():
+            values[..., after[moved], :] = values[..., before[moved], :]
+
     def claim_threads(self) -> None:
         numba.set_num_threads(self._threads)
 
