@@ -1,8 +1,5 @@
 """EAGLE-3 (Li et al., 2025): a decoder layer that continues from the target's hidden states.
 
-Row t pairs the target's taps at position t with the embedding of token t + 1, and predicts token
-t + 2. Deeper in the tree, the layer's previous output stands in for the taps.
-
 Ours differs in its head, which `CopyHead` describes. `feature_noise` and `feature_loss` follow
 FSPAD (Gui et al., 2024), but the noise is plain, and not drawn along the token's embedding.
 """
@@ -15,14 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftloop.drafters.base import Export, Verified
-from draftloop.drafters.device.texts import Level, Positions, Texts
+from draftloop.drafters.base import Export
 from draftloop.drafters.parts.backbone import Backbone
 from draftloop.drafters.parts.batch import Batch, Layout
 from draftloop.drafters.parts.heads import CopyOptions, FrozenHead, frozen_head
 from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput, checked_taps
-from draftloop.drafters.parts.tree_policy import Search, State
 from draftloop.drafters.settings import limited
+from draftloop.drafters.trained.autoregressive import AutoregressiveDrafter
 from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.kernels.reference import LayerWeights
 from draftloop.kernels.rows import Rows, Segment
@@ -57,7 +53,7 @@ class FirstLayer(DecoderLayer):
         return super().finish(attended, self.hidden_norm(feature) if self._normed else feature)
 
 
-class Eagle3(TrainedDrafter):
+class Eagle3(AutoregressiveDrafter):
     class Config(CopyOptions, TrainedDrafter.Config):
         taps: tuple[int, ...] | None = None  # None: chosen from the target's depth
         layers: int = limited(default=1, gt=0)
@@ -116,31 +112,10 @@ class Eagle3(TrainedDrafter):
     def _fed_back(self, outputs: Tensor) -> Tensor:
         return self.head.norm(outputs) if self.config.norm_output else outputs
 
-    # Drafting
-
-    def roots(self, states: Sequence[State], verified: Sequence[Verified]) -> Tensor:
-        tokens, segments = [], []
-        for state, news in zip(states, verified, strict=True):
-            end = len(news.text) - 1
-            tokens += news.text[-len(news.taps) :]
-            segments.append(self.backbone.kv_cache.text(state, range(end - len(news.taps), end)))
-        rows = self._rows(tokens, self.fuse(torch.cat([news.taps for news in verified])))
-        return self.backbone.prefill(rows, segments)[:, None]
-
-    def advance(self, searches: Sequence[Search]) -> Tensor:
-        tokens, parents = [], []
-        for search in searches:
-            tree, frontier = search.growth.tree, search.growth.frontier
-            tokens += [tree.tokens[node] for node in frontier]
-            parents += [search.outputs[tree.parents[node]] for node in frontier]
-        segments = [self.backbone.kv_cache.frontier(s, len(s.state.text) - 1) for s in searches]
-        rows = self._rows(tokens, self._fed_back(torch.stack(parents)))
-        if self.config.rooted_window and any(self.shape.windows):
-            return self._run_rooted(rows, segments)
-        return self.backbone(rows, segments)
-
-    def _run_rooted(self, x: Tensor, segments: list[Segment]) -> Tensor:
-        """A forward pass in which each node's window starts where the root's does."""
+    def _run_nodes(self, x: Tensor, segments: list[Segment]) -> Tensor:
+        """With `rooted_window`, each node's window starts where the root's does."""
+        if not (self.config.rooted_window and any(self.shape.windows)):
+            return self.backbone(x, segments)
         cache, rows = self.backbone.kv_cache, Rows.of(segments, x.device)
         depths = [len(branch) for segment in segments for branch in segment.branches]
         for at, layer in enumerate(self.backbone.layers):
@@ -148,19 +123,6 @@ class Eagle3(TrainedDrafter):
             mixed = cache.attend_each(layer.project(x), at, rows, windows, cache.rotations)
             x = layer.finish(mixed, x)
         return x
-
-    # Drafting on the device
-
-    def absorb(self, positions: Positions) -> None:
-        self.backbone.store(self._rows(positions.tokens, self.fuse(positions.taps)), positions.rows)
-
-    def device_roots(self, texts: Texts) -> Tensor:
-        tokens, taps, rows = texts.newest
-        return texts.last(self.backbone(self._rows(tokens, self.fuse(taps)), rows))[:, None]
-
-    def device_advance(self, texts: Texts, level: Level) -> Tensor:
-        x = self._rows(level.tokens[:, :, -1].flatten(), self._fed_back(level.parents))
-        return self.backbone(x, texts.node_rows(level.places))
 
     # Training
 
