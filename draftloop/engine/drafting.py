@@ -4,12 +4,15 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+import torch
+
 from draftloop.drafters.base import Checked, Drafter, Verified
 from draftloop.drafters.tree import Budget, Tree
 from draftloop.engine.request import Request
 from draftloop.engine.taps import TapStore
 from draftloop.engine.walk import Walk
 from draftloop.errors import describe
+from draftloop.models.vision.spans import past_span, text_positions
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +30,22 @@ def catch_up(drafter: Drafter, requests: Sequence[Request], store: TapStore) -> 
             for request in behind:
                 start = request.observed
                 end = min(request.cached, start + max(16, _MOST_ROWS // len(behind)))
+                end = past_span(request.images, end)
                 taps = store.read(request, range(start, end), drafter.taps)
                 checked = request.checked if end == request.cached else None
-                verified.append(Verified(request.text[: end + 1], taps, checked))
+                news = Verified(request.text[: end + 1], taps, checked)
+                verified.append(_without_images(news, request) if request.images else news)
                 request.observed = end
             drafter.observe([request.draft_state for request in behind], verified)
+
+
+def _without_images(news: Verified, request: Request) -> Verified:
+    """A drafter skips image positions: the hidden states of later text tell it what they show."""
+    kept, first = text_positions(request.images, len(news.text)), request.observed
+    rows = torch.from_numpy(kept[kept.searchsorted(first) : -1] - first).to(news.taps.device)
+    skipped = len(news.text) - len(kept)
+    checked = news.checked and news.checked._replace(root=news.checked.root - skipped)
+    return Verified([news.text[at] for at in kept.tolist()], news.taps[rows], checked)
 
 
 def propose(drafter: Drafter, budgets: Mapping[Request, Budget]) -> dict[Request, Tree]:

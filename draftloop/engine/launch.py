@@ -21,6 +21,7 @@ from draftloop.engine.capacity import MOST_NODES
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.device_drafting import DeviceDrafting
 from draftloop.engine.graphs import Recorder, VerifyGraphs
+from draftloop.engine.images import ImageRows, image_rows
 from draftloop.engine.request import Request
 from draftloop.engine.scheduler import Scheduler
 from draftloop.engine.slots import RequestSlots
@@ -130,7 +131,8 @@ class Launcher:
         ]
         step = self.budget.launched(sum(nodes.values()))
         launched = Launched(batch, [r.stay for r in work], most, drafted, step, started)
-        self._run(launched)
+        chunks = zip([r.images for r in work], work.values(), batch.firsts.tolist(), strict=True)
+        self._run(launched, image_rows(chunks, self.stream))
         for (request, text), tokens in zip(work.items(), most, strict=True):
             request.unobserved += len(text) + max(0, tokens - 1)
             if not request.ahead and not request.decoding:
@@ -142,7 +144,7 @@ class Launcher:
         request.started = request.started or self.stream.clock()
         self.slots.join(request)
         on_host = request.grammar or draws_drafts(request, self._config.rule == "rejection")
-        if self.on_device and not on_host:
+        if self.on_device and not (on_host or request.images):
             self.on_device.join(request)
             self.slots.pages.update([request.slot], [request.pages])  # it may draft at once
 
@@ -163,9 +165,9 @@ class Launcher:
 
     # Verifying
 
-    def _run(self, launched: Launched) -> None:
+    def _run(self, launched: Launched, images: ImageRows | None) -> None:
         batch, stream = launched.batch, self.stream
-        verified = self._verified(launched)
+        verified = self._verified(launched, images)
         self.taps.write(batch, verified)
         launched.results = results = verified.kept, verified.emitted
         if isinstance(verified.kept, Tensor):
@@ -180,9 +182,9 @@ class Launcher:
         self._start_walks(launched, verified.logits)
         launched.done = stream.mark()
 
-    def _verified(self, launched: Launched) -> Verified:
+    def _verified(self, launched: Launched, images: ImageRows | None) -> Verified:
         batch, spare, upload = launched.batch, self.slots.spare, self.stream.upload
-        if self.graphs and (bucket := self.graphs.bucket(batch.rows, batch.depth)):
+        if self.graphs and not images and (bucket := self.graphs.bucket(batch.rows, batch.depth)):
             launched.scored = np.arange(bucket.rows)
             return self.graphs.run(bucket, upload(batch.packed(bucket, launched.scored, spare)))
 
@@ -196,7 +198,7 @@ class Launcher:
         trees = self.on_device.trees if self.on_device and batch.on_device else None
         greedy = all(request.sampling.plain for request in batch.requests)
         lazily = on_cpu and (batch.depth > 0 or bool(batch.prompts))
-        return self._verify(inputs, trees, greedy, lazily, forwarded)
+        return self._verify(inputs, trees, greedy, lazily, forwarded, images)
 
     def _start_walks(self, launched: Launched, logits: Tensor) -> None:
         """Follow each request that the host drafts or accepts for, and keep the logits it needs."""

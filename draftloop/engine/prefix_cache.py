@@ -14,7 +14,8 @@ from draftloop.models.cache.pages import PagePool
 def page_keys(request: Request, count: int) -> list[bytes]:
     """A hash per full page, of all that its content depends on.
 
-    That includes the taps stored beside the KV, so a drafter finds all that it needs in a prefix.
+    All images have the same placeholder tokens, so the page in which one begins adds its key.
+    The hash includes the taps stored beside the KV, so a drafter finds all that it needs.
     It also includes who may share the page, since a hit tells that somebody has sent that text.
     """
     keys = request.page_keys
@@ -22,7 +23,8 @@ def page_keys(request: Request, count: int) -> list[bytes]:
     for page in range(len(keys), count):
         before = keys[-1] if keys else hashlib.sha256(repr(scope).encode()).digest()
         tokens = array("q", request.text[page * PAGE_SIZE : (page + 1) * PAGE_SIZE])
-        keys.append(hashlib.sha256(before + tokens.tobytes()).digest())
+        images = b"".join(x.key for x in request.images if x.start // PAGE_SIZE == page)
+        keys.append(hashlib.sha256(before + tokens.tobytes() + images).digest())
     return keys[:count]
 
 

@@ -14,6 +14,7 @@ from draftloop.engine.grammar import Grammar
 from draftloop.engine.options import Sampling
 from draftloop.kernels.sampling import Scores, noise
 from draftloop.models.text import TextStream
+from draftloop.models.vision.spans import ImageSpan
 
 
 class Logprob(NamedTuple):
@@ -50,6 +51,7 @@ class Request:
     record: tuple[int, ...] = ()  # boundaries to hand over, in `recorded`, once it has finished
     chat: bool = False  # its answer is a text of its own, with no leading space from the prompt's
     grammar: Grammar | None = None
+    images: Sequence[ImageSpan] = ()  # in order. Text comes before the first and after the last
 
     finish_reason: Literal["stop", "length", "cancelled", "error"] | None = None
     out_of_memory: bool = False  # the cause of its "error", if that is not its grammar

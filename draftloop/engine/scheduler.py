@@ -228,7 +228,15 @@ class Scheduler:
             more = min(rows, _unfilled(request) - chunks[request])
             chunks[request] += more
             rows -= more
-        return chunks
+        return {request: _unsplit(request, size) for request, size in chunks.items()}
+
+
+def _unsplit(request: Request, size: int) -> int:
+    """A chunk's size, grown so that it does not end among positions that attend to each other."""
+    for span in request.images if size else ():
+        if span.bidirectional and span.start < request.cached + size < span.stop:
+            return span.stop - request.cached
+    return size
 
 
 def _unfilled(request: Request) -> int:

@@ -4,6 +4,7 @@ Every shape follows from the `Bucket`, so on CUDA this is one graph. A CPU runs 
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from draftloop.engine.acceptance import accepted_rows, sample_reached
 from draftloop.engine.arrays import Array, library, tensor_of, view_like
 from draftloop.engine.batch import Inputs
+from draftloop.engine.images import ImageRows
 from draftloop.engine.slots import RequestSlots
 from draftloop.kernels.reference import Kernels
 from draftloop.kernels.rows import Rows, kv_slots
@@ -52,10 +54,14 @@ class Verifier:
         greedy: bool = False,
         lazily: bool = False,
         forwarded: Callable[[], None] = lambda: None,
+        images: ImageRows | None = None,
     ) -> Verified:
         """`greedy` promises that no request has any option. `lazily` uses `sample_reached`."""
         slots, kernels, scored, xp = self._slots, self._kernels, inputs.scored, library(inputs.slot)
         tokens, path, positions, own, rows = self._place(inputs, trees)
+        if images:
+            prefix = rows.prefix.index_copy(0, images.rows, images.prefix)
+            rows = replace(rows, prefix=prefix, embedded=(images.rows, images.embeddings))
         logits, boundaries = self._runner.run(tensor_of(tokens), rows, tensor_of(scored))
         forwarded()
 

@@ -1,7 +1,7 @@
 """Where the rows of a flat batch live in the KV cache, and which keys each may see."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -53,6 +53,8 @@ class Rows:
     A sequence stores its keys at consecutive *offsets*, and `pages` maps those to cache slots.
     Accepted text has offset == position. Tree nodes follow it in any order, so a row sees the
     first `prefix` offsets and then its `branch`: its ancestors, oldest first, and itself.
+    An image's row may have a `prefix` that ends at a later row of the pass. Its window still
+    begins where its position puts it.
     """
 
     positions: Tensor  # [rows]
@@ -62,6 +64,8 @@ class Rows:
     owner: Tensor  # [rows] index into `pages`
     rank: Tensor  # [rows] how many rows of the same sequence come before it
     pages: Tensor  # [sequences, pages]
+    # The rows that take no token, and their inputs.
+    embedded: tuple[Tensor, Tensor] | None = field(default=None, kw_only=True)
 
     @classmethod
     def of(cls, segments: Sequence[Segment], device: torch.device) -> "Rows":

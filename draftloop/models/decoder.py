@@ -78,6 +78,8 @@ class Decoder(Block):
         """The hidden states at every boundary, each [rows, hidden]. Boundary b follows b layers."""
         if self._embedding_scale != 1:
             x = x * self._embedding_scale
+        if rows.embedded is not None:
+            x = x.index_copy(0, rows.embedded[0], rows.embedded[1].to(x.dtype))
         if self.stack is not None:
             return Boundaries(x, self.stack(x, self.rotations[0], cache, rows))
         boundaries = [x]

@@ -27,7 +27,7 @@ class Scratch(NamedTuple):
 
 @inner(allocates=True)
 def new_scratch(rows: RowArrays, group: int, dim: int) -> Scratch:
-    keys = (rows.positions.max() // _BLOCK + 2) * _BLOCK
+    keys = (max(rows.positions.max(), rows.prefix.max()) // _BLOCK + 2) * _BLOCK
     weights = floats(group * keys).reshape(group, keys)
     return Scratch(np.empty(keys, np.int64), weights, floats(group), floats(group * dim))
 
@@ -61,11 +61,11 @@ def place(
 def _find_keys(rows: RowArrays, row: int, window: int, dim: int, starts: np.ndarray) -> int:
     """Fill `starts` with the row's keys, and count them. The last fills the next block."""
     pages, prefix, branch = rows.pages[rows.owner[row]], rows.prefix[row], rows.branch[row]
-    length = rows.positions[row] + 1
-    count = min(length, window) if window else length
+    oldest = max(0, rows.positions[row] + 1 - window) if window else 0
+    count = max(rows.positions[row] + 1, prefix) - oldest
     i = 0
     while i < count:
-        position = length - count + i
+        position = oldest + i
         offset = position if position < prefix else branch[position - prefix]
         start = (pages[offset // PAGE_SIZE] * PAGE_SIZE + offset % PAGE_SIZE) * dim
         if offset % PAGE_SIZE == 0 and position + PAGE_SIZE <= prefix:

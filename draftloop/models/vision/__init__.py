@@ -1,0 +1,1 @@
+"""Images in: reading pictures, and running the processor and encoder of transformers."""
