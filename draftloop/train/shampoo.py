@@ -2,7 +2,7 @@
 
 A model's hidden states are strongly correlated, so AdamW learns their weak directions slowly.
 Whitening each gradient along the layer's inputs fixes that, as Muon does. PyTorch's Muon
-orthogonalises in bfloat16 at every step, which costs a CPU more than the step itself. Here the
+orthogonalises in bfloat16 at every step, which costs a CPU as much as the step itself. Here the
 whitening matrix is kept, and refreshed now and then.
 """
 
@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from draftloop.drafters.parts.cpu_bfloat16 import cpu_bfloat16
 from draftloop.train.precision import mixed_precision
 
 _MOMENTUM, _DECAY = 0.9, 0.9
 _DAMPING = 0.1  # of the mean eigenvalue
-_SAMPLE_STEPS, _REFRESH_STEPS = 2, 12  # between updates of the covariance, and of its root
-_EAGER_STEPS = 4  # at the start, when gradients change fastest
+_SAMPLE_STEPS, _REFRESH_STEPS = 4, 64  # between updates of the covariance, and of its root
+_EARLY_REFRESHES = 0, 1, 2, 6, 16, 32  # gradients change fastest at the start
 _LARGEST_BLOCK = 1024
 _UPDATE_RMS = 0.2  # about AdamW's, so that learning rates carry over
 _ROOT_ERROR = 1e-4
@@ -35,7 +36,7 @@ class Shampoo(torch.optim.Optimizer):
             for weight in group["params"]:
                 update = self._direction(self._blocks(weight.grad), self.state[weight])
                 size = (update.norm() / update.numel() ** 0.5).clamp(min=1e-12)
-                self._blocks(weight).sub_(update.mul_(group["lr"] * _UPDATE_RMS / size))
+                self._blocks(weight).addcdiv_(update, size, value=-group["lr"] * _UPDATE_RMS)
 
     def _blocks(self, matrix: Tensor) -> Tensor:
         """[out, in] as a view [blocks, block, out]. Joined inputs get a block each."""
@@ -52,16 +53,18 @@ class Shampoo(torch.optim.Optimizer):
             state["covariance"] = gradient.new_zeros(blocks, size, size)
         state["momentum"].lerp_(gradient, 1 - _MOMENTUM)
         step = int(state["step"])
-        if step < _EAGER_STEPS or step % _SAMPLE_STEPS == 0:
-            state["covariance"].baddbmm_(gradient, gradient.mT, beta=_DECAY)
-        if step < _EAGER_STEPS or step % _REFRESH_STEPS == 0:
+        if step < _REFRESH_STEPS // 4 or step % _SAMPLE_STEPS == 0:
+            # `root_by_products` could not bear the negative eigenvalues that rounding may leave.
+            rounded = cpu_bfloat16(gradient.device, self._hidden)
+            sampled = gradient.mT.to(torch.bfloat16 if rounded else gradient.dtype).contiguous()
+            state["covariance"].mul_(_DECAY).add_(sampled.mT @ sampled)
+        if step in _EARLY_REFRESHES or step % _REFRESH_STEPS == 0:
             root = root_by_eigenvectors if gradient.is_cpu else root_by_products
             state["whitening"] = root(state["covariance"])
         state["step"] += 1
         ahead = state["momentum"].lerp(gradient, 1 - _MOMENTUM)
-        with mixed_precision(
-            gradient.device
-        ):  # transposed, so that its rows lie as the weight's do
+        with mixed_precision(gradient.device, self._hidden):
+            # Transposed, so that its rows lie as the weight's do.
             return (ahead.mT @ state["whitening"]).mT.float()
 
 

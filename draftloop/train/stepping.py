@@ -39,7 +39,8 @@ class MixedPrecision(nn.Module):
         self.drafter = drafter
 
     def forward(self, batch: Any, focus: float) -> Loss:
-        with mixed_precision(self.drafter.target.device):
+        target = self.drafter.target
+        with mixed_precision(target.device, target.shape.hidden):
             return self.drafter(batch, focus)
 
 

@@ -26,6 +26,7 @@ from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.errors import UserError
 from draftloop.models.target import Target
 from draftloop.registry.checkpoint import load_drafter, save_drafter
+from draftloop.train.allocator import keep_freed_memory, return_freed_memory
 from draftloop.train.prefetch import prefetched
 from draftloop.train.readback import Readback
 from draftloop.train.stepping import Stepper, rank_and_size, under
@@ -128,12 +129,14 @@ class Trainer:
 
         `on_step` is given them after the next step is launched, so the device never waits for it.
         """
+        keep_freed_memory()
         with closing(prefetched(self.drafter, self.samples, self.batches())) as batches:
             for batch in batches:
                 metrics = Readback(*self.train_on(batch))
                 self._catch_up()
                 self._unreported = partial(_report, on_step, self.step, metrics)
                 yield metrics
+        return_freed_memory()
         self._catch_up()
 
     def _catch_up(self) -> None:

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from draftloop.drafters.kinds import KINDS
+from draftloop.drafters.parts import batch
+from draftloop.drafters.parts.cpu_bfloat16 import GRAIN
 from tests.train.gradients import (
     CASES,
     FOCUS,
@@ -24,14 +26,29 @@ def test_every_trained_kind_has_a_case():
     assert {name for name, kind in KINDS.items() if kind.trainable} <= CASES.keys()
 
 
+@pytest.mark.parametrize("rounded", [False, True])
 @pytest.mark.parametrize("name", RECORDED)
-def test_a_packed_batch_has_the_gradients_of_its_samples_taken_one_by_one(target, name):
+def test_a_packed_batch_has_the_gradients_of_its_samples_taken_one_by_one(
+    target, name, rounded, monkeypatch
+):
+    monkeypatch.setattr(batch, "cpu_bfloat16", lambda device, hidden: rounded)
     drafter = random_drafter(target, name)
     loss, metrics = drafter(drafter.prepare(random_samples(target, drafter.taps)), FOCUS)
     loss.backward()
     found = {name: x.item() for name, x in ({"loss": loss} | metrics).items()}
     assert found == pytest.approx(RECORDED[name]["metrics"], rel=1e-4)
     assert fingerprint(drafter) == pytest.approx(RECORDED[name]["gradient"], rel=1e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["eagle3", "lm", "medusa"])
+def test_batches_for_bfloat16_on_a_cpu_have_round_sizes(target, name, monkeypatch):
+    monkeypatch.setattr(batch, "cpu_bfloat16", lambda device, hidden: True)
+    drafter = random_drafter(target, name)
+    samples = random_samples(target, drafter.taps)
+    for count in range(1, len(samples) + 1):
+        packed = drafter.prepare(samples[:count])
+        assert len(packed.tokens) % GRAIN == len(packed.roots) % GRAIN == 0
+        assert packed.counted[0].sum() == sum(len(x.hidden) - 1 for x in samples[:count])
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if ":" not in name])

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from draftloop.drafters.parts.cpu_bfloat16 import rounded_up
 from draftloop.kernels.reference import rotate
 from draftloop.models.layers.shape import Shape
 
@@ -21,6 +22,7 @@ from draftloop.models.layers.shape import Shape
 # tiles pay for the first, and large ones for the second.
 _KEYS_PER_QUERY = 6
 _FEWEST_ROWS = 8
+_MOST_SCORES = 1 << 24  # that a call may keep for the backward pass
 
 
 class Tiles(NamedTuple):
@@ -40,19 +42,20 @@ class Heads(NamedTuple):
     values: Tensor
 
 
-def tiled(lengths: Sequence[int], counts: Sequence[int], slots: int = 1) -> Tiles:
+def tiled(lengths: Sequence[int], counts: Sequence[int], slots: int = 1, grain: int = 1) -> Tiles:
     """The tiles for texts of these `lengths`, whose last `counts` positions are roots.
 
-    Each row will have `slots` queries.
+    Each row will have `slots` queries. The tiles' rows and text are multiples of `grain`.
     """
     length, count = np.array(lengths), np.array(counts)
     wanted, most = max(_FEWEST_ROWS, length.max() // (_KEYS_PER_QUERY * slots)), max(1, *counts)
     size = -(-most // -(-most // wanted))  # divides the most rows evenly
+    size = max(grain, size - size % grain)
     owners = np.repeat(np.arange(len(count)), -(-count // size))[:, None]
     ranks = np.arange(len(owners))[:, None] - owners[:, 0].searchsorted(owners)
     offsets = ranks * size + np.arange(size)
     held = np.minimum(offsets, count[owners] - 1)
-    positions = np.minimum(np.arange(length.max()), length[owners] - 1)
+    positions = np.minimum(np.arange(rounded_up(length.max(), grain)), length[owners] - 1)
     arrays = (
         (count.cumsum() - count)[owners] + held,
         (length - count)[owners] + held,
@@ -96,7 +99,7 @@ def attend(
     group = heads // kv_heads
     folded = _gather(queries, tiles.rows).view(count, size * slots, kv_heads, group, dim)
     visible = _visible(tiles, slots, len(own), window, rooted, causal)
-    mixed = F.scaled_dot_product_attention(
+    mixed = _mixed(
         folded.transpose(1, 2).flatten(2, 3),
         keys,
         values,
@@ -105,6 +108,16 @@ def attend(
     mixed = mixed.unflatten(2, (size * slots, group)).transpose(1, 2)
     mixed = mixed.reshape(count * size, slots * heads * dim).index_select(0, tiles.places)
     return mixed.view(rows * slots, heads * dim)
+
+
+def _mixed(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+    """Attention. In bfloat16 on a CPU, plain products take a third of the fused kernel's time."""
+    scores = queries.shape[:-1].numel() * keys.shape[2]
+    if not (queries.is_cpu and queries.dtype == torch.bfloat16) or scores > _MOST_SCORES:
+        return F.scaled_dot_product_attention(queries, keys, values, visible)
+    barrier = torch.where(visible, 0.0, -torch.inf).to(queries.dtype)
+    logits = (queries * queries.shape[-1] ** -0.5) @ keys.contiguous().mT
+    return (logits + barrier).softmax(-1) @ values
 
 
 def _gather(x: Tensor, rows: Tensor) -> Tensor:

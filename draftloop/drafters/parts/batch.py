@@ -10,6 +10,7 @@ from torch import Tensor
 
 from draftloop.drafters.base import Sample
 from draftloop.drafters.parts.attention import Tiles, tiled
+from draftloop.drafters.parts.cpu_bfloat16 import GRAIN, cpu_bfloat16
 
 # Fixed, so that a step has as many operations whatever the batch. A CPU's batches are small, and
 # its products are slow on few rows.
@@ -51,7 +52,7 @@ class Batch(NamedTuple):
     firsts: Tensor  # [rows]: the first row of each one's sample
     paths: Tensor  # [depths, rows]: a row's token, and those that follow it
     hidden: Tensor  # [rows, hidden]: the target's head input, which gave the next token
-    counted: Tensor  # [depths, rows]: False where a draft that deep would start in the prompt
+    counted: Tensor  # [depths, rows]: False in a filler, or if a draft would start in the prompt
     chunks: tuple[Chunk, ...]
     tiles: Tiles | None  # of the roots, if there are layers
     text_tiles: Tiles | None  # of all text rows, if there are several
@@ -65,6 +66,9 @@ def packed(
     device: torch.device,
 ) -> Batch:
     """A batch to send to `device`. It has copy candidates unless `longest_match` is 0."""
+    grain = GRAIN if cpu_bfloat16(device, samples[0].hidden.shape[1]) else 1
+    fillers = [_filler(samples, layout)] if grain > 1 else []
+    samples = [*fillers, *samples]
     texts = [np.array(sample.text) for sample in samples]
     counts = [len(sample.hidden) - 1 for sample in samples]
     ends = [len(text) - 1 - layout.lag for text in texts]
@@ -80,6 +84,9 @@ def packed(
         taps.append(sample.taps[end - len(span) : end])
         roots.append(np.arange(stop - count, stop))
         paths.append(text.take(sample.prompt_length + depths + np.arange(count), mode="clip"))
+    counted = _joined([np.arange(count) >= depths for count in counts])
+    counted[:, : sum(counts[: len(fillers)])] = False
+    alignment = 2 * grain if fillers else _ALIGNMENT
     return Batch(
         tokens=_joined(tokens),
         taps=torch.cat(taps),
@@ -88,10 +95,24 @@ def packed(
         firsts=torch.from_numpy(np.repeat(np.cumsum(counts) - counts, counts)),
         paths=_joined(paths),
         hidden=torch.cat([sample.hidden[1:] for sample in samples]),
-        counted=_joined([np.arange(count) >= depths for count in counts]),
-        chunks=_chunks(texts, counts, vocabulary, longest_match, parts),
-        tiles=tiled(lengths, counts, layout.slots) if layout.layers else None,
-        text_tiles=tiled(lengths, lengths) if layout.layers > 1 else None,
+        counted=counted,
+        chunks=_chunks(texts, counts, vocabulary, longest_match, parts, alignment),
+        tiles=tiled(lengths, counts, layout.slots, grain) if layout.layers else None,
+        text_tiles=tiled(lengths, lengths, 1, grain) if layout.layers > 1 else None,
+    )
+
+
+def _filler(samples: Sequence[Sample], layout: Layout) -> Sample:
+    """A blank sample that brings the rows, and the text rows, to multiples of `GRAIN`."""
+    rows = GRAIN - sum(len(sample.hidden) - 1 for sample in samples) % GRAIN
+    text_rows = sum(len(sample.text) - 1 - layout.lag for sample in samples) + rows
+    prompt = GRAIN - (text_rows - layout.lag) % GRAIN
+    length, taps, hidden = prompt + rows + 1, samples[0].taps, samples[0].hidden
+    return Sample(
+        samples[0].text[:1] * length,
+        prompt,
+        taps.new_zeros(length - 1, *taps.shape[1:]),
+        hidden.new_zeros(rows + 1, hidden.shape[1]),
     )
 
 
@@ -105,6 +126,7 @@ def _chunks(
     vocabulary: np.ndarray,
     longest: int,
     parts: int,
+    alignment: int,
 ) -> tuple[Chunk, ...]:
     chunks, stops = [], np.cumsum(counts).tolist()
     for start, stop in pairwise(sorted({stops[-1] * n // parts for n in range(parts + 1)})):
@@ -113,13 +135,18 @@ def _chunks(
             for text, count, end in zip(texts, counts, stops, strict=True)
             if (rows := min(end, stop) - max(end - count, start)) > 0
         ]
-        scored = copy_candidates(pieces, vocabulary, longest) if longest else [vocabulary]
+        scored = (
+            copy_candidates(pieces, vocabulary, longest, alignment) if longest else [vocabulary]
+        )
         chunks.append(Chunk(slice(start, stop), *map(torch.from_numpy, scored)))
     return tuple(chunks)
 
 
 def copy_candidates(
-    pieces: Sequence[tuple[np.ndarray, int]], vocabulary: np.ndarray, longest: int
+    pieces: Sequence[tuple[np.ndarray, int]],
+    vocabulary: np.ndarray,
+    longest: int,
+    alignment: int = _ALIGNMENT,
 ) -> list[np.ndarray]:
     """A chunk's `tokens`, `columns` and `levels`.
 
@@ -128,7 +155,7 @@ def copy_candidates(
     seen = np.unique(np.concatenate([text for text, _ in pieces]))
     columns = vocabulary.searchsorted(seen)
     outside = vocabulary.take(columns, mode="clip") != seen
-    padding = -(len(vocabulary) + outside.sum()) % _ALIGNMENT  # columns that no row has seen
+    padding = -(len(vocabulary) + outside.sum()) % alignment  # columns that no row has seen
     tokens = np.concatenate([vocabulary, seen[outside], np.zeros(padding, np.int64)])
     columns[outside] = np.arange(len(vocabulary), len(tokens) - padding)
     columns = np.concatenate([columns, np.arange(len(tokens) - padding, len(tokens))])

@@ -29,8 +29,8 @@ class Projection:
         if self.packed is not None:
             y = self.packed(x, add)
             return y if self.bias is None else y.add_(self.bias)
-        if x.is_cuda and torch.is_autocast_enabled("cuda"):  # once, and not for each part
-            x = x.to(torch.get_autocast_dtype("cuda"))
+        if (x.is_cuda or x.is_cpu) and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))  # once, and not for each part
         outputs = [part(x) for part in self.parts]
         y = torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
         return y if add is None else add + y
