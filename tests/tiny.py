@@ -6,7 +6,12 @@ import random
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from draftloop.chat.prompt import encode_chat
 from draftloop.engine.config import EngineConfig
@@ -50,12 +55,20 @@ def write_target(folder, seed=0, dtype=torch.bfloat16, kind="llama", **overrides
         tower |= {"num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 8}
         settings = {"text_config": settings, "vision_config": tower, "mm_tokens_per_image": 4}
         settings["tie_word_embeddings"] = settings["text_config"]["tie_word_embeddings"]
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings))
+    build = AutoModelForCausalLM
+    if kind in ("qwen3_5", "qwen3_5_moe"):  # likewise, and only this class saves the tower
+        tower = dict.fromkeys(["hidden_size", "intermediate_size", "num_position_embeddings"], 16)
+        tower |= {"depth": 1, "num_heads": 1, "patch_size": 2, "out_hidden_size": 32}
+        tied, build = settings["tie_word_embeddings"], AutoModelForImageTextToText
+        settings = {"text_config": settings, "vision_config": tower, "tie_word_embeddings": tied}
+    model = build.from_config(AutoConfig.for_model(kind, **settings))
     noise = np.random.RandomState(seed)
     for name, weight in sorted(model.named_parameters()):
         values = noise.standard_normal(weight.shape)
         if name.endswith("bias"):
             values /= 4
+        elif name.endswith("A_log"):  # some heads forget within a token, and some after hundreds
+            values = np.linspace(-5, 1, len(values))
         elif weight.dim() == 1:
             values = 1 + values / 10
         elif "embed" not in name:

@@ -102,7 +102,8 @@ class Proofs:
         target, plain = self._target, self._plain
         if target.alteration:
             raise Skipped(f"its weights would not be ours: {target.alteration}")
-        needed = target.source.weights.count * target.kernels.dtype.itemsize
+        source = target.source
+        needed = source.stored_bytes / source.dtype.itemsize * target.kernels.dtype.itemsize
         if 1.2 * needed > free_bytes(target.device):
             raise Skipped("a second copy of the model does not fit")
         theirs, gaps = from_pretrained(target.source, target.kernels.dtype).to(target.device), []

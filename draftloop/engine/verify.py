@@ -62,7 +62,7 @@ class Verifier:
         if images:
             prefix = rows.prefix.index_copy(0, images.rows, images.prefix)
             rows = replace(rows, prefix=prefix, embedded=(images.rows, images.embeddings))
-        logits, boundaries = self._runner.run(tensor_of(tokens), rows, tensor_of(scored))
+        logits, boundaries, _ = self._runner.run(tensor_of(tokens), rows, tensor_of(scored))
         forwarded()
 
         drafts = xp.where(path >= 0, tokens[path], -1) if path.shape[1] else path

@@ -13,6 +13,7 @@ from torch import Tensor
 from draftloop.kernels import sampling
 from draftloop.kernels.experts import Experts, ExpertWeights, LoopedExperts
 from draftloop.kernels.quantized import Quantized, Weight, WideningMatrix
+from draftloop.kernels.recurrence import LoopedRecurrence, Recurrence, RecurrenceWeights
 from draftloop.kernels.rows import Rows
 from draftloop.kernels.sampling import Drawn, SampledRows, Samplers, Scores
 
@@ -131,6 +132,9 @@ class Kernels:
     def pack_experts(self, weights: ExpertWeights) -> Experts:
         return LoopedExperts(self, weights)
 
+    def pack_recurrence(self, weights: RecurrenceWeights) -> Recurrence:
+        return LoopedRecurrence(weights, self.device)
+
     def fuses(self, layer: LayerWeights) -> bool:
         """Whether `stack` has this layer's arithmetic. Every stack has that of Llama and Qwen."""
         quantized = any(isinstance(part, WideningMatrix) for part in layer)
@@ -147,6 +151,10 @@ class Kernels:
     def geglu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
         return F.gelu(gate, approximate="tanh") * up
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        """gates: [rows, columns or 1], before their sigmoid."""
+        return x * gates.sigmoid()
 
     def attend(
         self, qkv: Tensor, rotations: Tensor, cache: Tensor, rows: Rows, window: int = 0

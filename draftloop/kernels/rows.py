@@ -66,6 +66,10 @@ class Rows:
     pages: Tensor  # [sequences, pages]
     # The rows that take no token, and their inputs.
     embedded: tuple[Tensor, Tensor] | None = field(default=None, kw_only=True)
+    # The same rows in other pages, if the layers with a window have their own.
+    windowed: "Rows | None" = field(default=None, kw_only=True)
+    # Like `pages`: the snapshot to which a recurrent state is copied as each page fills.
+    snapshots: Tensor | None = field(default=None, kw_only=True)
 
     @classmethod
     def of(cls, segments: Sequence[Segment], device: torch.device) -> "Rows":

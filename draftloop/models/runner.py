@@ -8,6 +8,7 @@ from torch import Tensor
 
 from draftloop.kernels.reference import Matrix
 from draftloop.kernels.rows import Rows, Segment
+from draftloop.models.cache.states import StatePass, States
 from draftloop.models.decoder import Decoder
 
 
@@ -16,6 +17,7 @@ class ForwardOutput(NamedTuple):
 
     logits: Tensor  # [scored, vocab]
     boundaries: Sequence[Tensor]  # layers + 1 of [rows, hidden]
+    states: StatePass | None = None  # of recurrent layers, for committing the accepted nodes
 
 
 class Runner(Protocol):
@@ -31,8 +33,17 @@ class Runner(Protocol):
 
 
 class NativeRunner:
-    def __init__(self, embedding: Tensor, decoder: Decoder, head: Matrix, cache: Tensor) -> None:
+    def __init__(
+        self,
+        embedding: Tensor,
+        decoder: Decoder,
+        head: Matrix,
+        cache: Tensor,
+        windowed: Tensor | None,
+        states: States | None,
+    ) -> None:
         self._embedding, self._decoder, self._head, self._cache = embedding, decoder, head, cache
+        self._windowed, self._states = windowed, states
 
     def forward(
         self, tokens: list[int], segments: Sequence[Segment], scored: list[int]
@@ -43,7 +54,8 @@ class NativeRunner:
 
     def run(self, tokens: Tensor, rows: Rows, scored: Tensor) -> ForwardOutput:
         x = self._embedding.index_select(0, tokens).to(self._cache.dtype)
-        last = (boundaries := self._decoder(x, self._cache, rows))[-1]
+        states = self._states.begin(rows) if self._states else None
+        last = (boundaries := self._decoder(x, self._cache, rows, self._windowed, states))[-1]
         if scored.shape != tokens.shape:
             last = last.index_select(0, scored)
-        return ForwardOutput(self._head(self._decoder.norm(last)), boundaries)
+        return ForwardOutput(self._head(self._decoder.norm(last)), boundaries, states)

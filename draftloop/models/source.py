@@ -23,12 +23,11 @@ from draftloop.models.architectures import (
     read_shape,
 )
 from draftloop.models.architectures.base import Architecture
-from draftloop.models.decoder import Size, tensor_sizes
+from draftloop.models.decoder import Layer, Size, tensor_sizes
 from draftloop.models.hub import SETTINGS, download, list_files, local_folder
-from draftloop.models.layers.decoder_layer import DecoderLayer
 from draftloop.models.layers.scaling import Scaling
 from draftloop.models.layers.shape import Shape
-from draftloop.models.quantization import spans, stated_quantization
+from draftloop.models.quantization import Spans, spans, stated_quantization
 from draftloop.models.quantized_layers import QuantizedLayers
 from draftloop.models.spellings import stored_parts
 from draftloop.models.text import BROKEN
@@ -53,7 +52,7 @@ class Source:
     """Finds a model by hub name or folder, and refuses one that would be read wrongly.
 
     One that our engine cannot run has a `refusal`. Its layers are neither fetched nor read.
-    A quantized one's layers are fetched only when they are first read, as training needs none.
+    The layers of a quantized one or a hybrid are fetched when first read, as training needs none.
     """
 
     refusal: str | None = None
@@ -88,14 +87,21 @@ class Source:
             sizes = {
                 name: x for name, x in self._sizes.items() if is_outer(name) or not self._outer_only
             }
-            self.weights.match(sizes, self.config.tie_word_embeddings)
+            configs = self.config, self.config.get_text_config()
+            self.weights.match(sizes, any(x.tie_word_embeddings for x in configs))
         self.dtype, self.mixed = self.weights.dtype, self.weights.mixed
         self._spellings: dict[int, bytes] = {}
 
     @property
     def _outer_only(self) -> bool:
         """Whether `weights` has only the tensors outside the layers."""
-        return bool(self.refusal or self.quantization)
+        return bool(self.refusal) or self.layers_on_demand
+
+    @property
+    def layers_on_demand(self) -> bool:
+        """Whether the layers are fetched, and their tensors checked, only as they are loaded."""
+        lazy = self._architecture and self._architecture.layers_on_demand
+        return bool(self.quantization or lazy)
 
     def _read_settings(self) -> None:
         self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
@@ -115,7 +121,7 @@ class Source:
         self.end_tokens = _end_tokens(generation, self.config, self.tokenizer)
         self.generation_defaults = _sampling_defaults(generation)
 
-    def layers(self) -> list[DecoderLayer]:
+    def layers(self) -> Sequence[Layer]:
         """A native model's layers, with no weights yet."""
         assert self._architecture
         shape = self.own_shape
@@ -151,9 +157,11 @@ class Source:
     @property
     def stored_bytes(self) -> int:
         """About how much memory its weights take. A quantized one takes a byte."""
-        size = self.weights.count * self.dtype.itemsize
-        if self.quantization and self.native:
-            size += sum(math.prod(x) for name, x in self._sizes.items() if not is_outer(name))
+        width = self.dtype.itemsize
+        size = self.weights.count * width
+        if self.layers_on_demand and self.native:
+            count = sum(math.prod(x) for name, x in self._sizes.items() if not is_outer(name))
+            size += count * (1 if self.quantization else width)
         return size
 
     def tensor(self, name: str) -> torch.Tensor:
@@ -161,12 +169,13 @@ class Source:
 
     def _with_offset(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         offset = self._architecture.gain_offset if self._architecture else 0
-        return tensor.float() + offset if offset and name.endswith("norm.weight") else tensor
+        gain = name.endswith("norm.weight") and ".mixer." not in name  # which stores its own whole
+        return tensor.float() + offset if offset and gain else tensor
 
     def weight(self, name: str, size: Size) -> Weight:
         """One of the decoder's tensors. Experts come as one matrix, each one's rows in turn."""
-        if self.quantization and not is_outer(name):
-            parts = stored_parts(name, size, layers := self._quantized_layers)
+        if self.layers_on_demand and not is_outer(name):
+            parts = stored_parts(name, size, layers := self._stored_layers)
             weight = joined([layers.weight(*part) for part in parts.items()])
         elif len(size) < 3:
             return self.tensor(name)
@@ -180,10 +189,11 @@ class Source:
         return self._with_offset(name, weight)
 
     @cached_property
-    def _quantized_layers(self) -> QuantizedLayers:
+    def _stored_layers(self) -> QuantizedLayers:
         if self.revision:
             download(self.name, [*map(glob.escape, self._all_files)], self.revision, progress=True)
-        return QuantizedLayers([self.folder / x for x in self._all_files], spans(self.quantization))
+        stated = spans(self.quantization) if self.quantization else Spans(set(), set())
+        return QuantizedLayers([self.folder / x for x in self._all_files], stated)
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:

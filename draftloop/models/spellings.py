@@ -3,11 +3,18 @@
 import re
 from collections.abc import Container
 
-from draftloop.models.decoder import Size
+from draftloop.models.decoder import Size, is_matrix
 
 _RESPELLED = {
     r"^(model\.)?language_model\.(model\.)?(?!lm_head)": "model.",  # beside a vision tower
     r"^language_model\.(?=lm_head)": "",
+    r"^backbone\.embeddings?\.": "model.embed_tokens.",  # Mamba-2
+    r"^backbone\.norm_f\.": "model.norm.",
+    r"^backbone\.(layers\.\d+)\.norm\.": r"model.\1.input_layernorm.",
+    r"^backbone\.": "model.",
+    r"(?<=\d)\.(linear_attn|mamba)\.": ".mixer.",  # Qwen3.5 and Granite 4
+    r"\.shared_mlp\.input_linear\.": ".mlp.shared_expert.gate_up_proj.",
+    r"\.shared_mlp\.output_linear\.": ".mlp.shared_expert.down_proj.",
     r"\.block_sparse_moe\.": ".mlp.",  # Mixtral and Granite
     r"\.mlp\.router(\.layer)?\.": ".mlp.gate.",  # Granite
     r"\.input_linear\.weight": ".experts.gate_up_proj",
@@ -34,7 +41,7 @@ def spellings(name: str) -> set[str]:
 
 def stored_parts(name: str, size: Size, stored: Container[str]) -> dict[str, Size]:
     """The tensors whose rows make up this one: itself, unless each expert is stored apart."""
-    if len(size) < 3 or any(x in stored for x in spellings(name)):
+    if len(size) < 3 or not is_matrix(name, size) or any(x in stored for x in spellings(name)):
         return {name: size}
     (experts, outputs, inputs), (owner, _, leaf) = size, name.rpartition(".")
     parts = _OF_EACH_EXPERT[leaf]

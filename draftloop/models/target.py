@@ -14,9 +14,11 @@ from draftloop.errors import UserError
 from draftloop.kernels.choose import choose_kernels
 from draftloop.kernels.quantized import Weight, quantize
 from draftloop.kernels.reference import Kernels, Matrix
+from draftloop.models.cache.layout import Layout
+from draftloop.models.cache.states import States
 from draftloop.models.decoder import EMBEDDING, FINAL_NORM, HEAD, Decoder, Size, is_matrix
 from draftloop.models.fallback import FallbackRunner, Tokens, TransformersHead, load_model, product
-from draftloop.models.layers.mixture import ROUTER
+from draftloop.models.layers.mixture import ROUTER, MixtureOfExperts
 from draftloop.models.memory import free_bytes, return_free_memory
 from draftloop.models.outer import final_norm, without_layers
 from draftloop.models.runner import NativeRunner, Runner
@@ -175,10 +177,23 @@ class Target:
         try:
             decoder.load(self._weight, self.kernels)
         except ValueError as error:
-            if isinstance(error, UserError) or not self.source.quantization:
+            if isinstance(error, UserError) or not self.source.layers_on_demand:
                 raise
-            raise self._refusal(f"it is quantized, and {error}") from error
+            cause = f"it is quantized, and {error}" if self.source.quantization else str(error)
+            raise self._refusal(cause) from error
         return decoder
+
+    @cached_property
+    def layout(self) -> Layout:
+        if not self.source.native:
+            return Layout(self.shape.layers)
+        return Layout.of(self.source.layers(), self.shape.context)
+
+    @cached_property
+    def mixtures(self) -> list[MixtureOfExperts]:
+        """Those of our decoder's layers, without their weights."""
+        layers = self.source.layers() if self.source.native else ()
+        return [layer.mlp for layer in layers if isinstance(layer.mlp, MixtureOfExperts)]
 
     def _weight(self, name: str, size: Size) -> Weight:
         weight = self.source.weight(name, size)
@@ -202,8 +217,8 @@ class Target:
         if not self.source.native:
             return width * self.fallback.num_parameters()
         count = self.shape.hidden  # of the final norm
-        for layer in self.source.layers():
-            count += sum(x.numel() for x in layer.parameters()) - layer.mlp.idle_weights
+        count += sum(x.numel() for layer in self.source.layers() for x in layer.parameters())
+        count -= sum(mixture.idle_weights for mixture in self.mixtures)
         head = self.shape.vocab * self.shape.hidden * (1 if self._int8 else width)
         return head + count * (1 if self._int8 or self.source.quantization else width)
 
@@ -253,18 +268,27 @@ class Target:
             getattr(self, part)
         return_free_memory()
 
-    def runner(self, cache: Tensor) -> Runner:
-        """What runs forward passes over `cache`."""
+    def runner(
+        self, cache: Tensor, windowed: Tensor | None = None, states: States | None = None
+    ) -> Runner:
+        """What runs forward passes over these caches.
+
+        Without `windowed`, all KV is in `cache`. Without `states`, a model with recurrent layers
+        gets those of one sequence.
+        """
         if not self.source.native:
             return FallbackRunner(self.fallback, self.shape, cache)
-        return NativeRunner(self.embedding, self.decoder, self.head, cache)
+        if states is None and (layout := self.layout).recurrent:
+            states = States(layout.recurrent, layout.state_size, 1, 0, self.device)
+        return NativeRunner(self.embedding, self.decoder, self.head, cache, windowed, states)
 
     @property
     def inexact_because(self) -> str | None:
         """Why a row's bits may depend on its batch, and so on speculation. None if they do not."""
         kernels = self.kernels
         if kernels.exact:
-            return None if self.decoder.exact else "experts and quantized weights are not exact"
+            plain = "its experts, quantized weights or recurrent layers run in plain PyTorch"
+            return None if self.decoder.exact else plain
         if not self.source.native:
             return "this model runs on the transformers fallback"
         if not self._tuned:

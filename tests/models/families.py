@@ -27,6 +27,42 @@ GEMMA3 = {
         "full_attention": {"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0},
     },
 }
+QWEN3_5 = {
+    "kind": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+} | rope("default", partial_rotary_factor=0.25, mrope_section=[1, 1, 0])
+QWEN3_5_MOE = QWEN3_5 | {
+    "kind": "qwen3_5_moe_text",
+    "intermediate_size": ...,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 16,
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+}
+MAMBA2 = {"kind": "mamba2", "num_heads": 4, "n_groups": 2, "state_size": 32, "chunk_size": 16}
+MAMBA2 |= dict.fromkeys(["num_attention_heads", "num_key_value_heads", "intermediate_size"], ...)
+GRANITE4 = MULTIPLIERS | {
+    "kind": "granitemoehybrid",
+    "layer_types": ["linear_attention", "full_attention"],
+    "shared_intermediate_size": 48,
+    "mamba_n_heads": 4,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 16,
+}
+HYBRIDS = {
+    "qwen3_5": QWEN3_5 | {"kind": "qwen3_5", "tie_word_embeddings": True},
+    "qwen3_5_text, yarn": QWEN3_5 | rope("yarn", factor=4.0, partial_rotary_factor=0.5, **SHORT),
+    "qwen3_5_moe": QWEN3_5_MOE | {"kind": "qwen3_5_moe"},
+    "qwen3_5_moe_text": QWEN3_5_MOE,
+    "mamba2": MAMBA2 | {"use_bias": True, "time_step_limit": (0.2, 1.5)},
+    "granitemoehybrid": GRANITE4 | EXPERTS,
+    "granitemoehybrid, dense": GRANITE4
+    | {"num_local_experts": 0, "position_embedding_type": "rope"},
+}
 NATIVE = {
     "llama": {},
     "llama 2": {"num_key_value_heads": 4, "dtype": torch.float16},

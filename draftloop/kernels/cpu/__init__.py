@@ -9,10 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftloop.kernels.cpu import attention, checks, experts, linear, panels, pointwise, tile
+from draftloop.kernels.cpu import (
+    attention,
+    checks,
+    experts,
+    linear,
+    panels,
+    pointwise,
+    recurrence,
+    tile,
+)
 from draftloop.kernels.cpu.stack import FusedStack
 from draftloop.kernels.experts import Experts, ExpertWeights
 from draftloop.kernels.quantized import Quantized, Weight
+from draftloop.kernels.recurrence import Recurrence, RecurrenceWeights
 from draftloop.kernels.reference import Kernels, LayerWeights, Matrix, Sizes
 from draftloop.kernels.rows import Rows
 
@@ -65,6 +75,12 @@ class CpuKernels(Kernels):
             return super().pack_experts(weights)
         return experts.PackedExperts(weights, self._threads)
 
+    def pack_recurrence(self, weights: RecurrenceWeights) -> Recurrence:
+        suited = recurrence.supports(weights.sizes)
+        if not (suited and self._passes(Recurrence, checks.check_recurrence)):
+            return super().pack_recurrence(weights)
+        return recurrence.PackedRecurrence(weights, self._threads)
+
     def _multiplies(self, weight: Weight) -> bool:
         dtype = panels.stored_type(weight)
         return self._passes(dtype, partial(checks.check_product, dtype))
@@ -93,6 +109,9 @@ class CpuKernels(Kernels):
 
     def geglu(self, gate_up: Tensor) -> Tensor:
         return torch.from_numpy(pointwise.geglu(gate_up.numpy()))
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return x * torch.from_numpy(pointwise.sigmoid(np.ascontiguousarray(gates.numpy())))
 
     def attend(
         self, qkv: Tensor, rotations: Tensor, cache: Tensor, rows: Rows, window: int = 0

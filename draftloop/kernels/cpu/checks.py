@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from draftloop.kernels.choose import probe_rows, relative_error, rounding
 from draftloop.kernels.cpu.experts import PackedExperts
 from draftloop.kernels.cpu.linear import PackedMatrix
+from draftloop.kernels.cpu.recurrence import PackedRecurrence
 from draftloop.kernels.experts import Clamped, ExpertWeights
 from draftloop.kernels.quantized import Quantized, Weight, quantize
+from draftloop.kernels.recurrence import RecurrenceWeights, RecurrentSizes, Scan
 from draftloop.kernels.reference import Kernels
 from draftloop.kernels.rows import PAGE_SIZE
 
@@ -43,6 +46,24 @@ def check_sinks(attend: Callable[..., Tensor]) -> None:
     inputs = _random(23, 8 * 16), _random(20, 16), cache, rows, 0
     found = attend(*inputs, sinks.data_ptr())
     _compare("attention with sinks", found, _REFERENCE.attend_with_sinks(*inputs, sinks))
+
+
+def check_recurrence(threads: int) -> None:
+    """Raise unless both recurrences are right: for text, for a tree, and from a snapshot."""
+    sizes = RecurrentSizes(heads=4, groups=2, key_dim=32, value_dim=48, kernel=4)
+    rates, step_bias, skip = _random(3, sizes.heads)
+    tensors = _random(sizes.channels, 4), _random(sizes.channels), rates.abs(), step_bias, skip
+    text = [(row, 0, 1, row == 0, 0 if row == 3 else -1) for row in range(5)]
+    tree = [(row, level, 1, 0, -1) for row, level in [(5, 1), (7, 2), (8, 3), (9, 2), (6, 1)]]
+    later = [(row, 0, row % 2, 0, -1) for row in (0, 2, 4, 6, 8, 1, 3, 5, 7, 9)]
+    for delta in True, False:
+        weights, outputs = RecurrenceWeights(sizes, delta, *tensors, (0.5, 1.0)), []
+        x = _random(10, sizes.channels + (1 + delta) * sizes.heads)
+        for run in PackedRecurrence(weights, threads), _REFERENCE.pack_recurrence(weights):
+            states = _random(2, sizes.state_size)
+            scans = (Scan.of(np.array(steps, np.int64)) for steps in (text + tree, later))
+            outputs.append(torch.cat([run(x, states, scan) for scan in scans]))
+        _compare("recurrence", *outputs)
 
 
 def _random(*shape: int) -> Tensor:

@@ -72,3 +72,12 @@ def geglu(gate_up: np.ndarray) -> np.ndarray:
     for row in range(len(out)):
         geglu_row(gate_up[row, :size], gate_up[row, size:], out[row])
     return out
+
+
+@compiled()
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    out = np.empty_like(x)
+    for row in range(len(x)):
+        for i in range(x.shape[1]):
+            out[row, i] = np.float32(1) / (np.float32(1) + simd.exp(-x[row, i]))
+    return out

@@ -1,15 +1,17 @@
 """How a transformers config becomes a shape and layers."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from draftloop.models.decoder import Layer
 from draftloop.models.layers.decoder_layer import DecoderLayer
 from draftloop.models.layers.scaling import Scaling
 from draftloop.models.layers.shape import Shape
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 
 
 class Architecture:
@@ -19,6 +21,7 @@ class Architecture:
     quantizations: tuple[str, ...] = ("fp8", "fbgemm_fp8", "compressed-tensors")  # by quant_method
     transposed_experts = False  # whether float ones are stored as [experts, inputs, outputs]
     standard = True  # False if a `Shape` cannot describe its layers, so no drafter borrows them
+    layers_on_demand = False  # whether they are fetched only to be run, and are in no fingerprint
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -45,8 +48,29 @@ class Architecture:
     def scaling(self) -> Scaling:
         return Scaling()
 
-    def layers(self, shape: Shape) -> list[DecoderLayer]:
+    def layers(self, shape: Shape) -> Sequence[Layer]:
         return [DecoderLayer(shape, window) for window in shape.windows]
+
+
+class Hybrid(Architecture):
+    """A model with recurrent layers.
+
+    Stored drafters were distilled for such models through vLLM, and hold a fingerprint of the
+    weights outside the layers.
+    """
+
+    standard = False
+    layers_on_demand = True
+
+    def is_native(self) -> bool:
+        return (
+            not getattr(self.config, "is_heterogeneous", False)
+            and self.config.hidden_act == "silu"
+            and set(self.config.layer_types) <= {FULL, RECURRENT}
+        )
+
+    def drafters_shape(self) -> Shape:
+        return common_shape(self.config)
 
 
 def common_shape(config: Any) -> Shape:

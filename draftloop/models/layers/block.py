@@ -1,5 +1,7 @@
 """Modules that train as plain PyTorch. `pack` converts them for inference with the kernels."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
@@ -49,3 +51,9 @@ class Block(nn.Module):
             for part in member if isinstance(member, nn.ModuleList) else [member]:
                 if isinstance(part, Block | Projection):
                     part.pack(kernels)
+
+    def packed_parts(self) -> Iterator[object]:
+        """What the kernels have made of its weights, and of those of the blocks within it."""
+        for module in self.modules():
+            owners = module, *(x for x in vars(module).values() if isinstance(x, Projection))
+            yield from (vars(owner).get("packed") for owner in owners)

@@ -6,8 +6,6 @@ from draftloop.models.layers.block import Block, Projection
 
 
 class FeedForward(Block):
-    idle_weights = 0  # that one row does not use
-
     def __init__(
         self, hidden: int, intermediate: int, bias: bool = False, gelu: bool = False
     ) -> None:

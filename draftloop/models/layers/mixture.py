@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from draftloop.kernels.experts import Experts, ExpertWeights
 from draftloop.kernels.reference import Kernels
-from draftloop.models.layers.block import Block
+from draftloop.models.layers.block import Block, Projection
 
 ROUTER = ".mlp.gate.weight"  # how its name ends
 
@@ -25,6 +25,8 @@ class MixtureOfExperts(Block):
             raise ValueError(f"its config sends each token to {chosen} of {count} experts")
         self.sizes, self._renormalise = (intermediate, count, chosen), renormalise
         self.idle_weights = (count - chosen) * 3 * hidden * intermediate  # for one row
+        # A row's scores, and for each of its experts the input, gates, activation and two outputs.
+        self.row_buffers = count + chosen * 3 * (hidden + intermediate)
         self.gate = nn.Linear(hidden, count, bias=False)
         gate_up, down = (count, 2 * intermediate, hidden), (count, hidden, intermediate)
         self.experts: Any = nn.Module()  # loading puts each expert's rows after the last one's
@@ -43,3 +45,22 @@ class MixtureOfExperts(Block):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self.packed(x) if residual is None else residual + self.packed(x)
+
+
+class MixtureWithSharedExpert(MixtureOfExperts):
+    """Every row also goes to `shared`, whose output a sigmoid weighs if it is `gated`."""
+
+    def __init__(
+        self, hidden: int, intermediate: int, count: int, chosen: int, shared: Block, gated: bool
+    ) -> None:
+        super().__init__(hidden, intermediate, count, chosen)
+        self.shared_expert, self._shared_gate = shared, None
+        if gated:
+            self.shared_expert_gate = nn.Linear(hidden, 1, bias=False)
+            self._shared_gate = Projection(self.shared_expert_gate)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        shared = self.shared_expert(x)
+        if self._shared_gate:
+            shared = self.kernels.gate(shared, self._shared_gate(x))
+        return super().forward(x, residual) + shared

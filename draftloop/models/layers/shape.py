@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from draftloop.kernels.reference import Sizes
@@ -14,16 +15,21 @@ class Rotary(NamedTuple):
 
     head_dim: int
     theta: float
-    frequencies: tuple[float, ...] = ()  # in place of theta's, if they are scaled
+    frequencies: tuple[float, ...] = ()  # in place of theta's, if they are scaled, or are too few
     gain: float = 1.0
 
     def table(self, positions: int) -> Tensor:
-        """[positions, head_dim]: each position's cosines, then its sines."""
+        """[positions, head_dim]: each position's cosines, then its sines.
+
+        Pairs of dimensions that have no frequency stay as they are.
+        """
         steps = torch.arange(0, self.head_dim, 2, dtype=torch.float32) / self.head_dim
         scaled = self.frequencies
         frequencies = torch.tensor(scaled) if scaled else 1.0 / self.theta**steps
         angles = torch.outer(torch.arange(positions).float(), frequencies)
-        return torch.cat([angles.cos(), angles.sin()], -1) * self.gain
+        rest = 0, self.head_dim // 2 - len(frequencies)
+        cosines = F.pad(angles.cos() * self.gain, rest, value=1)
+        return torch.cat([cosines, F.pad(angles.sin() * self.gain, rest)], -1)
 
     def with_attention_scale(self, scale: float) -> "Rotary":
         """Attention divides by the root of `head_dim`. A gain on queries and keys changes that."""
