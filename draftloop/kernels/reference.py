@@ -120,6 +120,10 @@ class Kernels:
             memory.madvise(mmap.MADV_NOHUGEPAGE)
         return torch.frombuffer(memory, dtype=self.dtype).view(shape)
 
+    def for_drafter(self) -> "Kernels":
+        """Kernels that may round a drafter's weights further, which cannot change the output."""
+        return self
+
     def pack(self, weight: Tensor) -> Matrix:
         return PlainMatrix(weight.to(self.device, self.dtype))
 

@@ -13,12 +13,12 @@ from llvmlite import binding
 
 from draftloop.drafters.trained.eagle3 import FirstLayer
 from draftloop.kernels.choose import choose_kernels
-from draftloop.kernels.cpu import CpuKernels, linear
+from draftloop.kernels.cpu import CpuKernels, huge_pages, linear
 from draftloop.kernels.cpu.experts import PackedExperts
 from draftloop.kernels.cpu.linear import PackedMatrix
 from draftloop.kernels.cpu.stack import FusedStack
 from draftloop.kernels.experts import ExpertWeights
-from draftloop.kernels.quantized import Quantized
+from draftloop.kernels.quantized import Quantized, quantize
 from draftloop.kernels.reference import Kernels, Sizes
 from draftloop.kernels.rows import Rows, Segment
 from draftloop.models.layers.decoder_layer import DecoderLayer
@@ -70,8 +70,36 @@ def test_an_eight_bit_product_is_right_and_each_row_is_as_if_alone(
     values = (noise(outputs, inputs) * 25).to(dtype)
     weight = Quantized(values, noise(outputs, -(-inputs // group), seed=2) / 25, group)
     together = (matrix := PackedMatrix(weight, threads=1))(x)
-    torch.testing.assert_close(together, REFERENCE.pack_any(weight)(x), atol=1e-4, rtol=1e-4)
+    rounded = x.abs().amax(1, keepdim=True) / 2**16 * weight.widened().abs().sum(1)  # to int16
+    most = 1e-4 + rounded * (dtype == torch.int8)
+    assert ((together - REFERENCE.pack_any(weight)(x)).abs() <= most).all()
     assert torch.equal(together, torch.cat([matrix(row[None]) for row in x]))
+
+
+def test_an_int8_product_takes_inputs_of_any_size_and_hides_none_that_is_not_finite():
+    weight, x = quantize(noise(40, 200)), noise(7, 200, seed=1)
+    x *= torch.tensor([1e-25, 1e25, 1, 1, 0, 1, 1], dtype=torch.float32)[:, None]
+    x[2, :64] *= 1e4
+    x[3], x[5, 70], x[6, 199] = weight.values[0].sign(), torch.nan, torch.inf
+    found, expected = (kernels.pack_any(weight)(x).double() for kernels in (TUNED, REFERENCE))
+    assert ((found - expected).norm(dim=1) <= 5e-5 * expected.norm(dim=1))[:5].all()
+    assert not found[5:].isfinite().any()
+
+
+def test_only_a_drafters_large_matrices_become_int8():
+    large, small, x = noise(512, 512).bfloat16(), noise(64, 512).bfloat16(), noise(3, 512, seed=1)
+    drafters = TUNED.for_drafter()
+    assert torch.equal(drafters.pack(large)(x), TUNED.pack_any(quantize(large))(x))
+    assert torch.equal(drafters.pack(small)(x), TUNED.pack(small)(x))
+    torch.testing.assert_close(TUNED.pack(large)(x), x @ large.float().T, atol=1e-3, rtol=0)
+
+
+def test_matrices_that_share_huge_pages_never_overlap():
+    sizes = [1, 100, 15 << 20, 64, 15 << 20, 15 << 20, 17 << 20, 5]
+    parts = [huge_pages.allocate(size) for size in sizes]
+    assert [(len(x), x.data_ptr() % 64) for x in parts] == [(size, 0) for size in sizes]
+    for before, after in pairwise(sorted(parts, key=torch.Tensor.data_ptr)):
+        assert before.data_ptr() + len(before) <= after.data_ptr()
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn, torch.float16])
@@ -87,10 +115,8 @@ def test_a_wrong_product_for_one_type_is_switched_off_with_one_warning(
 ):
     right, wrong = (tiny.load(target_folder, quantization="int8") for _ in range(2))
     right.load()
-    other = {torch.int8: linear.tile_routine(torch.float8_e4m3fn)}
-    monkeypatch.setattr(
-        linear, "tile_routine", lambda x, own=linear.tile_routine: other.get(x, own(x))
-    )
+    other = {torch.int8: torch.float8_e4m3fn}
+    monkeypatch.setattr(linear, "_routines", lambda x, own=linear._routines: own(other.get(x, x)))
     with caplog.at_level(logging.WARNING):
         texts = [tiny.run(x, [[1, 2, 3]], tiny.greedy(8))[0].text for x in (right, wrong)]
     assert caplog.text.count("product with torch.int8 weights differs") == 1
@@ -297,3 +323,21 @@ def test_fused_layers_match_the_reference_and_no_chunking_or_thread_changes_a_bi
     whole = run(FusedStack(weights, 1e-5, threads), rows)
     torch.testing.assert_close(whole, run(reference, rows), atol=2e-3, rtol=1e-3)
     assert torch.equal(whole, run(FusedStack(weights, 1e-5, 1), rows - 1, rows))
+
+
+def test_a_thread_that_starts_late_changes_nothing_though_layers_wake_different_experts():
+    weights = [
+        layer.weights()._replace(experts=TUNED.pack_experts(own), gate_up=None, down=None)
+        for layer, own in zip(layers(TUNED, 1, 20, 12, 4, False), narrow_and_wide(), strict=True)
+    ]
+    numba.set_num_threads(1)  # so each member of the team starts when the one before has ended
+    inputs = noise(9, 20), noise(9, 4), TUNED.zeros(2, 2, 2, 16, 4)
+    rows = Rows.of([Segment([0], range(9))], CPU)
+    alone, team = (FusedStack(weights, 1e-5, threads)(*inputs, rows) for threads in (1, 3))
+    assert torch.equal(alone, team)
+
+
+def narrow_and_wide():
+    """A mixture that sends every row to the same experts, and one that spreads them."""
+    wide = mixture(8, 2, 20, 12)
+    return wide._replace(router=torch.zeros_like(wide.router)), wide

@@ -126,7 +126,7 @@ class TrainedDrafter(Drafter):
     def pack(self, kernels: Kernels) -> None:
         if self._sizes and not kernels.supports(self._sizes):
             kernels = Kernels(kernels.device, kernels.dtype)
-        super().pack(kernels)
+        super().pack(kernels.for_drafter())
 
     def new_state(self, origin: Origin) -> State:
         return State()

@@ -1,5 +1,6 @@
 """The tuned CPU path: narrow weights, float32 arithmetic, compiled for this processor."""
 
+import copy
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -21,17 +22,19 @@ from draftloop.kernels.cpu import (
 )
 from draftloop.kernels.cpu.stack import FusedStack
 from draftloop.kernels.experts import Experts, ExpertWeights
-from draftloop.kernels.quantized import Quantized, Weight
+from draftloop.kernels.quantized import Quantized, Weight, quantize
 from draftloop.kernels.recurrence import Recurrence, RecurrenceWeights
 from draftloop.kernels.reference import Kernels, LayerWeights, Matrix, Sizes
 from draftloop.kernels.rows import Rows
 
 log = logging.getLogger(__name__)
+_SMALL = 2**18  # weights. A drafter's matrix with fewer takes too little time to gain from int8
 
 
 class CpuKernels(Kernels):
     name = "cpu"
     exact = True
+    _quantizes = False
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
@@ -59,7 +62,16 @@ class CpuKernels(Kernels):
     def claim_threads(self) -> None:
         numba.set_num_threads(self._threads)
 
+    def for_drafter(self) -> Kernels:
+        kernels = copy.copy(self)
+        kernels._quantizes = True
+        return kernels
+
     def pack(self, weight: Tensor) -> Matrix:
+        if self._quantizes and weight.numel() >= _SMALL:
+            narrow = quantize(weight.detach())
+            if self._multiplies(narrow):
+                return self.pack_quantized(narrow)
         if not self._multiplies(weight):
             return super().pack(weight)
         return linear.PackedMatrix(weight, threads=self._threads)

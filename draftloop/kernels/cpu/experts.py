@@ -11,23 +11,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftloop.kernels.cpu import simd, team
+from draftloop.kernels.cpu import linear, simd, team
 from draftloop.kernels.cpu.compiling import compiled, inner
 from draftloop.kernels.cpu.linear import (
     PackedMatrix,
-    floats,
     multiply,
     multiply_panel,
     new_matrix,
     new_tiles,
     put,
+    round_row,
+    rounds,
+    tiles_of,
 )
 from draftloop.kernels.cpu.panels import PANEL
 from draftloop.kernels.cpu.pointwise import clamped_row, swiglu_row
 from draftloop.kernels.cpu.tile import HEIGHT, RUN
 from draftloop.kernels.experts import ExpertWeights
 
-PHASES = 8  # of `mix`
+PHASES = 5 + 3 * linear.PHASES  # of `mix`, at most
 # A kernel is given a mixture as the address of these integers.
 _ROUTER, _GATE_UP, _DOWN, _EXPERTS, _INTERMEDIATE, _CHOSEN, _RENORMALISE = range(7)
 _BIAS, _CLAMPED = 7, 10  # addresses of floats, or 0: the three matrices' biases, and a `Clamped`
@@ -40,17 +42,10 @@ class Work(NamedTuple):
     shares: np.ndarray  # [rows, chosen]
     picks: np.ndarray  # [rows chosen, 3]: its expert, its place in expert order, its tiles' row
     groups: np.ndarray  # [experts, 4], for those with picks: expert, first place, picks, first tile
-    woken: np.ndarray  # [1]: how many experts have picks
     inputs: np.ndarray  # in tiles
     gate_up: np.ndarray  # [rows chosen, 2 intermediate], by place
     activated: np.ndarray  # in tiles
     outputs: np.ndarray  # [rows chosen, hidden], by place
-
-
-@inner(allocates=True)
-def _tiles(count: int, height: int, inputs: int) -> np.ndarray:
-    runs = -(-inputs // RUN)
-    return floats(count * runs * height * RUN).reshape(count, runs, height, RUN)
 
 
 @inner(allocates=True)
@@ -67,10 +62,9 @@ def new_room(mixture: int, rows: int, hidden: int) -> tuple[np.ndarray, ...]:
         new_matrix(rows, chosen),
         np.empty((picks, 3), np.int64),
         np.empty((experts, 4), np.int64),
-        np.empty(1, np.int64),
-        _tiles(tiles, height, hidden),
+        tiles_of(tiles, height, hidden),
         new_matrix(picks, 2 * intermediate),
-        _tiles(tiles, height, intermediate),
+        tiles_of(tiles, height, intermediate),
         new_matrix(picks, hidden),
     )
 
@@ -97,8 +91,8 @@ def _route(scores: np.ndarray, renormalise: int, shares: np.ndarray, picks: np.n
 
 
 @inner()
-def _group(work: Work) -> None:
-    """Sort the picks by expert, by counting."""
+def _group(work: Work) -> int:
+    """Sort the picks by expert, by counting. Returns how many experts have any."""
     picks, groups, height = work.picks, work.groups, work.inputs.shape[2]
     for expert in range(len(groups)):
         groups[expert, 2] = 0
@@ -118,17 +112,26 @@ def _group(work: Work) -> None:
             for field in range(4):
                 groups[woken, field] = groups[expert, field]
             woken += 1
-    work.woken[0] = woken
+    return woken
 
 
 @inner()
 def _multiply(
-    member: team.Member, work: Work, x: np.ndarray, mixture: int, field: int, out: np.ndarray
+    member: team.Member,
+    work: Work,
+    woken: int,
+    x: np.ndarray,
+    mixture: int,
+    field: int,
+    out: np.ndarray,
 ) -> None:
-    """One phase: every woken expert's picks, times its own weight in the matrix at `field`."""
+    """Every woken expert's picks, times its own weight in the matrix at `field`."""
     matrix, biases = simd.integer_at(mixture, field), simd.integer_at(mixture, _BIAS + field)
     panels, height, zero = -(-out.shape[1] // PANEL), x.shape[2], np.int64(0)
-    for task in team.tasks(member, work.woken[0] * panels):
+    if rounds(matrix):
+        for pick in team.tasks(member, len(work.picks)):
+            round_row(x, work.picks[pick, 2], matrix)
+    for task in team.tasks(member, woken * panels):
         group = work.groups[task // panels]
         panel, place, picks = group[0] * panels + task % panels, group[1], group[2]
         tiles, own = -(-picks // height), out[place : place + picks]
@@ -153,14 +156,15 @@ def mix(
     renormalise = simd.integer_at(mixture, _RENORMALISE)
     for row in team.tasks(member, rows):
         _route(work.scores[row], renormalise, work.shares[row], picks[row * chosen :])
+    woken = team.note(member)
     for _ in team.tasks(member, np.int64(1)):
-        _group(work)
+        woken[0] = _group(work)
     for pick in team.tasks(member, len(picks)):
         row, to, height = pick // chosen, picks[pick, 2], work.inputs.shape[2]
-        for run in range(x.shape[1]):
+        for run in range(-(-hidden // RUN)):
             values = simd.load(x[row // x.shape[2], run], row % x.shape[2] * RUN, RUN)
             simd.store(work.inputs[to // height, run], to % height * RUN, values)
-    _multiply(member, work, work.inputs, mixture, np.int64(_GATE_UP), work.gate_up)
+    _multiply(member, work, woken[0], work.inputs, mixture, np.int64(_GATE_UP), work.gate_up)
     size, piece = work.gate_up.shape[1] // 2, simd.local_floats(PANEL)
     clamped = simd.integer_at(mixture, _CLAMPED)
     for pick in team.tasks(member, len(picks)):
@@ -173,7 +177,7 @@ def mix(
             else:
                 swiglu_row(both[first:], both[size + first :], result)
             put(work.activated, picks[pick, 2], first, result)
-    _multiply(member, work, work.activated, mixture, np.int64(_DOWN), work.outputs)
+    _multiply(member, work, woken[0], work.activated, mixture, np.int64(_DOWN), work.outputs)
     for row in team.tasks(member, rows):
         total, added = out[row], simd.floats_at(add + 4 * row * hidden, hidden)
         for i in range(hidden):

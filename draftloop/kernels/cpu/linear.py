@@ -5,16 +5,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftloop.kernels.cpu import panels, simd, team
+from draftloop.kernels.cpu import integer_tile, panels, simd, team
 from draftloop.kernels.cpu.compiling import compiled, inner
 from draftloop.kernels.cpu.panels import PANEL
 from draftloop.kernels.cpu.tile import FAR, GRAIN, HEIGHT, RUN, tile_routine
 from draftloop.kernels.quantized import Weight
 
+PHASES = 2  # of `multiply`, at most
 _SUMS = HEIGHT * PANEL
 _BAND = 6  # tiles that go through a panel together: more would not stay in the second cache
 # A kernel is given a matrix as the address of these integers.
-_PANELS, _PANEL_BYTES, _INPUTS, _GROUP, _ROUTINE = range(5)
+_PANELS, _PANEL_BYTES, _INPUTS, _GROUP, _ROUTINE, _ROUNDING = range(6)
 
 
 @inner(inline="always")
@@ -35,11 +36,17 @@ def new_matrix(rows: int, columns: int) -> np.ndarray:
 
 
 @inner(allocates=True)
+def tiles_of(count: int, height: int, inputs: int) -> np.ndarray:
+    """The second half of each is for `round_row`."""
+    runs = 2 * _parts(inputs, RUN)
+    return floats(count * runs * height * RUN).reshape(count, runs, height, RUN)
+
+
+@inner(allocates=True)
 def new_tiles(rows: int, inputs: int) -> np.ndarray:
     """Room for the rows of a product, in tiles of about equal height."""
-    tiles, runs = _parts(rows, HEIGHT), _parts(inputs, RUN)
-    height = _parts(rows, tiles)
-    return floats(tiles * runs * height * RUN).reshape(tiles, runs, height, RUN)
+    count = _parts(rows, HEIGHT)
+    return tiles_of(count, _parts(rows, count), inputs)
 
 
 @inner()
@@ -52,6 +59,19 @@ def put(tiles: np.ndarray, row: int, first: int, values: np.ndarray) -> None:
         simd.store(own, start + k // RUN * height * RUN + k % RUN, simd.load(values, i, GRAIN))
 
 
+@inner(inline="always")
+def rounds(matrix: int) -> int:
+    """Whether each row needs `round_row` before a product with this matrix."""
+    return simd.integer_at(matrix, _ROUNDING)
+
+
+@inner()
+def round_row(x: np.ndarray, row: int, matrix: int) -> None:
+    height, inputs = x.shape[2], simd.integer_at(matrix, _INPUTS)
+    tile, group = simd.address(x[row // height]), simd.integer_at(matrix, _GROUP)
+    simd.call(simd.integer_at(matrix, _ROUNDING), (tile, height, row % height, inputs, group))
+
+
 @inner()
 def multiply(
     member: team.Member,
@@ -62,10 +82,13 @@ def multiply(
     add: int,
     out: np.ndarray,
 ) -> None:
-    """One phase: out = scale (x @ weight.T + bias) + add, for `x` in tiles.
+    """out = scale (x @ weight.T + bias) + add, for `x` in tiles.
 
     `out` is [rows, outputs]. `bias` and `add` are addresses, or 0.
     """
+    if rounds(matrix):
+        for row in team.tasks(member, len(out)):
+            round_row(x, row, matrix)
     count, bands = _parts(out.shape[1], PANEL), _parts(len(x), _BAND)
     for task in team.tasks(member, bands * count):
         band, panel = task // count, task % count
@@ -133,9 +156,16 @@ def _share(
 
 @compiled(parallel=True)
 def _product(x: np.ndarray, matrix: int, add: int, out: np.ndarray, threads: int) -> None:
-    board, tiles = team.new_board(2, threads), new_tiles(len(x), x.shape[1])
+    board, tiles = team.new_board(1 + PHASES, threads), new_tiles(len(x), x.shape[1])
     for thread in numba.prange(threads):
         _share(team.join(board, thread), x, tiles, matrix, add, out)
+
+
+def _routines(dtype: torch.dtype) -> tuple[int, int]:
+    """The addresses of the routines that multiply a tile and that round a row, or 0 for that."""
+    if panels.in_pairs(dtype):
+        return integer_tile.tile_routine().address, integer_tile.rounding_routine().address
+    return tile_routine(dtype).address, 0
 
 
 class PackedMatrix:
@@ -152,8 +182,8 @@ class PackedMatrix:
         if (group := panels.group_of(weight)) % RUN and group < self.inputs:
             raise ValueError(f"a scale must cover a multiple of {RUN} inputs")
         self._panels = packed = panels.pack([weight, *more])
-        routine = tile_routine(panels.stored_type(weight))
-        fields = packed.data_ptr(), packed.shape[2], self.inputs, group, routine.address
+        routines = _routines(panels.stored_type(weight))
+        fields = packed.data_ptr(), packed.shape[2], self.inputs, group, *routines
         self._fields = np.array(fields, np.int64)
         self.address = self._fields.ctypes.data
 

@@ -2,12 +2,11 @@
 
 A panel holds PANEL outputs, which fill two registers, and has their weights for each input in turn.
 Eight-bit weights come in groups of inputs, and each group begins with its PANEL float32 scales.
+Where int8 is multiplied as integers, each output's weights for two inputs lie side by side.
 """
 
 import math
-import mmap
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,13 +14,12 @@ import torch.nn.functional as F
 from llvmlite import ir
 from torch import Tensor
 
-from draftloop.kernels.cpu import simd
+from draftloop.kernels.cpu import huge_pages, simd
 from draftloop.kernels.cpu.simd import F32, I32, I64, LANES
 from draftloop.kernels.quantized import Quantized, Weight
 
 PANEL = 2 * LANES
 SCALE_BYTES = 4 * PANEL
-_HUGE_PAGE = 2 << 20
 _FLOAT8_GAIN = 256  # a float8's bits, read as a float16's, mean this much less
 _FLOATS, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 _SHORTS, _BYTES = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(ir.IntType(8), LANES)
@@ -33,8 +31,13 @@ def stored_type(weight: Weight) -> torch.dtype:
     return weight.dtype if kept else torch.bfloat16
 
 
+def in_pairs(dtype: torch.dtype) -> bool:
+    """Whether weights of this type are multiplied as integers, two inputs at a time."""
+    return dtype == torch.int8 and simd.HAS_PAIRS
+
+
 def group_of(weight: Weight) -> int:
-    return weight.group if isinstance(weight, Quantized) else weight.shape[1]
+    return min(weight.group, weight.shape[1]) if isinstance(weight, Quantized) else weight.shape[1]
 
 
 def pack(weights: Sequence[Weight]) -> Tensor:
@@ -46,7 +49,7 @@ def pack(weights: Sequence[Weight]) -> Tensor:
     )
     group_bytes = group * PANEL * dtype.itemsize + (SCALE_BYTES if dtype.itemsize == 1 else 0)
     shape = len(weights), -(-outputs // PANEL), -(-inputs // group), group_bytes
-    packed = _memory(math.prod(shape), frugal=dtype.itemsize == 1).view(shape)
+    packed = huge_pages.allocate(math.prod(shape)).view(shape)
     for weight, panels in zip(weights, packed, strict=True):
         if isinstance(weight, Quantized):
             gain = 1 if dtype == torch.int8 else _FLOAT8_GAIN
@@ -54,6 +57,8 @@ def pack(weights: Sequence[Weight]) -> Tensor:
             panels[..., :SCALE_BYTES].view(torch.float32).copy_(scales)
             values = _by_panel(F.pad(weight.values.view(torch.uint8), (0, -inputs % group)))
             values = values.unflatten(2, (-1, group)).permute(0, 2, 3, 1)
+            if in_pairs(dtype):
+                values = values.unflatten(2, (-1, 2)).transpose(3, 4)
             panels[..., SCALE_BYTES:].view(values.shape).copy_(values)
         else:
             values = _by_panel(weight.to(dtype)).transpose(1, 2)
@@ -68,16 +73,6 @@ def _by_panel(matrix: Tensor) -> Tensor:
     return F.pad(matrix, (0, 0, 0, -len(matrix) % PANEL)).unflatten(0, (-1, PANEL))
 
 
-def _memory(size: int, frugal: bool) -> Tensor:
-    """Bytes in huge pages. If `frugal`, what would not fill the last one is in small pages."""
-    memory = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(AttributeError, OSError):  # not every system has huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
-        if frugal and (rest := size % _HUGE_PAGE):
-            memory.madvise(mmap.MADV_NOHUGEPAGE, size - rest)
-    return torch.frombuffer(memory, dtype=torch.uint8, count=size)
-
-
 def _emit_pair(builder: Any, address: Any, vector: Any, size: int) -> list[Any]:
     """Two vectors, of `size` bytes for each lane."""
     starts = address, builder.add(address, I64(size * LANES))
@@ -86,6 +81,12 @@ def _emit_pair(builder: Any, address: Any, vector: Any, size: int) -> list[Any]:
 
 def emit_scales(builder: Any, group: Any) -> list[Any]:
     return _emit_pair(builder, group, _FLOATS, 4)
+
+
+def emit_pairs(builder: Any, address: Any) -> list[Any]:
+    """Two inputs' int8 weights, as int16s in two registers."""
+    halves = _emit_pair(builder, address, ir.VectorType(ir.IntType(8), PANEL), 2)
+    return [builder.sext(x, ir.VectorType(ir.IntType(16), PANEL)) for x in halves]
 
 
 def emit_weights(builder: Any, dtype: torch.dtype, address: Any, scales: list[Any]) -> list[Any]:

@@ -35,6 +35,10 @@ def _register_file() -> tuple[int, int]:
 
 
 LANES, REGISTERS = _register_file()
+ZEN = (config.CPU_NAME or binding.get_host_cpu_name()).startswith("znver")  # type: ignore[attr-defined]
+# The instruction that multiplies pairs of int16s and adds each pair up. LLVM makes VNNI's of it.
+_PAIRS = {16: ("+avx512bw", "avx512.pmaddw.d.512"), 8: ("+avx2", "avx2.pmadd.wd")}.get(LANES)
+HAS_PAIRS = _PAIRS is not None and _PAIRS[0] in _features()
 LINE = 64  # bytes of cache
 DOTS = 8  # products that `dots` gives
 
@@ -51,6 +55,21 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(F32, vector.width))
 
 
+def emit_at(builder: Any, address: Any, index: Any, stride: Any) -> Any:
+    stride = I64(stride) if isinstance(stride, int) else stride
+    return builder.add(address, builder.mul(index, stride))
+
+
+def emit_least(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.icmp_signed("<", a, b), a, b)
+
+
+def emit_call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Call one of LLVM's intrinsics."""
+    signature = ir.FunctionType(result, [x.type for x in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
 def emit_shuffle(builder: Any, vector: Any, lanes: list[int]) -> Any:
     mask = ir.Constant(ir.VectorType(I32, len(lanes)), lanes)
     return builder.shuffle_vector(vector, vector, mask)
@@ -62,9 +81,15 @@ def emit_splat(builder: Any, scalar: Any, width: int) -> Any:
 
 
 def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    signature = ir.FunctionType(a.type, [a.type] * 3)
     name = "llvm.fmuladd.f32" if a.type == F32 else f"llvm.fmuladd.v{a.type.count}f32"
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), [a, b, c])
+    return emit_call(builder, name, a.type, a, b, c)
+
+
+def emit_pair_products(builder: Any, words: Any, shorts: Any) -> Any:
+    """For each word, the dot product of its two int16s with two of `shorts`. See HAS_PAIRS."""
+    assert _PAIRS
+    pairs = builder.bitcast(words, shorts.type)
+    return emit_call(builder, f"llvm.x86.{_PAIRS[1]}", words.type, pairs, shorts)
 
 
 def emit_from_halves(builder: Any, bits: Any) -> Any:

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftloop.kernels.cpu import attention, experts, simd, team
+from draftloop.kernels.cpu import attention, experts, linear, simd, team
 from draftloop.kernels.cpu.compiling import compiled, inner
 from draftloop.kernels.cpu.linear import PackedMatrix, multiply, new_matrix, new_tiles, put
 from draftloop.kernels.cpu.pointwise import geglu_row, norm_scale, scale_row, swiglu_row
 from draftloop.kernels.reference import LayerWeights
 from draftloop.kernels.rows import RowArrays, Rows
 
-_PHASES = 8 + experts.PHASES  # of a layer, at most
+_PHASES = 6 + 2 * linear.PHASES + experts.PHASES  # of a layer, at most
 _PIECE = 512  # columns that are worked on at a time, so that even one row is shared out
 _LAYER = np.dtype([(x, "f8" if x == "branch_scale" else "i8") for x in LayerWeights._fields])
 

@@ -3,6 +3,9 @@
 A thread works through its own share of a phase's tasks, and then helps with the others'. A phase
 ends when its tasks are done, whoever did them. So a thread that the system has paused, or has not
 started, holds up nobody for longer than the one task that it has taken.
+
+Such a thread goes through phases that ended long ago. So outside a task it may read nothing that a
+later phase overwrites: a number of tasks that is computed belongs in a `note`.
 """
 
 from collections.abc import Iterator
@@ -36,6 +39,12 @@ def new_board(phases: int, threads: int) -> np.ndarray:
 @inner(allocates=True)
 def join(board: np.ndarray, thread: int) -> Member:
     return Member(board, np.int64(thread), np.zeros(1, np.int64))  # type: ignore[arg-type]
+
+
+@inner(inline="always")
+def note(member: Member) -> np.ndarray:
+    """[1]: a number that a task of the next phase may write, and that no later phase changes."""
+    return member.board[member.phase[0], -1, 1:2]
 
 
 @inner()

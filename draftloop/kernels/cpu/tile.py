@@ -4,7 +4,8 @@ A *tile* of rows is `[inputs / RUN, height, RUN]`, so that one pointer reads the
 Each output is one chain of multiply-adds over the inputs, whatever the number of rows.
 """
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -22,7 +23,8 @@ GRAIN = 4  # every size but a product's outputs must be a multiple of this
 HEIGHT = min((REGISTERS - 4) // 2, 2 * LANES)
 RUN = LINE // 4
 _NEAR = 8 * LINE  # how far ahead weights move to the first cache
-_PAGE, _PAGES = 4096, 4
+_PAGE = 4096
+_PAGES = 1 if simd.ZEN else 4  # that are fetched at once. AMD's cores are fastest in plain order
 FAR = (_PAGES + 2) * _PAGE  # how far ahead they must leave memory
 
 
@@ -31,13 +33,35 @@ def _emit_spread(builder: Any, address: Any) -> Any:
 
     The processor's own prefetcher follows each page, so it then runs several streams at once.
     """
+    if _PAGES == 1:
+        return address
     line = builder.udiv(builder.urem(address, I64(_PAGES * _PAGE)), I64(LINE))
     page = builder.mul(builder.urem(line, I64(_PAGES)), I64(_PAGE))
     within = builder.mul(builder.udiv(line, I64(_PAGES)), I64(LINE))
     return builder.add(builder.and_(address, I64(-_PAGES * _PAGE)), builder.add(page, within))
 
 
-def _emit_tile(builder: Any, dtype: torch.dtype, rows: int, args: Any) -> None:
+def emit_fetches(builder: Any, weights: Any, ahead: Any) -> None:
+    """For each line of `weights`: fetch those that come next, and from memory those `ahead`."""
+    simd.emit_prefetch(builder, _emit_spread(builder, ahead), near=False)
+    simd.emit_prefetch(builder, builder.add(weights, I64(_NEAR)))
+
+
+def emit_for_rows(builder: Any, arguments: Any, emit_tile: Callable[[Any, int, Any], None]) -> None:
+    """A copy of the loop for each number of rows, which is the first of the `arguments`."""
+    rows, *others = cgutils.unpack_tuple(builder, arguments)
+    done = builder.append_basic_block("done")
+    switch = builder.switch(rows, done)
+    for count in range(1, HEIGHT + 1):
+        case = builder.append_basic_block(f"rows{count}")
+        switch.add_case(I64(count), case)
+        builder.position_at_end(case)
+        emit_tile(builder, count, others)
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
+def _emit_tile(dtype: torch.dtype, builder: Any, rows: int, args: Any) -> None:
     x, height, panel, inputs, group, ahead, pace, out = args
     floats, row_bytes = ir.VectorType(F32, LANES), PANEL * dtype.itemsize
     turn = min(LINE // row_bytes, GRAIN)  # inputs whose weights fill a cache line
@@ -45,12 +69,7 @@ def _emit_tile(builder: Any, dtype: torch.dtype, rows: int, args: Any) -> None:
     for total in sums:
         builder.store(floats(None), total)
 
-    def at(address: Any, index: Any, stride: Any) -> Any:
-        stride = I64(stride) if isinstance(stride, int) else stride
-        return builder.add(address, builder.mul(index, stride))
-
-    def least(a: Any, b: Any) -> Any:
-        return builder.select(builder.icmp_signed("<", a, b), a, b)
+    at, least = partial(simd.emit_at, builder), partial(simd.emit_least, builder)
 
     def multiply(column: Any, halves: list[Any]) -> None:
         column = builder.inttoptr(column, F32.as_pointer())
@@ -70,8 +89,7 @@ def _emit_tile(builder: Any, dtype: torch.dtype, rows: int, args: Any) -> None:
             with cgutils.for_range_slice(builder, I64(0), length, I64(turn)) as (offset, index):
                 k = builder.add(first, offset)
                 weights = at(origin, k, row_bytes)
-                simd.emit_prefetch(builder, _emit_spread(builder, at(ahead, k, pace)), near=False)
-                simd.emit_prefetch(builder, builder.add(weights, I64(_NEAR)))
+                emit_fetches(builder, weights, at(ahead, k, pace))
                 simd.emit_prefetch(builder, at(run, builder.add(height, index), LINE))
                 for step in map(I64, range(turn)):
                     halves = emit_weights(builder, dtype, at(weights, step, row_bytes), scales)
@@ -94,16 +112,8 @@ def _emit_tile(builder: Any, dtype: torch.dtype, rows: int, args: Any) -> None:
 @intrinsic(prefer_literal=True)
 def _multiply_tile(typing: Any, type_name: Any, arguments: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        rows, *others = cgutils.unpack_tuple(builder, args[1])
-        done = builder.append_basic_block("done")
-        switch = builder.switch(rows, done)
-        for count in range(1, HEIGHT + 1):
-            case = builder.append_basic_block(f"rows{count}")
-            switch.add_case(I64(count), case)
-            builder.position_at_end(case)
-            _emit_tile(builder, getattr(torch, type_name.literal_value), count, others)
-            builder.branch(done)
-        builder.position_at_end(done)
+        dtype = getattr(torch, type_name.literal_value)
+        emit_for_rows(builder, args[1], partial(_emit_tile, dtype))
 
     return types.void(type_name, arguments), emit
 
