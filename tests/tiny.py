@@ -14,10 +14,10 @@ from transformers import (
 )
 
 from draftloop.chat.prompt import encode_chat
+from draftloop.engine.capacity import page_bytes
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
-from draftloop.models.cache.pages import page_bytes
 from draftloop.models.source import Source
 from draftloop.models.target import Target
 
@@ -102,7 +102,8 @@ def run(target, prompts, sampling, drafter=None, **settings):
     engine = Engine(target, EngineConfig(**settings))
     requests = [engine.request(prompt, sampling, drafter) for prompt in prompts]
     list(engine.run(requests))
-    assert engine.scheduler.pool.free == engine.scheduler.pool.size
+    for owner in filter(None, (engine.scheduler, engine.scheduler.recent)):
+        assert owner.pool.free == owner.pool.size
     return requests
 
 
@@ -116,4 +117,4 @@ def greedy(tokens, **options):
 
 
 def gib(target, pages):
-    return (pages + 0.5) * page_bytes(target.shape, target.kernels.dtype) / 2**30
+    return (pages + 0.5) * page_bytes(target) / 2**30

@@ -8,13 +8,14 @@ import torch
 
 from draftloop.check.random_models import LLAMA_8B, RandomSource, large_source
 from draftloop.drafters.trained.eagle3 import Eagle3
+from draftloop.engine.capacity import page_bytes
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.graphs import Eager
 from draftloop.engine.options import Sampling
 from draftloop.engine.request import Request
 from draftloop.kernels.reference import Kernels
-from draftloop.models.cache.pages import page_bytes, pages_for
+from draftloop.models.cache.pages import pages_for
 from draftloop.models.target import Target
 
 _TOY = replace(LLAMA_8B, vocab=256, hidden=64, intermediate=128, heads=4, kv_heads=1, head_dim=16)
@@ -40,7 +41,7 @@ def random_eagle3(target: Target) -> Eagle3:
 
 def engine_for(target: Target, streams: int, tokens: int, **settings: Any) -> Engine:
     """An engine with KV for that many texts of `tokens`. On a CPU too, it steps as a GPU does."""
-    size = streams * (pages_for(tokens) + 8) * page_bytes(target.shape, target.kernels.dtype)
+    size = streams * (pages_for(tokens) + 8) * page_bytes(target)
     config = EngineConfig(max_requests=streams, kv_gib=size / 2**30, prefix_gib=0, **settings)
     return Engine(target, config, recorder=Eager if target.device.type == "cpu" else None)
 

@@ -14,6 +14,7 @@ from draftloop.check.drafters import Knowing, Opinionated, Useless
 from draftloop.drafters.base import Drafter
 from draftloop.drafters.trained.eagle3 import Eagle3
 from draftloop.drafters.training_free.lookup import Lookup
+from draftloop.engine.capacity import page_bytes
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
@@ -23,7 +24,7 @@ from draftloop.engine.stream import stream_of
 from draftloop.kernels.choose import Unsuited, compare
 from draftloop.kernels.rows import Segment
 from draftloop.kernels.sampling import SampledRows, adjusted, weights
-from draftloop.models.cache.pages import new_cache, page_bytes, pages_for
+from draftloop.models.cache.pages import new_cache, pages_for
 from draftloop.models.fallback import from_pretrained
 from draftloop.models.memory import free_bytes
 from draftloop.models.runner import Runner
@@ -152,7 +153,7 @@ class Proofs:
         return f"chi-square on {_DRAWS} answers gives p = {p_value:.2f}"
 
     def _new_engine(self, pages: int, **changes: Any) -> Engine:
-        kv_gib = (pages + 0.5) * page_bytes(self._target.shape, self._target.kernels.dtype) / 2**30
+        kv_gib = (pages + 0.5) * page_bytes(self._target) / 2**30
         settings: dict[str, Any] = {"kv_gib": kv_gib, "prefix_gib": None, "budget": 6} | changes
         return Engine(self._target, replace(self._config, **settings))
 

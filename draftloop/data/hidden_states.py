@@ -8,10 +8,11 @@ from draftloop.backends.extractor import Extractor, start_command
 from draftloop.data.recorder import Text, reread
 from draftloop.data.traces import Trace
 from draftloop.drafters.base import Sample
+from draftloop.engine.capacity import page_bytes
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.errors import UserError
-from draftloop.models.cache.pages import page_bytes, pages_for
+from draftloop.models.cache.pages import pages_for
 from draftloop.models.memory import free_bytes
 from draftloop.models.target import Target
 
@@ -54,7 +55,7 @@ def _pool_gib(target: Target) -> float | None:
     """
     target.load()
     pages = pages_for(max(target.shape.context, _LEAST_POOL)) + 1
-    size = pages * page_bytes(target.shape, target.kernels.dtype)
+    size = pages * page_bytes(target)
     return size / 2**30 if 3 * size < free_bytes(target.device) else None
 
 

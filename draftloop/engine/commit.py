@@ -78,6 +78,10 @@ def _walk(launched: Launched, launcher: Launcher, staying: list[bool]) -> None:
             drafting.keep_top_tokens(walk)
     if ours:
         _keep_accepted(ours, launcher)
+        if launched.states:
+            roots = dict(zip(batch.requests, batch.roots.tolist(), strict=True))
+            rows = [roots[walk.request] + 1 + node for walk in ours for node in walk.path]
+            launched.states.commit(np.array(rows, np.int64))
     launched.walking = stream.clock() - start
 
 
@@ -85,18 +89,23 @@ def _keep_accepted(walks: list[Walk], launcher: Launcher) -> None:
     """Move the accepted nodes' KV and hidden states to follow the text, and add their tokens."""
     stream, requests = launcher.stream, [walk.request for walk in walks]
     if any(walk.path for walk in walks):
-        sources, destinations = (
-            stream.upload(
-                padded(
-                    [[slot(w.request.pages, w.root + 1 + n) for n in nodes(w)] for w in walks], 0
-                )
-            )
-            for nodes in (lambda walk: walk.path, lambda walk: range(len(walk.path)))
-        )
-        launcher.kernels.move(launcher.cache, sources, destinations)
+        sources, destinations = map(stream.upload, _moves(walks, [r.pages for r in requests]))
+        if len(launcher.cache):
+            launcher.kernels.move(launcher.cache, sources, destinations)
+        if launcher.windowed is not None:
+            recent = _moves(walks, [request.recent_pages for request in requests])
+            launcher.kernels.move(launcher.windowed, *map(stream.upload, recent))
         launcher.taps.move(sources, destinations, max(len(request.taps) for request in requests))
     tokens = stream.upload(padded([[*walk.request.text[walk.root + 1 :], -1] for walk in walks]))
     launcher.slots.append(stream.integers([r.slot for r in requests]), tokens, counted=True)
+
+
+def _moves(walks: list[Walk], pages: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """The slots from and to which each walk's accepted nodes go, in those pages."""
+    pairs = list(zip(walks, pages, strict=True))
+    sources = [[slot(own, walk.root + 1 + n) for n in walk.path] for walk, own in pairs]
+    places = [[slot(own, walk.root + 1 + n) for n in range(len(walk.path))] for walk, own in pairs]
+    return padded(sources, 0), padded(places, 0)
 
 
 def learn(launched: Launched, launcher: Launcher) -> Timing:

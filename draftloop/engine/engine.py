@@ -21,6 +21,7 @@ from draftloop.engine.graphs import CudaGraphs, Recorder
 from draftloop.engine.launch import Launched, Launcher
 from draftloop.engine.options import Sampling
 from draftloop.engine.prefix_cache import PrefixCache
+from draftloop.engine.recent_pages import RecentPages, Snapshots, WindowPages
 from draftloop.engine.request import Request
 from draftloop.engine.scheduler import Scheduler
 from draftloop.engine.stream import stream_of
@@ -54,9 +55,15 @@ class Engine:
         self.step_seconds: dict[str, float] = {}  # what the last committed step spent them on
         shape = target.shape
         target.load()
-        self.limits = batch_limits(config, device_bytes(target.device))
-        pages, idle_pages = capacity(target, config, self.limits)
-        self.context = min(shape.context, pages * PAGE_SIZE)
+        wanted = batch_limits(config, device_bytes(target.device))
+        self.limits, pool, recent_pool = capacity(target, config, wanted)
+        if self.limits != wanted:
+            log.warning(
+                "Free memory holds the recurrent states of %d requests at once, not of %d.",
+                self.limits.max_requests,
+                wanted.max_requests,
+            )
+        self.context = min(shape.context, pool.pages * PAGE_SIZE)
         if self.context < shape.context and config.kv_gib is None:
             log.warning(
                 "Free memory limits the context to %d of the model's %d tokens. See "
@@ -64,7 +71,12 @@ class Engine:
                 self.context,
                 shape.context,
             )
-        self.scheduler = Scheduler(PrefixCache(pages, idle_pages), self.context, *self.limits)
+        recent: RecentPages | None = None
+        if target.layout.windowed:
+            recent = WindowPages(PrefixCache(*recent_pool), target.layout.window)
+        elif target.layout.recurrent:
+            recent = Snapshots(PrefixCache(*recent_pool))
+        self.scheduler = Scheduler(PrefixCache(*pool), self.context, *self.limits, recent)
         recorder = recorder or (CudaGraphs if target.graphable else None)
         stream = stream_of(target.device, clock)
         self.launcher = Launcher(target, config, self.scheduler, stream, recorder)
@@ -102,7 +114,7 @@ class Engine:
             )
         ends = sampling.end_tokens(source.end_tokens)
         sampling.check_against(vocab, ends, longest)
-        return Request(
+        request = Request(
             text=list(prompt),
             sampling=sampling,
             drafter=drafter,
@@ -113,6 +125,9 @@ class Engine:
             grammar=grammar and grammar.copy(),
             **fields,
         )
+        if request.images and isinstance(recent := self.scheduler.recent, WindowPages):
+            recent.check_images(request, self.limits.prefill_rows)
+        return request
 
     def choices(
         self, prompt: Sequence[int], sampling: Sampling, drafter: Drafter | None, **options: Any
@@ -146,7 +161,7 @@ class Engine:
 
     def forget(self, selected: Callable[[Origin], bool], drafters: Iterable[Drafter]) -> None:
         """Drop those requests from the prefix cache and the drafters, also any still under way."""
-        self.scheduler.pool.forget(selected)
+        self.scheduler.forget(selected)
         live = [*self.scheduler.running, *self.scheduler.waiting]
         for request in live:
             if selected(request.origin):

@@ -24,7 +24,7 @@ from draftloop.engine.graphs import Recorder, VerifyGraphs
 from draftloop.engine.images import ImageRows, image_rows
 from draftloop.engine.request import Request
 from draftloop.engine.scheduler import Scheduler
-from draftloop.engine.slots import RequestSlots
+from draftloop.engine.slots import PageTable, RequestSlots
 from draftloop.engine.stream import Mark, Stream
 from draftloop.engine.taps import TapStore
 from draftloop.engine.verify import Verified, Verifier
@@ -33,6 +33,7 @@ from draftloop.errors import UserError
 from draftloop.kernels.rows import PAGE_SIZE
 from draftloop.kernels.sampling import Scores
 from draftloop.models.cache.pages import new_cache
+from draftloop.models.cache.states import StatePass, States
 from draftloop.models.target import Target
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,7 @@ class Launched:
     scores: Scores | None = None
     prompt_scores: dict[Request, tuple[range, Scores]] = field(default_factory=dict)
     walks: dict[Request, Walk] = field(default_factory=dict)
+    states: StatePass | None = None
 
 
 class Launcher:
@@ -85,14 +87,24 @@ class Launcher:
         self._config, self._scheduler, self.stream = config, scheduler, stream
         shape, kernels, pages = target.shape, target.kernels, scheduler.pool.size
         self.kernels, requests = kernels, scheduler.max_requests
+        layout, recent = target.layout, scheduler.recent.pool.size if scheduler.recent else 0
+        self.windowed: Tensor | None = None
+        self._states: States | None = None
         try:
-            self.cache = new_cache(shape, shape.layers, pages + 1, kernels)  # and a spare page
+            self.cache = new_cache(shape, layout.full, pages + 1, kernels)  # and a spare page
+            if layout.windowed:
+                self.windowed = new_cache(shape, layout.windowed, recent + 1, kernels)
+            if layout.recurrent:
+                sizes = layout.recurrent, layout.state_size, requests + 1, recent
+                self._states = States(*sizes, kernels.device)
             self.taps = TapStore((pages + 1) * PAGE_SIZE, shape.hidden, kernels, stream)
             self.slots = RequestSlots(requests, scheduler.context, shape.vocab, pages, stream)
+            if scheduler.recent:
+                self.slots.recent = PageTable(requests + 1, scheduler.context, recent, stream)
         except (OSError, torch.OutOfMemoryError) as error:
             raise UserError("engine.kv_gib: the device has no room for that much KV.") from error
-        self.runner = target.runner(self.cache)
-        self._verify = Verifier(self.runner, kernels, self.cache, self.slots)
+        self.runner = target.runner(self.cache, self.windowed, self._states)
+        self._verify = Verifier(self.runner, kernels, self.cache, self.windowed, self.slots)
         self.budget: MeasuredBudget | FixedBudget = MeasuredBudget(shape, kernels.cheap_rows)
         if config.budget is not None:
             self.budget = FixedBudget(config.budget)
@@ -103,7 +115,8 @@ class Launcher:
         self.graphs_failure: str | None = None
         if recorder:
             self.on_device = DeviceDrafting(self.slots, self.taps, stream, config, pages)
-            self._record_graphs(self.on_device, recorder)
+            if not layout.recurrent:  # whose passes the host lays out
+                self._record_graphs(self.on_device, recorder)
 
     def _record_graphs(self, on_device: DeviceDrafting, recorder: type[Recorder]) -> None:
         try:
@@ -123,7 +136,7 @@ class Launcher:
         nodes, depths = self._draft_on_device(work, drafted)
         trees = self._draft_on_host(work, drafted)
         started = self.stream.mark()
-        self.slots.pages.update([r.slot for r in work], [r.pages for r in work])
+        self.slots.send_pages(work)
         batch = Batch(work, trees, nodes, max(depths.values(), default=0))
         most = [
             emits and 1 + depths.get(request, min(count, batch.depth))
@@ -143,6 +156,10 @@ class Launcher:
     def _join(self, request: Request) -> None:
         request.started = request.started or self.stream.clock()
         self.slots.join(request)
+        if self._states and request.cached:
+            self._states.restore(
+                request.slot, request.recent_pages[request.cached // PAGE_SIZE - 1]
+            )
         on_host = request.grammar or draws_drafts(request, self._config.rule == "rejection")
         if self.on_device and not (on_host or request.images):
             self.on_device.join(request)
@@ -160,6 +177,8 @@ class Launcher:
         for request in running:
             self.leave(request)
         self.slots.pages.invalidate()
+        if self.slots.recent:
+            self.slots.recent.invalidate()
         if self.on_device:
             self.on_device.pages.invalidate()
 
@@ -169,6 +188,7 @@ class Launcher:
         batch, stream = launched.batch, self.stream
         verified = self._verified(launched, images)
         self.taps.write(batch, verified)
+        launched.states = verified.states
         launched.results = results = verified.kept, verified.emitted
         if isinstance(verified.kept, Tensor):
             launched.results = stream.download(torch.stack(results))

@@ -38,6 +38,9 @@ class PrefixCache(PagePool):
         self._pages: dict[bytes, int] = {}
         self._keys: dict[int, tuple[bytes, Origin]] = {}  # with the request that filled the page
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._pages
+
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the longest prefix that is cached."""
         pages = []
@@ -56,6 +59,14 @@ class PrefixCache(PagePool):
         """Let later requests find a page that is full, and will never be written again."""
         if self.most_idle and key not in self._pages:
             self._pages[key], self._keys[page] = page, (key, origin)
+
+    def demote(self, pages: list[int]) -> None:
+        """Release pages that are unlikely to be wanted again, so that they are evicted first."""
+        for page in pages:
+            if self._users[page] == 1 and page in self._keys:
+                self._idle[page] = None
+                self._idle.move_to_end(page, last=False)
+        self.release(pages)
 
     def forget(self, selected: Callable[[Origin], bool]) -> None:
         """Drop the keys of the pages that requests from the selected origins filled."""

@@ -64,6 +64,8 @@ class Request:
     cached: int = 0  # tokens of `text` whose KV and taps are in `pages`
     reused: int = 0  # tokens of the prompt that it found cached
     pages: list[int] = field(default_factory=list)
+    recent_pages: list[int] = field(default_factory=list)  # see `RecentPages`
+    junctions: tuple[int, ...] = ()  # counts of pages after which later texts are likely to differ
     page_keys: list[bytes] = field(default_factory=list)
     slot: int = -1  # its row of the device's tables, while it runs
     stay: int = 0  # how often it has left the batch. Results from an earlier stay are dropped

@@ -1,11 +1,14 @@
 """Continuous batching: which requests run in the next pass, on which pages. It uses no tensors."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from itertools import count
+from typing import NamedTuple
 
+from draftloop.drafters.base import Origin
 from draftloop.engine.prefix_cache import PrefixCache, page_keys
+from draftloop.engine.recent_pages import RecentPages
 from draftloop.engine.request import Request
 from draftloop.kernels.rows import PAGE_SIZE
 from draftloop.models.cache.pages import pages_for
@@ -22,6 +25,14 @@ class Plan:
     evicted: list[Request] = field(default_factory=list)
 
 
+class Prefix(NamedTuple):
+    """What is cached of a request's text."""
+
+    pages: list[int]  # that it can reuse
+    recent: list[int]  # beside them
+    matched: int  # pages, with those that it cannot reuse for lack of recent ones
+
+
 class Scheduler:
     """Fair between API calls: every call's first request ranks above any call's second, and so on.
 
@@ -30,9 +41,14 @@ class Scheduler:
     """
 
     def __init__(
-        self, pool: PrefixCache, context: int, max_requests: int, prefill_rows: int
+        self,
+        pool: PrefixCache,
+        context: int,
+        max_requests: int,
+        prefill_rows: int,
+        recent: RecentPages | None = None,
     ) -> None:
-        self.pool = pool
+        self.pool, self.recent = pool, recent
         self.context = context
         self.max_requests = max_requests
         self.prefill_rows = prefill_rows
@@ -63,6 +79,8 @@ class Scheduler:
         for request in self.running:
             if (size := chunks.get(request, 1)) and request not in awaited:
                 plan.work[request] = range(request.cached, request.cached + size)
+        if self.recent:
+            self._grow_recent(self.recent, plan)
         return plan
 
     def squeeze(self) -> bool:
@@ -82,9 +100,13 @@ class Scheduler:
         """Reserve pages for up to `nodes` draft tokens. Returns how many there is room for."""
         length, held = len(request.text) + request.ahead, len(request.pages) * PAGE_SIZE
         nodes = min(nodes, request.draft_room, self.context - length)
+        if self.recent:
+            nodes = self.recent.room(request, length + nodes) - length
         if length + nodes > held:
             nodes = min(nodes, held + self.pool.free * PAGE_SIZE - length)
             self.pool.extend(request.pages, length + nodes)
+        if self.recent:
+            self.recent.extend(request, length + nodes)
         return nodes
 
     def advance(self, request: Request, cached: int) -> None:
@@ -96,9 +118,17 @@ class Scheduler:
         if full > before:
             for page, key in enumerate(page_keys(request, full)[before:], before):
                 self.pool.publish(key, request.pages[page], request.origin)
+        if self.recent:
+            self.recent.advance(request, cached)
         request.cached = cached
         if (length := len(request.text) + request.ahead) <= (len(request.pages) - 1) * PAGE_SIZE:
             self.pool.release(request.pages, length)
+
+    def forget(self, selected: Callable[[Origin], bool]) -> None:
+        """Drop from the prefix cache all that requests from the selected origins put there."""
+        self.pool.forget(selected)
+        if self.recent:
+            self.recent.pool.forget(selected)
 
     def remove(self, request: Request) -> None:
         for queue in (self.running, self.waiting):
@@ -106,6 +136,8 @@ class Scheduler:
                 queue.remove(request)
                 break
         self.pool.release(request.pages)
+        if self.recent:
+            self.recent.release(request)
         request.cached, request.ahead, request.stay = 0, 0, request.stay + 1
         if request.finish_reason:  # its call has had a turn, so the rest of it goes to the back
             for sibling in self.waiting:
@@ -129,6 +161,14 @@ class Scheduler:
             while 0 < len(request.pages) * PAGE_SIZE < length < request.max_length:
                 if not self.pool.extend(request.pages, length):
                     self._evict(max(self.running, key=self._priorities().__getitem__), plan)
+
+    def _grow_recent(self, recent: RecentPages, plan: Plan) -> None:
+        """Give each request the recent pages of its rows. So a prefill takes them by the chunk."""
+        for request, rows in list(plan.work.items()):
+            length = len(request.text) + request.ahead if request.decoding else rows.stop
+            while request in plan.work and not recent.extend(request, length):
+                self._evict(lowest := max(self.running, key=self._priorities().__getitem__), plan)
+                plan.work.pop(lowest, None)
 
     def _evict(self, request: Request, plan: Plan) -> None:
         self.remove(request)
@@ -155,7 +195,7 @@ class Scheduler:
                 break
             elif request.call not in deferred:
                 deferred.add(request.call)
-                if (found := self._cached_pages(request)) is None:
+                if (found := self._cached_prefix(request)) is None:
                     continue
                 if (victims := self._victims(request, found, lower)) is not None:
                     self._start(request, found, victims, plan)
@@ -164,19 +204,26 @@ class Scheduler:
                 misfits.add(request.call)
         return False
 
-    def _cached_pages(self, request: Request) -> list[int] | None:
-        """The pages that the request can reuse, or None if it had better start in a later step."""
+    def _cached_prefix(self, request: Request) -> Prefix | None:
+        """What the request can reuse, or None if it had better start in a later step."""
         # The last token is always computed, for its logits, and so is any whose logprob is wanted.
         reusable = request.unscored.start if request.unscored else len(request.text) - 1
         keys = page_keys(request, reusable // PAGE_SIZE)
         found = self.pool.find(keys)
-        later = self._better_later(request, keys[len(found) : len(found) + 1], len(found))
-        return None if later else found
+        matched = len(found)
+        if self._better_later(request, keys[matched : matched + 1], matched):
+            return None
+        if not self.recent:
+            return Prefix(found, [], matched)
+        recent = self.recent.resumable(keys[:matched])
+        if len(recent) < matched and self._better_later(request, [keys[matched - 1]], matched - 1):
+            return None  # another request is on its way to that junction
+        return Prefix(found[: len(recent)], recent, matched)
 
-    def _start(
-        self, request: Request, found: list[int], victims: list[Request], plan: Plan
-    ) -> None:
-        self.pool.share(found)
+    def _start(self, request: Request, prefix: Prefix, victims: list[Request], plan: Plan) -> None:
+        self.pool.share(found := prefix.pages)
+        if self.recent:
+            self.recent.start(request, prefix.recent, prefix.matched)
         for victim in victims:
             self._evict(victim, plan)
         request.pages, request.cached = found, len(found) * PAGE_SIZE
@@ -198,10 +245,10 @@ class Scheduler:
         )
 
     def _victims(
-        self, request: Request, found: list[int], lower: list[Request]
+        self, request: Request, prefix: Prefix, lower: list[Request]
     ) -> list[Request] | None:
         """The fewest of `lower` to evict so that `request` fits, or None if all would not do."""
-        needed = pages_for(len(request.text)) - self.pool.in_use(found)
+        needed = pages_for(len(request.text)) - self.pool.in_use(found := prefix.pages)
         released = Counter[int]()
         for gone in range(len(lower) + 1):
             staying, victims = len(self.running) - gone, lower[len(lower) - gone :]
@@ -209,9 +256,16 @@ class Scheduler:
                 released.update(set(victims[0].pages).difference(found))
                 needed -= self.pool.freed_by(released, victims[0].pages)
             # Leave each running request a page to grow into, or the newcomer is evicted at once.
-            if staying < self.max_requests and needed + staying <= self.pool.free:
+            fits = staying < self.max_requests and needed + staying <= self.pool.free
+            if fits and self._recent_fit(request, prefix, victims):
                 return victims[::-1]
         return None
+
+    def _recent_fit(self, request: Request, prefix: Prefix, victims: list[Request]) -> bool:
+        if not self.recent:
+            return True
+        staying = list(set(self.running).difference(victims))
+        return self.recent.fits(request, prefix.recent, staying, victims, self.prefill_rows)
 
     def _share_prefill(self) -> dict[Request, int]:
         """Divide the prefill rows: half to the oldest call, and the rest to the shortest first."""

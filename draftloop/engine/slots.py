@@ -1,6 +1,6 @@
 """What the device knows of each running request, so that a step needs nothing from the last one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -54,6 +54,7 @@ class RequestSlots:
         self.cached = table()  # tokens that have their KV
         self.text = table(context + 2)  # the last column takes the writes that are not wanted
         self.pages = PageTable(requests + 1, context, spare_page, stream)
+        self.recent: PageTable | None = None  # of `RecentPages`, if the model has them
         self.samplers = Samplers(
             options=table(len(Option), dtype=torch.float64),
             keys=table(),
@@ -79,6 +80,12 @@ class RequestSlots:
             marks.index_fill_(0, text[: request.prompt_length], IN_PROMPT)
             ends = stream.integers([token for token in request.end_tokens if token < len(marks)])
             marks.index_copy_(0, ends, marks[ends] | ENDS)
+
+    def send_pages(self, requests: Collection[Request]) -> None:
+        numbers = [request.slot for request in requests]
+        self.pages.update(numbers, [request.pages for request in requests])
+        if self.recent:
+            self.recent.update(numbers, [request.recent_pages for request in requests])
 
     def leave(self, request: Request) -> None:
         if request.slot >= 0:

@@ -9,13 +9,14 @@ import torch
 
 from draftloop.drafters.base import Drafter
 from draftloop.drafters.tree import Budget
+from draftloop.engine.capacity import page_bytes
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.graphs import CudaGraphs, Eager, Recorder
 from draftloop.engine.options import Sampling
 from draftloop.kernels.reference import Kernels
 from draftloop.kernels.rows import Rows, Segment
-from draftloop.models.cache.pages import new_cache, page_bytes, pages_for
+from draftloop.models.cache.pages import new_cache, pages_for
 from draftloop.models.target import Target
 
 _REPEATS = 5
@@ -53,7 +54,7 @@ def graph_seconds(
     """Each drafter's time per step and the target's, in an engine that runs them as graphs."""
     prompt = prompt[-min(_PROMPT, target.shape.context - _ANSWER) :]
     pages = pages_for(len(prompt) + _ANSWER + 2 * budget.nodes) + 2
-    kv_gib = pages * page_bytes(target.shape, target.kernels.dtype) / 2**30
+    kv_gib = pages * page_bytes(target) / 2**30
     config = EngineConfig(
         budget=budget.nodes, branches=budget.branches, max_requests=1, kv_gib=kv_gib
     )

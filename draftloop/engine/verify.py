@@ -17,6 +17,7 @@ from draftloop.engine.slots import RequestSlots
 from draftloop.kernels.reference import Kernels
 from draftloop.kernels.rows import Rows, kv_slots
 from draftloop.kernels.sampling import SampledRows, Scores
+from draftloop.models.cache.states import StatePass
 from draftloop.models.runner import Runner
 
 DEEPEST = 16  # of a tree in a graph. A deeper one runs eagerly
@@ -39,13 +40,20 @@ class Verified(NamedTuple):
     kept: Array  # [requests, 1 + depth]: the root's row and the accepted ones, padded with -1
     emitted: Array  # likewise: the token that was drawn at each of them
     scores: Scores | None  # [scored]
+    states: StatePass | None = None  # it stays valid, for the nodes that the host accepts
 
 
 class Verifier:
     def __init__(
-        self, runner: Runner, kernels: Kernels, cache: Tensor, slots: RequestSlots
+        self,
+        runner: Runner,
+        kernels: Kernels,
+        cache: Tensor,
+        windowed: Tensor | None,
+        slots: RequestSlots,
     ) -> None:
-        self._runner, self._kernels, self._cache, self._slots = runner, kernels, cache, slots
+        self._runner, self._kernels, self._slots = runner, kernels, slots
+        self._cache, self._windowed = cache, windowed
 
     def __call__(
         self,
@@ -58,11 +66,13 @@ class Verifier:
     ) -> Verified:
         """`greedy` promises that no request has any option. `lazily` uses `sample_reached`."""
         slots, kernels, scored, xp = self._slots, self._kernels, inputs.scored, library(inputs.slot)
-        tokens, path, positions, own, rows = self._place(inputs, trees)
+        tokens, path, positions, offsets, own, rows = self._place(inputs, trees)
         if images:
             prefix = rows.prefix.index_copy(0, images.rows, images.prefix)
             rows = replace(rows, prefix=prefix, embedded=(images.rows, images.embeddings))
-        logits, boundaries, _ = self._runner.run(tensor_of(tokens), rows, tensor_of(scored))
+        if slots.recent:
+            rows = self._with_recent(rows, slots.recent.tensor, tensor_of(offsets))
+        logits, boundaries, states = self._runner.run(tensor_of(tokens), rows, tensor_of(scored))
         forwarded()
 
         drafts = xp.where(path >= 0, tokens[path], -1) if path.shape[1] else path
@@ -81,17 +91,30 @@ class Verifier:
         if depth := path.shape[1]:
             kept = accepted_rows(drawn, drafts, path, inputs.root, inputs.owner, inputs.roots)
             nodes, places = kept[:, 1:], kept[:, :1] + xp.arange(1, depth + 1, device=path.device)
-            moves = tensor_of(own[nodes]), tensor_of(own[xp.where(nodes >= 0, places, nodes)])
-            kernels.move(self._cache, *moves)
+            places = xp.where(nodes >= 0, places, nodes)
+            moves = tensor_of(own[nodes]), tensor_of(own[places])
+            if len(self._cache):
+                kernels.move(self._cache, *moves)
+            if self._windowed is not None and rows.windowed:
+                recent = view_like(own, rows.windowed.slots)
+                kernels.move(self._windowed, tensor_of(recent[nodes]), tensor_of(recent[places]))
+            if states:
+                states.commit(tensor_of(nodes[nodes >= 0]).cpu().numpy())
         emitted = xp.where(kept >= 0, drawn[kept], -1)
         view_like(tokens, slots.cached)[inputs.slots] += inputs.texts
         slots.append(inputs.slots, emitted, counted=not greedy)
-        return Verified(logits, boundaries, rows.slots, moves, kept, emitted, scores)
+        return Verified(logits, boundaries, rows.slots, moves, kept, emitted, scores, states)
+
+    def _with_recent(self, rows: Rows, table: Tensor, offsets: Tensor) -> Rows:
+        if self._windowed is None:
+            return replace(rows, snapshots=table)
+        own = kv_slots(table, rows.owner, offsets)
+        return replace(rows, windowed=replace(rows, slots=own, pages=table))
 
     def _place(
         self, inputs: Inputs, trees: DeviceTrees | None
-    ) -> tuple[Array, Array, Array, Array, Rows]:
-        """Each row's token, path, position and KV slot, now that the texts' lengths are known."""
+    ) -> tuple[Array, Array, Array, Array, Array, Rows]:
+        """Each row's token, path, position, offset and KV slot, given the texts' lengths."""
         slots, slot, path, xp = self._slots, inputs.slot, inputs.path, library(inputs.slot)
         cached, text, pages = (
             view_like(slot, x) for x in (slots.cached, slots.text, slots.pages.tensor)
@@ -110,4 +133,4 @@ class Verifier:
         else:
             positions, end, branch = offsets, offsets, xp.full_like(offsets[:, None], -1)
         places = map(tensor_of, (positions, own, end + 1, branch, slot, inputs.rank, pages))
-        return tokens, path, positions, own, Rows(*places)
+        return tokens, path, positions, offsets, own, Rows(*places)

@@ -10,13 +10,13 @@ import numpy as np
 from draftloop.backends.pool import concurrently
 from draftloop.backends.upstream import Upstream
 from draftloop.drafters.base import Drafter
-from draftloop.engine.capacity import MOST_NODES
+from draftloop.engine.capacity import MOST_NODES, page_bytes
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.errors import UserError
 from draftloop.kernels.rows import PAGE_SIZE
-from draftloop.models.cache.pages import page_bytes, pages_for
+from draftloop.models.cache.pages import pages_for
 
 _STEPS = 7  # that are timed, for each budget
 _SETTLING = 2  # steps before those, in which the drafter reads the prompt
@@ -69,7 +69,7 @@ def engine_costs(
             budget=nodes,
             max_requests=streams,
             prefill_rows=len(text) + streams * PAGE_SIZE,
-            kv_gib=(pages + 1) * page_bytes(target.shape, target.kernels.dtype) / 2**30,
+            kv_gib=(pages + 1) * page_bytes(target) / 2**30,
             prefix_gib=None,
         )
         engines[nodes] = engine = Engine(target, settings)

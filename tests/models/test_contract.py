@@ -9,7 +9,7 @@ from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.models.architectures import ARCHITECTURES
 from tests import tiny
-from tests.models.families import NATIVE
+from tests.models.families import HYBRIDS, NATIVE
 
 PROMPTS = [[*range(10, 90)], [*range(10, 50), 7], [3]]
 # The penalty keeps a random model from repeating one token, which would hide a misplaced key.
@@ -68,7 +68,8 @@ def test_it_gives_the_tokens_and_logprobs_of_transformers(load, name, tuned):
     target, folder = load(name, tuned=tuned)
     fast = tuned and name in EXACT
     assert (target.source.native, target.kernels.name == "cpu") == (True, fast)
-    assert all(layer.stack for layer in target.decoder.layers) == target.decoder.exact == fast
+    assert target.decoder.exact == fast
+    assert name in HYBRIDS or all(layer.stack for layer in target.decoder.layers) == fast
     assert_agrees_with_transformers(target, folder)
 
 

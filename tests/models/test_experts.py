@@ -5,6 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from draftloop.config import TrainingConfig
+from draftloop.engine import capacity
+from draftloop.engine.config import EngineConfig
 from draftloop.errors import UserError
 from draftloop.train.trainer import first_taps
 from tests import tiny
@@ -58,3 +60,17 @@ def test_a_pass_is_counted_as_reading_only_the_chosen_experts(tmp_path):
     routers = 2 * 5 * 32 * 2  # layers, experts, hidden size, bytes
     sparse = tiny.load(written(tmp_path / "sparse", "mixtral"))
     assert sparse.pass_bytes == tiny.load(dense).pass_bytes + routers
+
+
+def test_the_experts_buffers_are_left_out_of_the_kv_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(capacity, "free_bytes", lambda device: 2**25)
+    config, limits, pages = EngineConfig(memory_share=1), capacity.BatchLimits(256, 256), []
+    for chosen in 1, 5:
+        edit_config(
+            folder := written(tmp_path / str(chosen), "mixtral"), num_experts_per_tok=chosen
+        )
+        pages.append(capacity.capacity(target := tiny.load(folder), config, limits).pool.pages)
+    picks = 4 * (sum(limits) + capacity.MOST_NODES)  # more, in the largest pass
+    buffers = picks * 4 * (2 * 32 + 3 * 64)  # each one's input and output, and three inner parts
+    page = capacity.page_bytes(target) * 3  # with its taps and a drafter's KV
+    assert buffers <= (pages[0] - pages[1]) * page <= 2 * buffers

@@ -15,7 +15,7 @@ from draftloop.models.decoder import EMBEDDING
 from draftloop.registry.checkpoint import learned_from, load_drafter, target_facts
 from draftloop.serve.proxy.checks import check_settings
 from tests import tiny
-from tests.models.families import NATIVE
+from tests.models.families import HYBRIDS, NATIVE
 from tests.models.test_checkpoints import edit_config, take_tensors, write
 from tests.models.test_contract import assert_agrees_with_transformers, assert_drafts_change_no_bit
 
@@ -66,7 +66,8 @@ def quantized_tensors(name, weight, scheme):
 
 
 def is_matrix(name, tensor):
-    return tensor.dim() > 1 and ".gate." not in name and "router" not in name
+    floats = ".gate.", "router", "conv1d", "in_proj_a", "in_proj_b", "shared_expert_gate"
+    return tensor.dim() > 1 and not any(part in name for part in floats)
 
 
 def write_pair(tmp_path, family, scheme):
@@ -94,6 +95,7 @@ def write_pair(tmp_path, family, scheme):
         ("qwen3_moe", "fp8 by block"),
         ("granitemoe", "fp8 by block"),
         ("mixtral", "int4"),
+        ("qwen3_5_moe_text", "fp8 by block"),
         ("gemma3_text", "fp8 by channel"),
     ],
 )
@@ -103,7 +105,7 @@ def test_a_quantized_checkpoint_agrees_with_its_floats_and_drafts_change_no_bit(
     folder, floats = write_pair(tmp_path, family, SCHEMES[scheme])
     assert_agrees_with_transformers(tiny.load(folder, tuned=False), floats)
     assert_agrees_with_transformers(target := tiny.load(folder), floats)
-    assert all(layer.stack for layer in target.decoder.layers)
+    assert family in HYBRIDS or all(layer.stack for layer in target.decoder.layers)
     assert_drafts_change_no_bit(target)
 
 

@@ -13,11 +13,14 @@ from draftloop.models.architectures.base import FULL, SLIDING, Architecture, com
 from draftloop.models.architectures.gemma3 import Gemma3
 from draftloop.models.architectures.gpt_oss import GptOss
 from draftloop.models.architectures.granite import Granite, GraniteMoe
+from draftloop.models.architectures.granite_hybrid import GraniteHybrid
 from draftloop.models.architectures.llama import Llama
+from draftloop.models.architectures.mamba2 import Mamba2
 from draftloop.models.architectures.mistral import Mistral
 from draftloop.models.architectures.mixtral import Mixtral
 from draftloop.models.architectures.qwen2 import Qwen2
 from draftloop.models.architectures.qwen3 import Qwen3
+from draftloop.models.architectures.qwen3_5 import Qwen35, Qwen35Moe
 from draftloop.models.architectures.qwen3_moe import Qwen3Moe
 from draftloop.models.layers.shape import Shape
 from draftloop.models.quantization import quantization_refusal, stated_quantization
@@ -28,11 +31,17 @@ ARCHITECTURES = {
     "gpt_oss": GptOss,
     "granite": Granite,
     "granitemoe": GraniteMoe,
+    "granitemoehybrid": GraniteHybrid,
     "llama": Llama,
+    "mamba2": Mamba2,
     "mistral": Mistral,
     "mixtral": Mixtral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
+    "qwen3_5_moe_text": Qwen35Moe,
+    "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3Moe,
 }  # by model_type
 # vLLM's own models for these give no hidden states. Its transformers back end does.

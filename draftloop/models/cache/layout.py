@@ -15,16 +15,18 @@ class Layout(NamedTuple):
     window: int = 0
     recurrent: int = 0  # a state of `state_size` floats
     state_size: int = 0
+    channels: int = 0  # of a recurrent layer's inputs
 
     @classmethod
     def of(cls, layers: Sequence[Layer], context: int) -> "Layout":
-        """A window that no text outgrows counts as none."""
-        states = [x.mixer.sizes.state_size for x in layers if isinstance(x, RecurrentLayer)]
+        """A window counts as none if no text outgrows it, or beside recurrent layers."""
+        if states := [x.mixer.sizes for x in layers if isinstance(x, RecurrentLayer)]:
+            sizes = states[0].state_size, states[0].channels
+            return cls(len(layers) - len(states), 0, 0, len(states), *sizes)
         windows = [x.window for x in layers if not isinstance(x, RecurrentLayer) and x.window]
         if max(windows, default=0) >= context:
             windows = []
-        full = len(layers) - len(windows) - len(states)
-        return cls(full, len(windows), max(windows, default=0), len(states), max(states, default=0))
+        return cls(len(layers) - len(windows), len(windows), max(windows, default=0))
 
     @property
     def state_bytes(self) -> int:

@@ -17,11 +17,10 @@ def pages_for(tokens: int) -> int:
 
 def new_cache(shape: Shape, layers: int, pages: int, kernels: Kernels) -> Tensor:
     """[layers, keys then values, kv_heads, slots, head_dim], zeroed."""
-    return kernels.zeros(layers, 2, shape.kv_heads, pages * PAGE_SIZE, shape.head_dim)
-
-
-def page_bytes(shape: Shape, dtype: torch.dtype) -> int:
-    return shape.layers * 2 * shape.kv_heads * PAGE_SIZE * shape.head_dim * dtype.itemsize
+    size = layers, 2, shape.kv_heads, pages * PAGE_SIZE, shape.head_dim
+    if not layers:  # no memory can be mapped for it
+        return torch.empty(size, dtype=kernels.dtype, device=kernels.device)
+    return kernels.zeros(*size)
 
 
 class PagePool:
