@@ -76,6 +76,8 @@ class Engine:
             recent = WindowPages(PrefixCache(*recent_pool), target.layout.window)
         elif target.layout.recurrent:
             recent = Snapshots(PrefixCache(*recent_pool))
+            if target.device.type != "cpu":
+                log.warning("On a GPU, recurrent layers run a token at a time. Try --backend vllm.")
         self.scheduler = Scheduler(PrefixCache(*pool), self.context, *self.limits, recent)
         recorder = recorder or (CudaGraphs if target.graphable else None)
         stream = stream_of(target.device, clock)
