@@ -27,6 +27,9 @@ from draftloop.models.source import Source
 if TYPE_CHECKING:
     from draftloop.engine.config import EngineConfig
 
+# Small matrices whose outputs choose or weigh much else.
+_NEVER_INT8 = ROUTER, ".shared_expert_gate.weight", ".in_proj_a.weight", ".in_proj_b.weight"
+
 
 def find_device(name: str) -> torch.device:
     """`auto` is the accelerator if there is one, else the CPU."""
@@ -200,7 +203,7 @@ class Target:
         if not (is_matrix(name, size) and isinstance(weight, Tensor)):
             return weight
         weight = weight.to(self._cast or weight.dtype)
-        return quantize(weight) if self._int8 and not name.endswith(ROUTER) else weight
+        return quantize(weight) if self._int8 and not name.endswith(_NEVER_INT8) else weight
 
     @property
     def alteration(self) -> str | None:
