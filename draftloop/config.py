@@ -163,6 +163,7 @@ class CaptureConfig(Settings):
     traces_gib: float = limited(default=1.0, gt=0)
     lessons_gib: float = limited(default=8.0, ge=0)
     flush_seconds: float = limited(default=10.0, gt=0)
+    images: bool = False
 
 
 class LearnConfig(Settings):

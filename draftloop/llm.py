@@ -82,12 +82,16 @@ class LLM:
         The named arguments are as the HTTP API takes them. Thinking and calls stay in the text.
         """
         rendering = Rendering.of(chat_template_kwargs, continues=continue_final_message)
-        context = self._engine.context
+        source, context, processor = (
+            self._source,
+            self._engine.context,
+            self._engine.target.processor,
+        )
         many = isinstance(messages, Sequence) and all(isinstance(x, list | tuple) for x in messages)
         batch, prompts = messages if many else [messages], []
         for number, turns in enumerate(batch):
             with _numbered(number, len(batch)):
-                prompts.append(encode_chat(self._source, turns, tools, context, rendering))
+                prompts.append(encode_chat(source, turns, tools, context, rendering, processor))
         return self._answer(prompts, options, chat=not continue_final_message)
 
     def _encode(self, prompt: Prompt) -> list[int]:

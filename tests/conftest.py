@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 import pytest
 from hypothesis import settings
@@ -119,3 +120,11 @@ def useless(target, tmp_path_factory):
         weight.data.zero_()
     save_drafter(drafter, folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def vision_folders(tmp_path_factory):
+    """Gives the folder of a family's tiny vision model."""
+    from tests.vision import write_vision_target
+
+    return cache(lambda family: write_vision_target(tmp_path_factory.mktemp(family), family))

@@ -87,7 +87,7 @@ def test_chat_has_the_prompt_that_the_endpoint_gives_the_same_conversation(llm, 
         "tools": [{"type": "function", "function": {"name": "f", "parameters": {}}}],
     }
     [answer] = llm.chat(**body, max_tokens=1)
-    served = ChatCompletion.parse(json.dumps(body).encode()).encode(target.source, tiny.CONTEXT)
+    served = ChatCompletion.parse(json.dumps(body).encode()).encode(target, tiny.CONTEXT)
     assert [answer.prompt_tokens] == served
     prompt = target.source.decode(answer.prompt_tokens)
     assert prompt.startswith('s:x\n\nYou can call these functions:\n{"name": "f"')

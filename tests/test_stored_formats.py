@@ -15,6 +15,7 @@ from draftloop.data.retention import Failures, Policy, Sweep, read_policy
 from draftloop.data.traces import Trace, read_traces, split_key
 from draftloop.data.traffic import Selection, Traffic, user_key
 from draftloop.errors import UserError
+from draftloop.models.vision.prompts import images_of
 from draftloop.registry.checkpoint import load_drafter
 from draftloop.registry.lineage import Lineages
 from draftloop.registry.resolve import resolve_drafter
@@ -69,6 +70,13 @@ def test_traces_of_format_5():
     assert trace == replace(read_traces(FIXTURES / "traces-4.parquet")[0], concurrency=12.5)
 
 
+def test_traces_of_format_6():
+    plain, shown = read_traces(FIXTURES / "traces-6.parquet")
+    assert [plain] == [shown] == read_traces(FIXTURES / "traces-5.parquet")
+    assert images_of(plain.text) == ()
+    assert images_of(shown.text) == ((b"a file", '{"do_image_splitting": false}', 1),)
+
+
 def test_a_rollout_and_a_lineage_of_format_1(route, checkpoint):
     stored, mlflow = json.loads((FIXTURES / "rollout-1.json").read_text()), route.store.client
     version = register(route, checkpoint, data_until=1)
@@ -109,8 +117,8 @@ def test_a_ledger_of_format_1_still_knows_its_requests(tmp_path):
 
 def test_traces_from_a_later_release_are_refused(tmp_path):
     table = pq.read_table(FIXTURES / "traces-1.parquet")
-    pq.write_table(table.replace_schema_metadata({"draftloop.traces": "6"}), tmp_path / "t")
-    with pytest.raises(UserError, match="format 6"):
+    pq.write_table(table.replace_schema_metadata({"draftloop.traces": "7"}), tmp_path / "t")
+    with pytest.raises(UserError, match="format 7"):
         read_traces(tmp_path / "t")
 
 

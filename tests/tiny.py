@@ -27,8 +27,11 @@ TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}
 WORDS = "red green blue cat dog owl runs sleeps sings under over near the a one two".split()  # noqa: SIM905
 
 
-def write_target(folder, seed=0, dtype=torch.bfloat16, kind="llama", **overrides):
-    """The same bytes on every machine: the stored fixtures hold this model's fingerprint."""
+def write_target(folder, seed=0, dtype=torch.bfloat16, kind="llama", vision=None, **overrides):
+    """The same bytes on every machine: the stored fixtures hold this model's fingerprint.
+
+    `vision` has settings for the whole of a model with a vision tower.
+    """
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -61,7 +64,12 @@ def write_target(folder, seed=0, dtype=torch.bfloat16, kind="llama", **overrides
         tower |= {"depth": 1, "num_heads": 1, "patch_size": 2, "out_hidden_size": 32}
         tied, build = settings["tie_word_embeddings"], AutoModelForImageTextToText
         settings = {"text_config": settings, "vision_config": tower, "tie_word_embeddings": tied}
-    model = build.from_config(AutoConfig.for_model(kind, **settings))
+    if kind == "idefics3":
+        tower = dict.fromkeys(["hidden_size", "intermediate_size", "image_size"], 16)
+        tower |= {"num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 4}
+        settings = {"text_config": settings | {"pad_token_id": 0}, "vision_config": tower}
+        build = AutoModelForImageTextToText
+    model = build.from_config(AutoConfig.for_model(kind, **settings | (vision or {})))
     noise = np.random.RandomState(seed)
     for name, weight in sorted(model.named_parameters()):
         values = noise.standard_normal(weight.shape)

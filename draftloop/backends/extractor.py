@@ -29,6 +29,7 @@ from draftloop.drafters.base import Sample
 from draftloop.models.architectures import VLLM_UNTAPPED
 from draftloop.models.source import Source
 from draftloop.models.target import Target
+from draftloop.models.vision.prompts import check_images
 
 log = logging.getLogger(__name__)
 
@@ -91,6 +92,7 @@ class Extractor:
 
     def sample(self, text: list[int], prompt_length: int) -> Sample:
         target = self._target
+        check_images(text[:prompt_length], target.source.image_token)  # it is sent only tokens
         states, _ = self._pool.call(lambda client: self._extract(client, text[:-1], {}))
         hidden = target.normed(states[prompt_length - 1 :, -1])
         taps = states[:, self._columns].bfloat16()

@@ -49,7 +49,7 @@ def bench(config: Config) -> list[Row]:
             raise UserError(
                 "--api-key: it would go to several servers. Measure them one at a time."
             )
-        cases = read(lambda prompt: [])
+        cases = read(lambda prompt: [], images=True)
         servers = {url: Remote.at(url, settings.model, settings.api_key) for url in settings.urls}
         name, rows = next(iter(servers.values())).model, _over_http(settings, cases, servers)
     else:
@@ -58,9 +58,9 @@ def bench(config: Config) -> list[Row]:
 
         def first_turn(prompt: Prompt) -> list[int]:
             alone = replace(prompt, follow_ups=[])
-            return alone.encode(target.source, settings.max_tokens, context)
+            return alone.encode(target.source, settings.max_tokens, context, target.processor)
 
-        cases = read(first_turn)
+        cases = read(first_turn, images=not target.processor.refusal)
         name, rows = target.source.name, delegate(config, "evaluate", _in_process, cases)
     if settings.mlflow:
         route = Route(Store(config.locations), name, config.route)
@@ -74,6 +74,7 @@ def read_cases(
     reading: ReadingConfig,
     endpoint: str | None,
     encode: Callable[[Prompt], list[int]],
+    images: bool = False,
 ) -> list[Case]:
     """Read the prompts. Each gets a seed, so that sampled answers can be compared too."""
     sampling = Sampling(max_tokens=settings.max_tokens, temperature=settings.temperature)
@@ -83,6 +84,7 @@ def read_cases(
         None if settings.by_category else settings.limit,
         reading,
         endpoint=endpoint,
+        images=images,
     )
     if settings.by_category:
         cases = _from_each_category(list(cases), settings.limit)

@@ -36,7 +36,7 @@ class ControlTokens:
     """A tokenizer's special tokens, and the added tokens that serve as markup without that flag.
 
     `written` is all that the template may write, and `opening` what it writes around system and
-    user turns. Threads can share one.
+    user turns, and for images. Threads can share one.
     """
 
     def __init__(self, tokenizer: Any, opening: str, written: str) -> None:

@@ -2,7 +2,8 @@
 
 A turn has a `role` and a `content` that is text. An assistant's may have `reasoning_content` and
 `tool_calls`, whose arguments are an object unless they are not JSON. A tool's may have a
-`tool_call_id`, and any may have a `name`. Normalising such turns again changes nothing.
+`tool_call_id`, and any may have a `name`. The content of a turn with images is a list of OpenAI's
+`text` and `image_url` parts. Normalising such turns again changes nothing.
 """
 
 import json
@@ -31,6 +32,7 @@ _TEXTS = (None, "text", "input_text", "output_text", "refusal")
 _THOUGHTS = ("thinking", "reasoning", "reasoning_text", "summary_text", "redacted_thinking")
 _CALLS = ("tool_use", "tool_call", "function_call", "custom_tool_call")
 _RESULTS = ("tool_result", "function_call_output", "custom_tool_call_output")
+_IMAGES = ("image_url", "input_image", "image")
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 _NEEDS = "a turn needs a role and content that is text"
 
@@ -40,16 +42,22 @@ class Chat:
     turns: list[Turn]
     tools: list[Tool] = field(default_factory=list)
 
+    @property
+    def has_images(self) -> bool:
+        return not all(isinstance(turn["content"], str) for turn in self.turns)
 
-def normalise(messages: Any, tools: Any = (), left_out: list[str] | None = None) -> Chat:
+
+def normalise(
+    messages: Any, tools: Any = (), left_out: list[str] | None = None, images: bool = False
+) -> Chat:
     """Read OpenAI's chat and Responses layouts, Anthropic's, and those of fine-tuning tools.
 
-    What a text model cannot read, such as an image, is refused. If the caller passes `left_out`,
-    it is named there instead.
+    What is neither text nor an image, such as audio, is refused. If the caller passes `left_out`,
+    it is named there instead. So are images then, unless the caller asks for `images`.
     """
     if isinstance(messages, str) or not isinstance(messages, Sequence):
         raise RequestError("messages: give a list of turns, with role and content.", "messages")
-    reader = _Reader(left_out)
+    reader = _Reader(left_out, images or left_out is None)
     try:
         reader.add_tools(tools)
     except _Fault as fault:
@@ -88,19 +96,28 @@ class _OpenTurn:
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
+    parts: list[dict[str, Any]] = field(default_factory=list)  # up to its last image
+
+    def add_image(self, url: str) -> None:
+        self.parts += [*self._last_text(), {"type": "image_url", "image_url": {"url": url}}]
+        self.texts = []
+
+    def _last_text(self) -> list[dict[str, Any]]:
+        return [{"type": "text", "text": text}] if (text := "\n".join(self.texts)) else []
 
     def finished(self) -> Turn:
-        turn: Turn = {"role": self.role, "content": "\n".join(self.texts)}
+        content = self.parts + self._last_text() if self.parts else "\n".join(self.texts)
+        turn: Turn = {"role": self.role, "content": content}
         if reasoning := "\n".join(filter(None, self.thoughts)):
             turn["reasoning_content"] = reasoning
         return turn | ({"tool_calls": self.calls} if self.calls else {}) | self.labels
 
 
 class _Reader:
-    def __init__(self, left_out: list[str] | None) -> None:
+    def __init__(self, left_out: list[str] | None, images: bool) -> None:
         self.tools: list[Tool] = []
         self.turns: list[_OpenTurn] = []
-        self._left_out = left_out
+        self._left_out, self._images = left_out, images
         self._thinking = False  # the last turn is a reasoning item, which the next one continues
 
     def add_tools(self, tools: Any) -> None:
@@ -158,7 +175,7 @@ class _Reader:
             self._add_content(turn, content)  # Anthropic's results are parts of a user's turn
             if turn.calls or turn.thoughts or _first(fields, "tool_calls", "function_call"):
                 raise _Fault("only an assistant's turn can hold tool calls or reasoning")
-            if turn.texts or content == []:
+            if turn.texts or turn.parts or content == []:
                 self.turns.append(turn)
             elif len(self.turns) == before:
                 raise _Fault(_NEEDS)
@@ -195,6 +212,10 @@ class _Reader:
             turn.calls.append(_call(part.get("value", part)))
         elif kind in _RESULTS:
             self.turns.append(self._result(part))
+        elif kind in _IMAGES and self._images:
+            if turn.role not in ("user", "tool"):
+                raise _Fault("only a user's turn or a tool's result can hold an image")
+            turn.add_image(_image_url(part))
         elif kind in _TEXTS[1:]:
             raise _Fault(f"a part of type '{kind}' needs its text")
         else:
@@ -212,7 +233,7 @@ class _Reader:
 
     def _leave_out(self, what: str) -> None:
         if self._left_out is None:
-            raise _Fault(f"only text and functions are supported, not {what}. Leave it out")
+            raise _Fault(f"only text, images and functions are supported, not {what}. Leave it out")
         self._left_out.append(what)
 
 
@@ -225,6 +246,17 @@ def _role(fields: dict[str, Any]) -> tuple[str, str]:
     if "role" in fields and re.fullmatch(r"[\w -]{1,64}", given):
         return given, given  # some templates have roles of their own
     raise _Fault(f"a turn is from '{given[:64]}', which is no known role")
+
+
+def _image_url(part: dict[str, Any]) -> str:
+    """The URL of an image part, as OpenAI, Anthropic, MCP or transformers spells it."""
+    held = _first(part, "image_url", "source", "image") or part
+    if isinstance(held, Mapping):
+        data = held.get("data")
+        held = f"data:;base64,{data}" if isinstance(data, str) else held.get("url")
+    if not isinstance(held, str):
+        raise _Fault(f"a part of type '{part['type']}' needs a data: URL, or data in base64")
+    return held
 
 
 def _call(given: Any) -> dict[str, Any]:

@@ -8,15 +8,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from draftloop.chat.control_tokens import ControlTokens, unmasked
+from draftloop.chat.images import marked, marks_in
 from draftloop.chat.messages import Chat, Tool, Turn, normalise
 from draftloop.chat.rendering import USUAL, Rendering
 from draftloop.chat.rewrites import THINK, THOUGHT, spoken
-from draftloop.chat.templates import Template, TemplateFault
+from draftloop.chat.templates import Template, TemplateFault, apply
 from draftloop.chat.thinking import place_after
 from draftloop.errors import RequestError
+from draftloop.models.vision.prompts import PromptImage, with_images
 
 if TYPE_CHECKING:
     from draftloop.models.source import Source
+    from draftloop.models.vision.processor import Processor
 
 _MOST_VALUES = 4  # in tools and calls, per token of context: a template may leave some unshown
 _LEAD = 64  # characters of a prompt, which hold its last token
@@ -37,17 +40,28 @@ def encode_chat(
     tools: Any = (),
     context: int | None = None,
     rendering: Rendering = USUAL,
+    processor: "Processor | None" = None,
 ) -> list[int]:
-    """The tokens of a conversation in any layout that `normalise` reads, up to the answer."""
-    return encode_normalised(source, normalise(messages, tools), context, rendering)
+    """The tokens of a conversation in any layout that `normalise` reads, up to the answer.
+
+    Its images need the target's `processor`, and go with the tokens as a `WithImages`.
+    """
+    return encode_normalised(source, normalise(messages, tools), context, rendering, processor)
 
 
 def encode_normalised(
-    source: "Source", chat: Chat, context: int | None = None, rendering: Rendering = USUAL
+    source: "Source",
+    chat: Chat,
+    context: int | None = None,
+    rendering: Rendering = USUAL,
+    processor: "Processor | None" = None,
 ) -> list[int]:
     """A normalised conversation's tokens. One far beyond `context` is refused unrendered."""
     if not chat.turns:
         raise RequestError("messages: give a list of turns, with role and content.", "messages")
+    chat, urls = marked(chat)
+    if urls:
+        _check_images(source, processor, len(urls))
     if context:
         _refuse_if_far_too_long(source, chat, context)
     rendering.check(chat)
@@ -66,12 +80,50 @@ def encode_normalised(
         message = f"The chat template cannot render this conversation: {unmasked(str(fault))}"
         raise RequestError(message, "messages") from None
     text = unmasked(rendered)
-    tokens = source.encode(text, False, context)
     if (thorough := with_masks(thorough=True)) != (masked, options):
         with suppress(TemplateFault):  # a template may look for the very text that is now masked
             if unmasked(again := usual.given(thorough[1]).render(thorough[0], rewrites)) == text:
                 rendered = again
-    return controls.confine(rendered, tokens)
+    images: list[PromptImage] = []
+    if urls and processor:
+        shown = {number: urls[number] for number in marks_in(apply(rewrites, masked))}
+        rendered, images = _expanded(rendered, shown, processor, context)
+    tokens = source.encode(unmasked(rendered), False, context)
+    return with_images(controls.confine(rendered, tokens), images)
+
+
+def _check_images(source: "Source", processor: "Processor | None", count: int) -> None:
+    if processor is None or processor.refusal:
+        why = f": {processor.refusal}" if processor else " here"
+        raise RequestError(f"messages: {source.name} takes no images{why}.", "messages")
+    if count > processor.most_images:
+        limit = f"the limit is {processor.most_images} (engine.max_images)"
+        raise RequestError(f"messages: there are {count} images, and {limit}.", "messages")
+
+
+def _expanded(
+    rendered: str, urls: dict[int, str], processor: "Processor", context: int | None
+) -> tuple[str, list[PromptImage]]:
+    """The text with each image's placeholders in place of its marker, and the images."""
+    from draftloop.models.vision.pictures import BadImage
+
+    text, *pieces = rendered.split(processor.marker)
+    if len(pieces) != len(urls):
+        shown = f"it shows {len(pieces)} of its {len(urls)} images"
+        message = f"The chat template cannot render this conversation: {shown}."
+        raise RequestError(message, "messages")
+    images = []
+    for (number, url), piece in zip(urls.items(), pieces, strict=True):
+        try:
+            image, spelled = processor.read(url)
+        except BadImage as fault:
+            raise RequestError(f"messages: image {number + 1}: {fault}.", "messages") from None
+        images.append(image)
+        text += spelled + piece
+        if context and sum(image.positions for image in images) > context:
+            message = f"With its images, the prompt exceeds the context of {context} tokens."
+            raise RequestError(message, "messages")
+    return text, images
 
 
 def encode_answer(
@@ -146,6 +198,17 @@ def _probed(source: "Source") -> _Probed:
     if probed is None or probed.text != text:
         template = Template(tokenizer)
         opening, written = template.examples()
+        opening += _image_tokens(source)
         controls = ControlTokens(tokenizer, opening, written + text)
         probed = _PROBED[source] = _Probed(text, template, controls)
     return probed
+
+
+def _image_tokens(source: "Source") -> str:
+    """The spellings of an image's placeholder, and of Gemma's marker. No turn may hold them."""
+    added, marker = (
+        source.tokenizer.added_tokens_decoder,
+        getattr(source.tokenizer, "boi_token", ""),
+    )
+    placeholder = added.get(getattr(source, "image_token", None))
+    return f" {placeholder.content} {marker}" if placeholder else ""

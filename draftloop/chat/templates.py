@@ -14,6 +14,7 @@ from functools import reduce
 from typing import Any
 
 from draftloop.chat import rewrites
+from draftloop.chat.images import has_marks, template_parts
 from draftloop.chat.messages import Chat, Tool, Turn, as_openai, normalise
 from draftloop.chat.rendering import USUAL, Rendering
 from draftloop.chat.rewrites import THINK, THOUGHT, Rewrite
@@ -164,23 +165,23 @@ class Template:
         asked = max((at for at, turn in enumerate(chat.turns) if turn["role"] == "user"), default=0)
         probe = _Probe(chat, asked if self._knows_reasoning else 0)
         always: list[Rewrite] = [] if self._shows_ids else [rewrites.results_in_order]
-        plain = _apply(always, probe.chat)
+        plain = apply(always, probe.chat)
         if (fault := self._fault(probe, plain)) is None:
             return always
         # Begin with every rewrite, and do without each that is not needed, the harshest first.
         chosen, best, fits = self._rewrites, plain, False
         for dropped in sorted(chosen, key=lambda rewrite: -_REWRITES[rewrite]):
             fewer = [rewrite for rewrite in chosen if rewrite is not dropped]
-            tried = _apply(fewer, plain)
+            tried = apply(fewer, plain)
             if (fits and tried == best) or self._fault(probe, tried) is None:
                 chosen, best, fits = fewer, tried, True
-        if fits or self._fault(probe, _apply(chosen, plain)) is None:
+        if fits or self._fault(probe, apply(chosen, plain)) is None:
             return always + chosen
         raise TemplateFault(_TAGS.sub("", fault))
 
     def render(self, chat: Chat, steps: Sequence[Rewrite] = (), prompt: bool = True) -> str:
         """The text of a rewritten conversation. With `prompt`, it opens the assistant's turn."""
-        chat = _apply(steps, chat)
+        chat = apply(steps, chat)
         turns = as_openai(chat.turns) if self._forms.text_arguments else chat.turns
         options = self._rendering
         if options.continues and turns[-1]["role"] != "assistant":
@@ -220,7 +221,7 @@ class Template:
         shown = [*tools] if "tool_calls" in turn else []
         opening = self._text_of(Chat([_USER], shown))
         for steps in (), (rewrites.regular_calls,):
-            chat = _apply(steps, Chat([_USER, turn]))
+            chat = apply(steps, Chat([_USER, turn]))
             text = self._text_of(replace(chat, tools=shown), False)
             if opening and text.startswith(opening):
                 probe = _Probe(chat)
@@ -234,7 +235,9 @@ class Template:
         return text.partition("probe")[2]
 
     def _spelled(self, turn: Turn) -> Turn:
-        if turn["role"] in self._forms.parts:
+        if has_marks(turn["content"]):
+            turn = turn | {"content": [*template_parts(turn["content"])]}
+        elif turn["role"] in self._forms.parts:
             turn = turn | {"content": [{"type": "text", "text": turn["content"]}]}
         if reasoning := turn.get("reasoning_content"):
             turn = turn | {"reasoning": reasoning, "thinking": reasoning}
@@ -260,7 +263,7 @@ class Template:
 
     def _shows(self, chat: Chat, *steps: Rewrite) -> bool:
         probe = _Probe(chat)
-        return self._fault(probe, _apply(steps, probe.chat)) is None
+        return self._fault(probe, apply(steps, probe.chat)) is None
 
     def _fault(self, probe: _Probe, rewritten: Chat) -> str | None:
         try:
@@ -269,5 +272,5 @@ class Template:
             return str(fault)
 
 
-def _apply(steps: Sequence[Rewrite], chat: Chat) -> Chat:
+def apply(steps: Sequence[Rewrite], chat: Chat) -> Chat:
     return reduce(lambda so_far, rewrite: rewrite(so_far), steps, chat)

@@ -25,7 +25,7 @@ def prompts(
 ) -> None:
     """Show what is understood of a file of prompts."""
     config = shared.configure(o.settings("reading", reading))
-    found = read_prompts(name, limit, config.reading, endpoint=config.storage.endpoint)
+    found = read_prompts(name, limit, config.reading, endpoint=config.storage.endpoint, images=True)
     (_print_all if as_json else _print_summary)(found)
 
 
@@ -49,7 +49,10 @@ def _print_summary(found: Iterable[Prompt]) -> None:
         count, answers = count + 1, answers + bool(prompt.answer)
         if count <= _SHOWN:
             turns = len(prompt.messages) + len(prompt.follow_ups)
-            text = " ".join(prompt.messages[-1]["content"][:1000].split())
+            asked = prompt.messages[-1]["content"]
+            if not isinstance(asked, str):
+                asked = " ".join(part.get("text", "[image]") for part in asked)
+            text = " ".join(asked[:1000].split())
             shown = "".join(filter(str.isprintable, text[:80])) + "..." * (len(text) > 80)
             rows.append((prompt.origin.rpartition("/")[2], turns, len(prompt.tools), shown))
     print_table(("Record", "Turns", "Tools", "Asks"), rows)

@@ -15,6 +15,7 @@ from draftloop.errors import UserError
 from draftloop.models.cache.pages import pages_for
 from draftloop.models.memory import free_bytes
 from draftloop.models.target import Target
+from draftloop.models.vision.prompts import images_of, with_images
 
 _AT_ONCE = 32  # texts
 _LEAST_POOL = 16384  # tokens of KV
@@ -80,8 +81,16 @@ def check_prefill(target: Target, taps: Sequence[int], here: bool = True) -> Non
         )
 
 
-def within(trace: Trace, context: int) -> Text:
-    """The trace's text, cut to `context`: at the answer's end, and then at the prompt's start."""
+def within(trace: Trace, context: int, placeholder: int | None = None) -> Text:
+    """The trace's text, cut to `context`: at the answer's end, and then at the prompt's start.
+
+    An image that the cut reaches is dropped whole.
+    """
     end = min(len(trace.text), max(context, trace.prompt_length + context // 2))
     start = max(0, end - context)
-    return trace.text[start:end], trace.prompt_length - start
+    places = [at for at, token in enumerate(trace.text) if token == placeholder]
+    images = list(images_of(trace.text))
+    while images and places[0] < start:
+        count = images.pop(0).positions
+        start, places = max(start, places[count - 1] + 1), places[count:]
+    return with_images(trace.text[start:end], images), trace.prompt_length - start

@@ -16,6 +16,7 @@ from draftloop.errors import UserError
 
 if TYPE_CHECKING:
     from draftloop.models.source import Source
+    from draftloop.models.vision.processor import Processor
 
 log = logging.getLogger(__name__)
 
@@ -27,18 +28,20 @@ _DEFAULTS = ReadingConfig()
 class Prompt(Conversation):
     origin: str  # the file and line
 
-    def encode(self, source: "Source", max_tokens: int, context: int) -> list[int]:
+    def encode(
+        self, source: "Source", max_tokens: int, context: int, processor: "Processor | None" = None
+    ) -> list[int]:
         """The prompt's tokens, after checking that its follow-ups and their answers fit too."""
         later = [
             {"role": role, "content": text}
             for question in self.follow_ups
             for role, text in (("assistant", ""), ("user", question))
         ]
-        rendering = Rendering(self.variables)
+        options = self.tools, context, Rendering(self.variables), processor
         try:
-            tokens = whole = encode_chat(source, self.messages, self.tools, context, rendering)
+            tokens = whole = encode_chat(source, self.messages, *options)
             if later:
-                whole = encode_chat(source, self.messages + later, self.tools, context, rendering)
+                whole = encode_chat(source, self.messages + later, *options)
         except UserError as error:
             raise BadRecord(str(error).rstrip(".")) from error
         if len(whole) + (written := max_tokens * (1 + len(self.follow_ups))) > context:
@@ -55,8 +58,9 @@ def read_prompts(
     reading: ReadingConfig = _DEFAULTS,
     flag: str = "--prompts",
     endpoint: str | None = None,
+    images: bool = False,
 ) -> Iterator[Prompt]:
-    return read_as(lambda prompt: prompt, name, limit, reading, flag, endpoint)
+    return read_as(lambda prompt: prompt, name, limit, reading, flag, endpoint, images)
 
 
 def read_as(
@@ -66,15 +70,19 @@ def read_as(
     reading: ReadingConfig,
     flag: str = "--prompts",
     endpoint: str | None = None,
+    images: bool = False,
 ) -> Iterator[T]:
-    """Read and `convert` each prompt. A BadRecord from `convert` is named or skipped too."""
+    """Read and `convert` each prompt. A BadRecord from `convert` is named or skipped too.
+
+    Without `images`, they are left out with a warning.
+    """
     if name is None:
         raise UserError(f"No prompts were named. Give {flag} a file or a hub dataset.")
     good, left_out, bad = 0, 0, BadRecords(reading.skip_bad)
     usual = usual_variables(reading)
     for origin, record in records(name, reading, endpoint):
         try:
-            prompt = Prompt(origin=origin, **vars(understand(record, reading.column)))
+            prompt = Prompt(origin=origin, **vars(understand(record, reading.column, images)))
             prompt.variables = usual | prompt.variables
             _check_unicode(prompt)
             result = convert(prompt)
@@ -88,7 +96,9 @@ def read_as(
     if bad.count:
         log.warning("%s: %d of %d records were skipped.", name, bad.count, good + bad.count)
     if left_out:
-        log.warning("%s: %d parts such as images are left out.", name, left_out)
+        log.warning(
+            "%s: %d parts such as %s are left out.", name, left_out, "audio" if images else "images"
+        )
     if not good:
         raise UserError(f"{name}: it holds no prompts.")
 

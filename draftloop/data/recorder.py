@@ -10,6 +10,8 @@ from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.engine.request import Request
 from draftloop.models.target import Target
+from draftloop.models.vision.prompts import check_images, first_tokens
+from draftloop.models.vision.spans import text_positions
 
 Text = tuple[list[int], int]  # a prompt and its answer, and the prompt's length
 
@@ -36,7 +38,9 @@ def reread(engine: Engine, texts: Iterable[Text], taps: Sequence[int]) -> Iterat
 
     def requests() -> Iterator[Request]:
         for text in texts:
-            request = engine.request(text[0][:-1], Sampling(max_tokens=1), None, record=record)
+            check_images(first_tokens(*text), engine.target.source.image_token)
+            known = first_tokens(text[0], len(text[0]) - 1)
+            request = engine.request(known, Sampling(max_tokens=1), None, record=record)
             asked.append((request, text))
             yield request
 
@@ -62,6 +66,10 @@ def sample_of(target: Target, request: Request) -> Sample:
 def _sample(target: Target, request: Request, text: list[int], prompt_length: int) -> Sample:
     states = request.recorded
     assert states is not None
+    if request.images:  # a sample is what a drafter sees
+        kept = text_positions(request.images, len(text)).tolist()
+        prompt_length -= len(text) - len(kept)
+        text, states = [text[at] for at in kept], states[kept[:-1]]
     hidden = target.head_input(states[prompt_length - 1 :, -1])
     taps = states[:, :-1].to("cpu", torch.bfloat16).contiguous()
     return Sample(text, prompt_length, taps, hidden.to("cpu", torch.bfloat16))

@@ -88,7 +88,7 @@ def split(files: Iterable[Path], held_out_key: float) -> tuple[Texts, Texts]:
     for file in files:
         for row, trace in enumerate(read_traces(file)):
             if len(trace.text) - trace.prompt_length > 1:  # one token leaves nothing to draft
-                key = split_key(trace.text[: trace.prompt_length])
+                key = split_key(trace.prompt)
                 (held_out if key <= held_out_key else training).append((file, row))
     return Texts(training), Texts(held_out)
 

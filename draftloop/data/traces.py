@@ -1,4 +1,4 @@
-"""Traces: what the target was asked and what it said. Parquet, a few bytes a token."""
+"""Traces: what the target was asked and what it said. Parquet: a few bytes a token, and images."""
 
 import hashlib
 import time
@@ -6,17 +6,20 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from draftloop.errors import UserError
+from draftloop.models.vision.prompts import PromptImage, first_tokens, images_of, with_images
 from draftloop.storage import replacing
 
-FORMAT = 5
-# 1 ends at `created`, 2 at `passes`, 3 at `drafted_steps`, and 4 at `other_senders`.
-_READABLE = ("1", "2", "3", "4", "5")
+FORMAT = 6
+# 1 ends at `created`, 2 at `passes`, 3 at `drafted_steps`, 4 at `other_senders`, and 5 at
+# `concurrency`.
+_READABLE = ("1", "2", "3", "4", "5", "6")
 _FORMAT_KEY = b"draftloop.traces"
 _SCHEMA = pa.schema(
     {
@@ -37,6 +40,9 @@ _SCHEMA = pa.schema(
         "conversation": pa.float64(),
         "other_senders": pa.list_(pa.string()),
         "concurrency": pa.float64(),
+        "images": pa.list_(
+            pa.struct({"file": pa.binary(), "options": pa.string(), "positions": pa.int32()})
+        ),
     },
     metadata={_FORMAT_KEY: str(FORMAT)},
 )
@@ -44,7 +50,7 @@ _SCHEMA = pa.schema(
 
 @dataclass(frozen=True)
 class Trace:
-    text: list[int]  # the prompt, then the answer
+    text: list[int]  # the prompt, then the answer. If it has images, it is a `WithImages`
     prompt_length: int
     sampling: str  # the request's settings, as JSON
     route: str
@@ -63,6 +69,10 @@ class Trace:
     concurrency: float | None = None  # the mean number of requests in its steps, itself included
 
     @property
+    def prompt(self) -> list[int]:
+        return first_tokens(self.text, self.prompt_length)
+
+    @property
     def joined(self) -> float:
         """When it joined the traffic. Retention and retraining go by this."""
         return self.ingested or self.created
@@ -77,13 +87,20 @@ class DamagedTraces(UserError):
 
 
 def split_key(prompt: Sequence[int]) -> float:
-    """A number in [0, 1) fixed by the prompt. Low keys are held out, in every run and release."""
-    digest = hashlib.sha256(np.array(prompt, "<i4").tobytes()).digest()
+    """A number in [0, 1) fixed by the prompt. Low keys are held out, in every run and release.
+
+    The first image alone fixes it, if there is one, so no held-out picture is trained on.
+    """
+    images = images_of(prompt)
+    digest = hashlib.sha256(
+        images[0].file if images else np.array(prompt, "<i4").tobytes()
+    ).digest()
     return int.from_bytes(digest[:6], "big") / 2**48
 
 
 def write_traces(path: Path, traces: Sequence[Trace]) -> None:
-    table = pa.Table.from_pylist([vars(trace) for trace in traces], _SCHEMA)
+    rows = [vars(x) | {"images": [image._asdict() for image in images_of(x.text)]} for x in traces]
+    table = pa.Table.from_pylist(rows, _SCHEMA)
     with replacing(path) as scratch:
         pq.write_table(table, scratch, compression="zstd")
 
@@ -99,7 +116,12 @@ def read_traces(path: Path) -> list[Trace]:
     table, found = _read(path)
     if found not in _READABLE:
         raise UserError(f"{path}: trace format {found}, but this release reads up to {FORMAT}.")
-    return [Trace(**row) for row in table.to_pylist()]
+    return [*map(_trace, table.to_pylist())]
+
+
+def _trace(row: dict[str, Any]) -> Trace:
+    images = [PromptImage(**image) for image in row.pop("images", ())]
+    return Trace(with_images(row.pop("text"), images), **row)
 
 
 def _read(path: Path) -> tuple[pa.Table, str]:

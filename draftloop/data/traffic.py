@@ -266,7 +266,7 @@ def _summarise(file: Path, traces: list[Trace]) -> list[Entry]:
             file=file,
             row=row,
             created=trace.joined,
-            split_key=trace.conversation or split_key(trace.text[: trace.prompt_length]),
+            split_key=trace.conversation or split_key(trace.prompt),
             tokens=len(trace.text) - trace.prompt_length - 1,
             steps=len(trace.accepted),
             passes=trace.passes or len(trace.accepted),

@@ -1,6 +1,7 @@
 """The `engine` group of settings. Importing this is cheap."""
 
-from typing import Literal
+from dataclasses import field
+from typing import Any, Literal
 
 from draftloop.drafters.settings import Settings, limited
 from draftloop.errors import UserError
@@ -22,6 +23,8 @@ class EngineConfig(Settings):
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
     max_model_len: int | None = limited(default=None, gt=1)
     quantization: str | None = None
+    max_images: int = limited(default=16, ge=0)  # in one prompt
+    mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.quantization not in (None, "int8"):

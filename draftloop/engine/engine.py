@@ -28,6 +28,7 @@ from draftloop.engine.stream import stream_of
 from draftloop.errors import RequestError, UserError
 from draftloop.kernels.rows import PAGE_SIZE
 from draftloop.models.target import Target
+from draftloop.models.vision.prompts import images_of
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +100,8 @@ class Engine:
     ) -> Request:
         """Make a request, checking its prompt and options. Any thread may call this.
 
-        `fields` are more of the `Request`'s, such as its `origin` and `call`.
+        `fields` are more of the `Request`'s, such as its `origin` and `call`. The prompt's images
+        are encoded here, unless the caller gives their spans as `images`.
         """
         source, vocab = self.target.source, self.target.shape.vocab
         if not prompt:
@@ -116,6 +118,8 @@ class Engine:
             )
         ends = sampling.end_tokens(source.end_tokens)
         sampling.check_against(vocab, ends, longest)
+        if images_of(prompt) and "images" not in fields:
+            fields["images"] = self.target.encoder.spans(prompt)
         request = Request(
             text=list(prompt),
             sampling=sampling,
@@ -137,6 +141,7 @@ class Engine:
         """A request for each of the `n` answers. Only the first scores the prompt, and records."""
         others = replace(sampling, prompt_logprobs=None)
         first = self.request(prompt, sampling, drafter, **options)
+        options["images"] = first.images
         rest = [
             self.request(prompt, others, drafter, choice=n, **options) for n in range(1, sampling.n)
         ]

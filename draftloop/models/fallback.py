@@ -13,7 +13,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    DynamicCache,
+)
 from transformers.modeling_outputs import BaseModelOutput
 
 from draftloop.errors import UserError
@@ -32,7 +37,8 @@ _MOST_KEYS = 4096  # per call, unless one sequence has more: every row pays for 
 
 def from_pretrained(source: Source, dtype: torch.dtype) -> Any:
     """The model as transformers loads it, unless it would make up weights that are missing."""
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
+    sees = source.native and type(source.config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    loaded: Any = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
         source.folder,
         dtype=dtype,
         variant=source.variant,

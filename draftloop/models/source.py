@@ -57,6 +57,7 @@ class Source:
 
     refusal: str | None = None
     quantization: Any = None  # the scheme that its config states
+    image_token: int | None = None  # the placeholder for an image's embeddings
     scaling = Scaling()
     _architecture: Architecture | None = None
 
@@ -113,6 +114,7 @@ class Source:
             self._sizes = tensor_sizes(self.shape, self.layers())
         self.refusal = engine_refusal(self.config)
         self.quantization = stated_quantization(self.config)
+        self.image_token = getattr(self.config, "image_token_id", None)
         self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
         if (self.folder / GENERATION_CONFIG_NAME).exists():
             generation = GenerationConfig.from_pretrained(self.folder)

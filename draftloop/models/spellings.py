@@ -8,6 +8,7 @@ from draftloop.models.decoder import Size, is_matrix
 _RESPELLED = {
     r"^(model\.)?language_model\.(model\.)?(?!lm_head)": "model.",  # beside a vision tower
     r"^language_model\.(?=lm_head)": "",
+    r"^model\.text_model\.": "model.",  # SmolVLM
     r"^backbone\.embeddings?\.": "model.embed_tokens.",  # Mamba-2
     r"^backbone\.norm_f\.": "model.norm.",
     r"^backbone\.(layers\.\d+)\.norm\.": r"model.\1.input_layernorm.",

@@ -23,6 +23,8 @@ from draftloop.models.memory import free_bytes, return_free_memory
 from draftloop.models.outer import final_norm, without_layers
 from draftloop.models.runner import NativeRunner, Runner
 from draftloop.models.source import Source
+from draftloop.models.vision.encoder import Encoder
+from draftloop.models.vision.processor import Processor
 
 if TYPE_CHECKING:
     from draftloop.engine.config import EngineConfig
@@ -70,6 +72,7 @@ class Target:
         # A CPU computes in float32 anyway, so there wider weights would only take more memory.
         free = stated == torch.float32 and self.device.type == "cpu"
         self._cast: torch.dtype | None = None if free else stated
+        self._stated, self._config = stated, config
         self._int8 = config.quantization == "int8"
         if self._int8 and (source.quantization or not source.native):
             why = "is quantized already" if source.quantization else "runs through transformers"
@@ -86,6 +89,17 @@ class Target:
         if self._int8 and self.device.type == "cpu":
             dtype = torch.bfloat16  # of what is not quantized: only routers and drafters
         return choose_kernels(self.device, dtype, self.shape.sizes, tuned, self._exact)
+
+    @cached_property
+    def processor(self) -> Processor:
+        return Processor(self.source, self._config.max_images, self._config.mm_processor_kwargs)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        """On a CPU it computes in float32, as the decoder does, unless engine.dtype is set."""
+        if refusal := self.processor.refusal:
+            raise UserError(f"{self.source.name} takes no images: {refusal}.")
+        return Encoder(self.source, self.processor, self.device, self._stated or self.kernels.dtype)
 
     @cached_property
     def embedding(self) -> Tensor:
@@ -269,6 +283,8 @@ class Target:
         """Load every weight now, so that the memory that is left can be measured."""
         for part in ("decoder", "embedding", "head") if self.source.native else ("fallback",):
             getattr(self, part)
+        if not self.processor.refusal:
+            _ = self.encoder
         return_free_memory()
 
     def runner(

@@ -24,7 +24,7 @@ _FLOATS = {
     "F64": torch.float64,
 }
 # Parts of a name that a checkpoint may add or omit.
-_WRAPPERS = "model", "language_model", "transformer", "gpt_neox", "backbone"
+_WRAPPERS = "model", "language_model", "text_model", "transformer", "gpt_neox", "backbone"
 _RENAMED = {"embed_out": "lm_head"}  # by transformers, as it loads
 _PACKED = ".qweight", ".weight_packed"  # what GPTQ, AWQ and compressed-tensors store for a weight
 

@@ -4,6 +4,7 @@ A shard's files are named by a hash of all that decides their content. That is h
 and how a run with a higher `--limit` reuses the answers of an earlier one.
 """
 
+import base64
 import hashlib
 import json
 from collections.abc import Iterator
@@ -27,6 +28,8 @@ from draftloop.engine.options import Sampling
 from draftloop.errors import UserError
 from draftloop.models.source import Source
 from draftloop.models.target import Target
+from draftloop.models.vision.processor import Processor
+from draftloop.models.vision.prompts import PromptImage, images_of, with_images
 from draftloop.registry.versions import Route
 from draftloop.storage import write_text
 
@@ -45,8 +48,15 @@ class Task:
     variables: dict[str, Any] = field(default_factory=dict)  # for the chat template
 
     @classmethod
-    def of(cls, record: Prompt, source: Source, settings: DistillConfig, context: int) -> Self:
-        prompt = record.encode(source, settings.max_tokens, context)
+    def of(
+        cls,
+        record: Prompt,
+        source: Source,
+        settings: DistillConfig,
+        context: int,
+        processor: Processor | None = None,
+    ) -> Self:
+        prompt = record.encode(source, settings.max_tokens, context, processor)
         if settings.keep_answers and record.answer is None:
             raise BadRecord("it has no answer for --keep-answers to keep")
         # A score must say how well the target's own answers are drafted, so it writes those.
@@ -62,15 +72,25 @@ class Task:
     @property
     def stored(self) -> Any:
         """The task as JSON. Stored answers are found by its hash, so a plain one is just tokens."""
-        if not (self.kept or self.follow_ups):
+        images = [
+            [base64.b64encode(file).decode(), *rest] for file, *rest in images_of(self.prompt)
+        ]
+        if not (self.kept or self.follow_ups or images):
             return self.prompt
-        return {name: x for name, x in asdict(self).items() if x or name != "variables"}
+        fields = asdict(self) | {"images": images}
+        return {name: x for name, x in fields.items() if x or name not in ("variables", "images")}
 
     @classmethod
     def load(cls, stored: Any) -> Self:
-        return cls(**stored) if isinstance(stored, dict) else cls(stored)
+        if not isinstance(stored, dict):
+            return cls(stored)
+        fields = dict(stored)
+        images = [PromptImage(base64.b64decode(x), *rest) for x, *rest in fields.pop("images", ())]
+        return cls(with_images(fields.pop("prompt"), images), **fields)
 
-    def followed(self, sample: Sample | Trace, source: Source) -> Self:
+    def followed(
+        self, sample: Sample | Trace, source: Source, processor: Processor | None = None
+    ) -> Self:
         said = AnswerFormat(source).turn(self.prompt, sample.text[sample.prompt_length :])
         question, *later = self.follow_ups
         messages = [
@@ -78,7 +98,9 @@ class Task:
             said,
             {"role": "user", "content": question},
         ]
-        prompt = encode_chat(source, messages, self.tools, rendering=Rendering(self.variables))
+        prompt = encode_chat(
+            source, messages, self.tools, None, Rendering(self.variables), processor
+        )
         return replace(self, prompt=prompt, follow_ups=later, messages=messages)
 
 
@@ -136,10 +158,16 @@ def read_tasks(
     source: Source,
     context: int,
     endpoint: str | None,
+    processor: Processor | None = None,
 ) -> Iterator[Task]:
-    """The prompts to distill on, tokenised and checked."""
-    task_of = partial(Task.of, source=source, settings=settings, context=context)
-    return read_as(task_of, settings.prompts, settings.limit, reading, endpoint=endpoint)
+    """The prompts to distill on, tokenised and checked. Their images need a `processor`."""
+    task_of = partial(
+        Task.of, source=source, settings=settings, context=context, processor=processor
+    )
+    images = bool(processor and not processor.refusal)
+    return read_as(
+        task_of, settings.prompts, settings.limit, reading, endpoint=endpoint, images=images
+    )
 
 
 def token_bytes(target: Target, taps: tuple[int, ...], streamed: bool) -> int:

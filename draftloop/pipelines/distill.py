@@ -181,7 +181,7 @@ def _prepared(config: Config, trains: bool) -> Iterator[_Plan]:
         needed = tuple(sorted({*taps, *(champion.taps if champion else ())}))
         if trains:
             suppliers.check_extractor(needed)
-        corpus = _corpus(config, target, route, taps, scratch, suppliers.context)
+        corpus = _corpus(config, target, route, taps, scratch, suppliers)
         if corpus.without_samples().pending():
             suppliers.check_answers()
         if trains and (config.streams_taps or corpus.pending() or needed != taps):
@@ -192,10 +192,22 @@ def _prepared(config: Config, trains: bool) -> Iterator[_Plan]:
 
 
 def _corpus(
-    config: Config, target: Target, route: Route, taps: tuple[int, ...], scratch: Path, context: int
+    config: Config,
+    target: Target,
+    route: Route,
+    taps: tuple[int, ...],
+    scratch: Path,
+    suppliers: Suppliers,
 ) -> Corpus:
     settings = config.distill
-    tasks = read_tasks(settings, config.reading, target.source, context, config.storage.endpoint)
+    tasks = read_tasks(
+        settings,
+        config.reading,
+        target.source,
+        suppliers.context,
+        config.storage.endpoint,
+        suppliers.processor,
+    )
     cache = None if config.streams_taps else config.home / "lessons" / route.name
     with progress("Reading prompts") as update:
         return prepare(counted(tasks, update), settings, target, route, taps, cache, scratch)

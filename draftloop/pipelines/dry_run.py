@@ -62,7 +62,12 @@ def distillation_cost(config: Config) -> Cost:
     timed: list[list[int]] = []
     prompts = prefilled = written = 0
     tasks = read_tasks(
-        settings, config.reading, target.source, suppliers.context, config.storage.endpoint
+        settings,
+        config.reading,
+        target.source,
+        suppliers.context,
+        config.storage.endpoint,
+        suppliers.processor,
     )
     with progress("Reading prompts") as update:
         for task in counted(tasks, update):

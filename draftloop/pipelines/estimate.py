@@ -87,7 +87,7 @@ def estimate(config: Config) -> Estimated:
     with progress("Estimating"):
         target, _ = open_target(config)
         with closing(Suppliers(config, target)) as suppliers:
-            prompts, total = _sample_prompts(config, target, suppliers.context)
+            prompts, total = _sample_prompts(config, suppliers)
         return delegate(config, "evaluate", _estimate, prompts, total)
 
 
@@ -129,13 +129,16 @@ def _estimate(config: Config, prompts: list[list[int]], total: int) -> Estimated
     )
 
 
-def _sample_prompts(config: Config, target: Target, context: int) -> tuple[list[list[int]], int]:
+def _sample_prompts(config: Config, suppliers: Suppliers) -> tuple[list[list[int]], int]:
     """A sample from all over the file, and how many prompts the file has.
 
     The sample has the lowest split keys, so it begins with prompts that `distill` holds out too.
     """
     settings, wanted = replace(config.distill, keep_answers=False), config.estimate.prompts
-    tasks = read_tasks(settings, config.reading, target.source, context, config.storage.endpoint)
+    source, endpoint = suppliers.target.source, config.storage.endpoint
+    tasks = read_tasks(
+        settings, config.reading, source, suppliers.context, endpoint, suppliers.processor
+    )
     sample: dict[float, list[int]] = {}
     total = 0
     with progress("Reading prompts") as update:

@@ -61,8 +61,11 @@ class Answerer:
             texts = ((trace.text, trace.prompt_length) for trace in read_traces(shard.traces))
             samples = list(counted(reread(self.engine, texts, taps), update))
         else:
-            samples = perform(shard.tasks(), self.engine, sampling, taps, update)
-            write_traces(shard.traces, [corpus.trace(x.text, x.prompt_length) for x in samples])
+            performed = perform(shard.tasks(), self.engine, sampling, taps, update)
+            # A sample leaves out the image positions, which its trace needs.
+            texts = ((asked + x.text[x.prompt_length :], len(asked)) for asked, x in performed)
+            write_traces(shard.traces, [corpus.trace(*text) for text in texts])
+            samples = [sample for _, sample in performed]
         if shard.samples:
             write_samples(shard.samples, samples)
         return {"shard": row["shard"]}
@@ -92,16 +95,17 @@ def perform(
     sampling: Sampling,
     taps: Sequence[int],
     update: Callable[[int], None] = _unreported,
-) -> list[Sample]:
-    """Return a sample for each task in order, and then for each round of follow-ups."""
+) -> list[tuple[list[int], Sample]]:
+    """A prompt and its sample for each task in order, and then for each round of follow-ups."""
     asked = [at for at, task in enumerate(tasks) if not task.kept]
     answers = answer(engine, (tasks[at].prompt for at in asked), sampling, taps)
     found = {asked[index]: sample for index, sample in counted(answers, update)}
     kept = {at: (x.prompt + x.kept, len(x.prompt)) for at, x in enumerate(tasks) if x.kept}
     found.update(zip(kept, reread(engine, kept.values(), taps), strict=True))
-    samples = [found[at] for at in range(len(tasks))]
-    source, room = engine.target.source, engine.context - (sampling.max_tokens or 1)
-    later = [t.followed(x, source) for t, x in zip(tasks, samples, strict=True) if t.follow_ups]
+    samples = [(task.prompt, found[at]) for at, task in enumerate(tasks)]
+    target, room = engine.target, engine.context - (sampling.max_tokens or 1)
+    asking = [(task, found[at]) for at, task in enumerate(tasks) if task.follow_ups]
+    later = [task.followed(sample, target.source, target.processor) for task, sample in asking]
     # An answer can take a few more tokens when it is read back as text.
     later = [task for task in later if len(task.prompt) <= room]
     return samples + (perform(later, engine, sampling, taps) if later else [])

@@ -282,7 +282,8 @@ class Retrainer:
         ):
             for done, file in enumerate(files, 1):
                 rebuilt = []
-                for sample in states.samples(within(x, states.context) for x in read_traces(file)):
+                cut = states.context, self.target.source.image_token
+                for sample in states.samples(within(x, *cut) for x in read_traces(file)):
                     rebuilt.append(sample)
                     self._courtesy.give_way()
                 with self.traffic.lock():

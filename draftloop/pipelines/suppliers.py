@@ -11,6 +11,7 @@ from draftloop.data.hidden_states import check_prefill
 from draftloop.engine.capacity import context_length
 from draftloop.errors import UserError
 from draftloop.models.target import Target
+from draftloop.models.vision.processor import Processor
 
 
 class Suppliers:
@@ -29,6 +30,11 @@ class Suppliers:
         self.servers = Pool(upstreams, target.source.name) if upstreams else None
         if self.servers:
             self.context = self.servers.context(self.context)
+
+    @property
+    def processor(self) -> Processor | None:
+        """What reads the prompts' images. Servers are sent only tokens, so they can take none."""
+        return None if self.apart else self.target.processor
 
     @property
     def engine(self) -> Literal["vllm", "sglang"]:

@@ -29,12 +29,18 @@ Reader = Callable[[bytes], tuple[Generation, Writer]]
 def build_api(endpoint: Endpoint, fleet: Replicas) -> fastapi.FastAPI:
     keys, default_route = endpoint.config.serve.keys, endpoint.config.route
     source, context = endpoint.source, endpoint.engine.context
+    target = endpoint.engine.target
+    most_bytes = limits.IMAGE_BODY_BYTES if endpoint.images else limits.BODY_BYTES
     most_tokens = max(context, limits.TOKENIZED)
     one_thread, places = ThreadPoolExecutor(1, "tokenize"), asyncio.Semaphore(_MOST_LARGE)
 
     async def tokenizing(http: fastapi.Request, work: Callable[[bytes], Any]) -> Response:
-        """Large bodies take turns on one thread, so that they hold up only each other."""
-        if len(raw := await read_body(http)) < _SMALL_BODY:
+        """Large bodies take turns on one thread, so that they hold up only each other.
+
+        So do all that may have images, since a small file can hold many pixels.
+        """
+        raw = await read_body(http, most_bytes)
+        if len(raw) < _SMALL_BODY and not (endpoint.images and b"image" in raw):
             return JSONResponse(await asyncio.to_thread(work, raw))
         if places.locked():
             raise HTTPException(429, "Too many long texts are waiting.", {"Retry-After": "1"})
@@ -51,7 +57,7 @@ def build_api(endpoint: Endpoint, fleet: Replicas) -> fastapi.FastAPI:
         async def complete(http: fastapi.Request) -> Response:
             client = client_of(http.headers, keys, default_route)
             endpoint.check_room()
-            small = len(raw := await read_body(http)) < _SMALL_BODY
+            small = len(raw := await read_body(http, most_bytes)) < _SMALL_BODY
             body, writer = read(raw) if small else await asyncio.to_thread(read, raw)
             with renaming(names):
                 return await endpoint.complete(body, writer, client, request_id(http.headers))
@@ -69,7 +75,7 @@ def build_api(endpoint: Endpoint, fleet: Replicas) -> fastapi.FastAPI:
             endpoint.check_name((chat := anthropic.CountTokens.parse(raw).chat()).model)
             chat.check()
             with renaming(anthropic.NAMES):
-                return {"input_tokens": len(chat.encode(source, most_tokens)[0])}
+                return {"input_tokens": len(chat.encode(target, most_tokens)[0])}
 
         return await tokenizing(http, work)
 
@@ -87,7 +93,7 @@ def build_api(endpoint: Endpoint, fleet: Replicas) -> fastapi.FastAPI:
         def work(raw: bytes) -> dict[str, Any]:
             endpoint.check_name((body := Tokenize.parse(raw)).model)
             body.check()
-            tokens = body.encode(source, most_tokens)
+            tokens = body.encode(source, most_tokens, target.processor)
             return {"count": len(tokens), "max_model_len": context, "tokens": tokens}
 
         return await tokenizing(http, work)

@@ -7,7 +7,7 @@ import threading
 import time
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from numbers import Real
 from typing import NamedTuple
@@ -24,13 +24,15 @@ from draftloop.data.traffic import Traffic
 from draftloop.data.traffic_files import DAY, model_and_route, route_folders
 from draftloop.drafters.base import MOST_ROUTES, Sample
 from draftloop.models.source import Source
+from draftloop.models.vision.prompts import first_tokens, images_of, lacks_images
 from draftloop.pipelines.retention import folder_model
 
 _BATCH = 32
 _FINISHED = "stop", "length", "tool_calls"
-# Routes that are not known get half of each of these two, between them.
+# Routes that are not known get half of each of these three, between them.
 _MOST_TRACES = 4096  # unwritten, as on a full disk. Beyond these, new ones are dropped
 _MOST_SAMPLE_BYTES = 256 << 20  # unwritten. Beyond these, samples are left to be rebuilt
+_MOST_IMAGE_BYTES = 256 << 20  # unwritten. Beyond these, new traces with images are dropped
 
 Key = tuple[str, tuple[int, ...]]  # of a batch: its route, and its samples' taps
 
@@ -76,11 +78,17 @@ class Capture:
         self._inbox: queue.Queue[Offer] = queue.Queue(_MOST_TRACES)
         self._batches: dict[Key, list[Captured]] = defaultdict(list)
         self._unwritten = self._sample_bytes = 0  # in the batches
+        self._placeholder = source.image_token
+        self._image_bytes, self._counting = 0, threading.Lock()  # also in the inbox
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="capture", daemon=True)
         self._thread.start()
 
-    def draws(self) -> bool:
+    def draws(self, prompts: Sequence[list[int]] = ()) -> bool:
+        """Whether a new request is to be captured."""
+        if not self._settings.images and any(map(images_of, prompts)):
+            self._drop(0, "they have images, and capture.images is false")
+            return False
         return random.random() < self._settings.rate
 
     def takes_sample(self, size: int) -> bool:
@@ -89,11 +97,21 @@ class Capture:
         return self._keeps_samples and keeping_up and size < _MOST_SAMPLE_BYTES
 
     def offer(self, offer: Offer) -> None:
-        if offer.answer.text and offer.answer.finish_reason in _FINISHED:
-            with suppress(queue.Full):
-                if self._inbox.qsize() < _MOST_TRACES * self._share(offer.answer.origin.route):
-                    return self._inbox.put_nowait(offer)
-            self._drop(1, "they come faster than they are written")
+        answer, share = offer.answer, self._share(offer.answer.origin.route)
+        if not answer.text or answer.finish_reason not in _FINISHED:
+            return
+        if lacks_images(first_tokens(answer.text, answer.prompt_length), self._placeholder):
+            return self._drop(1, "they have an image's placeholder tokens, and not its pixels")
+        room = not images_of(answer.text) or self._image_bytes < _MOST_IMAGE_BYTES * share
+        with suppress(queue.Full):
+            if room and self._inbox.qsize() < _MOST_TRACES * share:
+                self._inbox.put_nowait(offer)
+                return self._count_images(answer.text, 1)
+        self._drop(1, "they come faster than they are written")
+
+    def _count_images(self, text: list[int] | None, sign: int) -> None:
+        with self._counting:
+            self._image_bytes += sign * sum(len(image.file) for image in images_of(text or ()))
 
     def close(self) -> None:
         """Write the traces that are still waiting, and stop."""
@@ -128,6 +146,7 @@ class Capture:
     def _take(self, offer: Offer) -> None:
         answer, origin = offer.answer, offer.answer.origin
         share = self._share(origin.route)
+        self._count_images(answer.text, -1)
         if self._unwritten >= _MOST_TRACES * share:
             self._drop(1, "too many are unwritten")
             return
@@ -155,6 +174,7 @@ class Capture:
         )
         self._batches[origin.route, offer.taps].append(captured := Captured(trace, sample))
         self._unwritten += 1
+        self._count_images(trace.text, 1)
         self._sample_bytes += captured.sample_bytes
 
     def _flush(self, due: list[Key]) -> None:
@@ -226,6 +246,8 @@ class Capture:
         batch = self._batches[key]
         self._unwritten -= count
         self._sample_bytes -= sum(captured.sample_bytes for captured in batch[:count])
+        for captured in batch[:count]:
+            self._count_images(captured.trace.text, -1)
         del batch[:count]
         if not batch:
             del self._batches[key]

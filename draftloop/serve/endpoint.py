@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -24,6 +24,7 @@ from draftloop.engine.options import Sampling
 from draftloop.engine.request import Request
 from draftloop.errors import RequestError, UserError
 from draftloop.models.source import Source
+from draftloop.models.vision.prompts import PromptImage, images_of, with_images
 from draftloop.registry.resolve import open_target
 from draftloop.serve.access import Client
 from draftloop.serve.access_log import note_answers
@@ -31,6 +32,7 @@ from draftloop.serve.base_api import UnknownModel
 from draftloop.serve.capture import Capture, Offer
 from draftloop.serve.eraser import Eraser
 from draftloop.serve.generation import Generation
+from draftloop.serve.image_queue import ImageQueue
 from draftloop.serve.limits import bounded, queue_is_full
 from draftloop.serve.metrics import KV_USAGE, REGISTRY_ERRORS, RUNNING, WAITING, Metrics
 from draftloop.serve.registry_watcher import KnownRoutes, RegistryWatcher
@@ -47,6 +49,7 @@ class Ticket:
     arm: str | None
     taps: tuple[int, ...]
     record: tuple[int, ...]
+    images: tuple[PromptImage, ...]
 
 
 @dataclass(eq=False)
@@ -79,6 +82,7 @@ class Endpoint:
         self.config, self.source = config, target.source
         self._defaults = sampling_defaults(self.source, config.serve)
         self.engine = Engine(target, config.engine)
+        self.images = None if target.processor.refusal else ImageQueue()
         self.metrics = Metrics(self.source.name)
         self.watcher = RegistryWatcher(config.drafter, target, route, config.learn)
         self.watcher.on_swap = self.metrics.swaps.inc
@@ -105,7 +109,7 @@ class Endpoint:
 
     def close(self) -> None:
         watchers = self.watcher, self.known_routes, self.eraser
-        for part in *watchers, self._compiler, self.engine_thread, self.capture:
+        for part in *watchers, self._compiler, self.images, self.engine_thread, self.capture:
             if part:
                 part.close()
 
@@ -121,6 +125,9 @@ class Endpoint:
 
     def _forget(self, selected: Callable[[Origin], bool]) -> None:
         self._compiler.clear()
+        if self.images:
+            self.images.forget(selected)
+            self.engine.target.encoder.forget()
         self.engine_thread.call(lambda: self.engine.forget(selected, self.watcher.memories()))
 
     @property
@@ -162,8 +169,7 @@ class Endpoint:
         grammar = grammars.pop(0) if demand else None
         judges = dict(zip(strict, grammars, strict=True))
         try:
-            options = body, sampling, origin, grammar
-            requests, tickets = await asyncio.to_thread(self._requests, *options)
+            requests, tickets = await self._prepared(body, sampling, origin, grammar)
         except RequestError as error:
             error.field = body.prompt_field if error.field == "prompt" else error.field
             raise
@@ -179,32 +185,57 @@ class Endpoint:
         whole = await asyncio.to_thread(lambda: to_json(reply.whole()))
         return Response(whole, media_type="application/json")
 
-    def _requests(
+    async def _prepared(
         self, body: Generation, sampling: Sampling, origin: Origin, grammar: Grammar | None
     ) -> tuple[list[Request], dict[Request, Ticket]]:
-        stored = body.store and sampling.max_tokens != 0
-        capture = self.capture if stored and self.capture and self.capture.draws() else None
-        route, context = origin.route, self.engine.context
+        """The requests, with their images encoded once all else about them has been checked."""
+        target, context, images = self.engine.target, self.engine.context, self.images
+        options = body, sampling, origin, grammar
+        if images is None or not await asyncio.to_thread(body.has_images):
+            return await asyncio.to_thread(
+                lambda: self._requests(body.encode(target, context), *options)
+            )
+        with images.place(origin) as place:
+            [prompt] = await images.decode(body.encode, target, context)
+            requests, tickets = await asyncio.to_thread(self._requests, [prompt], *options)
+            scope = origin.route, origin.cache_scope
+            spans = await images.encode(target.encoder.steps(prompt, scope, place.origin.store))
+        for request in requests:
+            request.images, request.origin = spans, place.origin
+        return requests, tickets
+
+    def _requests(
+        self,
+        prompts: list[list[int]],
+        body: Generation,
+        sampling: Sampling,
+        origin: Origin,
+        grammar: Grammar | None,
+    ) -> tuple[list[Request], dict[Request, Ticket]]:
+        stored, capture = body.store and sampling.max_tokens != 0, self.capture
+        capture = capture if stored and capture and capture.draws(prompts) else None
+        route, context, explicit = origin.route, self.engine.context, body.token_limit is not None
         drafter, arm = self.watcher.pick(route, bool(capture)) if body.speculation else (None, None)
-        prompts, explicit = body.encode(self.source, context), body.token_limit is not None
         samplings = bounded(sampling, [len(prompt) for prompt in prompts], context, explicit)
         grammar = self._thinking.constraint(body, prompts[0], grammar)
         options = {"origin": origin, "chat": body.opens_text, "grammar": grammar, "call": object()}
         requests, tickets = [], {}
         for prompt, own in zip(prompts, samplings, strict=True):
-            ticket = capture and self._ticket(capture, route, arm, len(prompt))
+            ticket = capture and self._ticket(capture, route, arm, prompt)
             record = ticket.record if ticket else ()
-            choices = self.engine.choices(prompt, own, drafter, record=record, **options)
+            choices = self.engine.choices(prompt, own, drafter, record=record, images=(), **options)
             requests += choices
             if ticket:  # one trace per prompt: its other choices are no independent evidence
                 tickets[choices[0]] = ticket
         return requests, tickets
 
-    def _ticket(self, capture: Capture, route: str, arm: str | None, prompt_length: int) -> Ticket:
+    def _ticket(self, capture: Capture, route: str, arm: str | None, prompt: list[int]) -> Ticket:
         champion, target = self.watcher.champion(route), self.engine.target
         taps = champion.taps if champion is not None and champion.trainable else self._first_taps
-        records = capture.takes_sample(4 * prompt_length * (len(taps) + 1) * target.shape.hidden)
-        return Ticket(arm, taps, recorded_boundaries(target, taps) if records else ())
+        records = capture.takes_sample(4 * len(prompt) * (len(taps) + 1) * target.shape.hidden)
+        return Ticket(
+            arm, taps, recorded_boundaries(target, taps) if records else (), images_of(prompt)
+        )
 
     async def _generate(self, job: Job, interval: float) -> AsyncGenerator[Update]:
         first: dict[Request, float] = {}
@@ -242,6 +273,7 @@ class Endpoint:
         if self.capture and (ticket := job.tickets.get(request)):
             recorded = request.recorded is not None
             sample = partial(sample_of, self.engine.target, request) if recorded else None
+            answer = replace(answer, text=with_images(request.text, ticket.images))
             self.capture.offer(Offer(answer, ticket.arm, ticket.taps, sample))
 
     async def _events(self, job: Job, reply: Reply) -> AsyncIterator[str]:

@@ -12,7 +12,7 @@ from pydantic import Field
 from draftloop.chat.messages import normalise
 from draftloop.engine.options import MOST_LOGPROBS, Sampling
 from draftloop.errors import RequestError
-from draftloop.models.source import Source
+from draftloop.models.target import Target
 from draftloop.serve import limits
 from draftloop.serve.body import Body, Options
 from draftloop.serve.messages import (
@@ -132,7 +132,10 @@ class Generation(Options):
         """The sampling options that this kind spells in its own way."""
         raise NotImplementedError
 
-    def encode(self, source: Source, context: int) -> list[list[int]]:
+    def has_images(self) -> bool:
+        return False
+
+    def encode(self, target: Target, context: int) -> list[list[int]]:
         """Each prompt's tokens."""
         raise NotImplementedError
 
@@ -192,8 +195,12 @@ class ChatCompletion(Generation, Templated):
         strict = [f for f in self.callable_tools() if f.strict and self.tool_choice == "auto"]
         return {f.name: Demand("tools", f.rule()) for f in strict}
 
-    def encode(self, source: Source, context: int) -> list[list[int]]:
-        return [encode_chat(self.messages, self.tools, source, context, self.rendering())]
+    def has_images(self) -> bool:
+        return normalise(self.messages).has_images
+
+    def encode(self, target: Target, context: int) -> list[list[int]]:
+        options = context, self.rendering(), target.processor
+        return [encode_chat(self.messages, self.tools, target.source, *options)]
 
 
 class Completion(Generation):
@@ -222,8 +229,8 @@ class Completion(Generation):
         single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
         return [self.prompt] if single else list(self.prompt)
 
-    def encode(self, source: Source, context: int) -> list[list[int]]:
-        prompts = self.prompts
+    def encode(self, target: Target, context: int) -> list[list[int]]:
+        source, prompts = target.source, self.prompts
         if len(prompts) > limits.PROMPTS or self.answers > limits.SEQUENCES:
             raise RequestError(
                 f"prompt: give at most {limits.PROMPTS} prompts, for {limits.SEQUENCES} answers.",

@@ -7,6 +7,8 @@ from draftloop.engine.options import Sampling
 from draftloop.errors import RequestError
 
 BODY_BYTES = 4 << 20
+IMAGE_BODY_BYTES = 32 << 20  # for a model that takes images
+IMAGE_REQUESTS = 64  # whose images are being decoded or encoded, or are waiting for that
 PROXIED_BODY_BYTES = 64 << 20  # a server may take images, audio and video
 MESSAGES = 10_000
 PROMPTS = 256

@@ -11,6 +11,7 @@ from draftloop.chat.prompt import encode_normalised
 from draftloop.chat.rendering import USUAL, Effort, Rendering
 from draftloop.errors import RequestError
 from draftloop.models.source import Source
+from draftloop.models.vision.processor import Processor
 from draftloop.serve import limits
 from draftloop.serve.body import Body
 from draftloop.serve.structured import json_rule, literal
@@ -89,6 +90,7 @@ def encode_chat(
     source: Source,
     context: int | None = None,
     rendering: Rendering = USUAL,
+    processor: Processor | None = None,
 ) -> list[int]:
     """The prompt's tokens. `draftloop.chat` reads the turns, in every layout that it knows."""
     chat = normalise(messages, tools)
@@ -99,4 +101,4 @@ def encode_chat(
     # One message can hold many results, and each becomes a turn.
     if len(chat.turns) > limits.MESSAGES:
         raise RequestError(f"messages: give at most {limits.MESSAGES:,} turns.", "messages")
-    return encode_normalised(source, chat, context, rendering)
+    return encode_normalised(source, chat, context, rendering, processor)

@@ -145,9 +145,11 @@ def test_every_layout_gives_the_same_tools():
     [
         (
             turn("user", [text("a"), {"type": "image_url", "image_url": {}}]),
-            "not a part .*image_url",
+            "image_url' needs a data: URL",
         ),
-        (turn("tool", [{"type": "image", "source": {}}]), "not a part of type 'image'"),
+        (turn("tool", [{"type": "image", "source": {}}]), "'image' needs a data: URL"),
+        (turn("system", [{"type": "image", "url": "data:"}]), "only a user's turn"),
+        (turn("user", [{"type": "input_audio"}]), "not a part of type 'input_audio'"),
         (turn("user", [{"type": "text"}]), "needs its text"),
         (turn("user", None), "role and content"),
         (turn("user", 7), "role and content"),

@@ -99,6 +99,16 @@ def test_attention_over_a_cache_trees_and_scattered_pages_matches_the_reference(
     assert_close(cache, exact)
 
 
+@pytest.mark.parametrize("window", [0, 6])
+def test_the_rows_of_an_image_attend_to_later_ones_as_in_the_reference(window, short_blocks):
+    rows = Rows.of([Segment([2, 0, 1], range(4, 44))], CPU)
+    rows.prefix[2:38] = 42
+    qkv, cache, rotations = torch.randn(40, 4 * 16), torch.randn(2, 1, 48, 16), torch.randn(44, 16)
+    expected = REFERENCE.attend(qkv, rotations, cache.clone(), rows, window)
+    found = interpreted_kernels(torch.float32).attend(qkv, rotations, cache, rows, window)
+    assert_close(found, expected)
+
+
 def as_in_a_graph(rows, spare_page, padding):
     """The same rows in a wide page table, with wide branches, and padding rows after them."""
     table, owners = torch.full((7, 40), spare_page), torch.tensor([4, 1])

@@ -90,5 +90,6 @@ NATIVE = {
     | rope("yarn", factor=4.0, truncate=False, **SHORT),
     "gemma3_text": GEMMA3 | {"final_logit_softcapping": 8.0},
     "gemma3": GEMMA3 | {"kind": "gemma3"},
+    "idefics3": {"kind": "idefics3"},
     **HYBRIDS,
 }

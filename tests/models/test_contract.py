@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from draftloop.check.drafters import Knowing, Useless
 from draftloop.engine.config import EngineConfig
@@ -43,7 +43,9 @@ def alone(target, prompts, sampling):
 @torch.no_grad()
 def assert_agrees_with_transformers(target, folder):
     """Greedy tokens and logprobs, with trees in a chunked batch."""
-    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    sees = target.source.architecture == "idefics3"
+    loader = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    theirs = loader.from_pretrained(folder, dtype=torch.float32)
     knowing = Knowing(target, [request.text for request in tiny.run(target, PROMPTS, GREEDY)])
     for request in tiny.run(target, PROMPTS, GREEDY, knowing, budget=8, prefill_rows=25):
         text = request.text

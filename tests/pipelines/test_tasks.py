@@ -23,7 +23,8 @@ def samples_of(target, folder, records, **settings):
     config = DistillConfig(max_tokens=8, **settings)
     tasks = [Task.of(x, target.source, config, 256) for x in read_prompts(str(path))]
     tasks = [Task.load(json.loads(json.dumps(task.stored))) for task in tasks]
-    return perform(tasks, Engine(target, EngineConfig()), Sampling(max_tokens=8), (1,))
+    performed = perform(tasks, Engine(target, EngineConfig()), Sampling(max_tokens=8), (1,))
+    return [sample for _, sample in performed]
 
 
 def test_answers_are_kept_but_the_target_writes_those_that_are_scored(target, tmp_path):
@@ -60,7 +61,7 @@ def test_a_record_with_tools_has_the_tokens_that_the_endpoint_gives_it(target, t
     }
     (path := tmp_path / "a.json").write_text(json.dumps(body, indent=1))
     [record] = read_prompts(str(path))
-    served = ChatCompletion.parse(path.read_bytes()).encode(target.source, 999)
+    served = ChatCompletion.parse(path.read_bytes()).encode(target, 999)
     assert [record.encode(target.source, 1, 999)] == served
 
 

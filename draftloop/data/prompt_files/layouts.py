@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 from draftloop.chat.messages import Tool, Turn, normalise
 from draftloop.chat.rendering import Effort, Rendering
+from draftloop.data.prompt_files.image_columns import with_image_column
 from draftloop.data.prompt_files.json_files import parse
 from draftloop.data.prompt_files.records import BadRecord
 from draftloop.errors import RequestError
@@ -41,7 +42,7 @@ def prompt_fields(column: str | None) -> tuple[str, ...]:
     )
 
 
-def understand(record: Any, column: str | None) -> Conversation:
+def understand(record: Any, column: str | None, images: bool = False) -> Conversation:
     if isinstance(record, BadRecord):
         raise record
     if isinstance(record, str):
@@ -60,8 +61,10 @@ def understand(record: Any, column: str | None) -> Conversation:
         value = _history(fields, left_out) + _instruction(_text(value, name), fields, name)
     elif not isinstance(value, list):
         raise BadRecord(f"'{name}' must be a list of turns with role and content")
+    if images:
+        value = with_image_column(value, fields)
     try:
-        chat = normalise(value, fields.get("tools") or fields.get("functions"), left_out)
+        chat = normalise(value, fields.get("tools") or fields.get("functions"), left_out, images)
         system = _system(fields, name, left_out)
     except RequestError as error:
         raise BadRecord(str(error).replace("messages", name, 1).rstrip(".")) from None

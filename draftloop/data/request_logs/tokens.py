@@ -11,6 +11,7 @@ from draftloop.data.prompt_files.records import BadRecord
 from draftloop.data.request_logs.exchange import Answer, Exchange, Prompt, Reason, Skip
 from draftloop.data.traces import split_key
 from draftloop.errors import RequestError
+from draftloop.models.vision.prompts import lacks_images
 
 if TYPE_CHECKING:
     from draftloop.models.source import Source
@@ -44,6 +45,8 @@ def tokens_of(exchange: Exchange, source: "Source", usual: Mapping[str, Any]) ->
         raise BadRecord("its prompt is empty")
     if not 0 <= min(text := prompt + answer) <= max(text) < source.shape.vocab:
         raise BadRecord(f"a token id is not among the {source.shape.vocab} of {source.name}")
+    if lacks_images(prompt, source.image_token):
+        raise Skip(Reason.INCOMPLETE_PROMPT)
     if len(text) > context:
         raise Skip(Reason.TOO_LONG)
     if len(answer) < 2:  # one token leaves nothing to draft

@@ -14,6 +14,7 @@ from draftloop.models.architectures.gemma3 import Gemma3
 from draftloop.models.architectures.gpt_oss import GptOss
 from draftloop.models.architectures.granite import Granite, GraniteMoe
 from draftloop.models.architectures.granite_hybrid import GraniteHybrid
+from draftloop.models.architectures.idefics3 import Idefics3
 from draftloop.models.architectures.llama import Llama
 from draftloop.models.architectures.mamba2 import Mamba2
 from draftloop.models.architectures.mistral import Mistral
@@ -32,6 +33,7 @@ ARCHITECTURES = {
     "granite": Granite,
     "granitemoe": GraniteMoe,
     "granitemoehybrid": GraniteHybrid,
+    "idefics3": Idefics3,
     "llama": Llama,
     "mamba2": Mamba2,
     "mistral": Mistral,

@@ -1,4 +1,4 @@
-"""Gemma 3's language model, alone or from a checkpoint whose vision tower then goes unused.
+"""Gemma 3's language model, alone or behind a vision tower.
 
 Its layers also norm what they add to the residual stream, and those with a window have a rotary
 table of their own.

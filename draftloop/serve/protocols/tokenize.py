@@ -2,6 +2,7 @@
 
 from draftloop.errors import RequestError
 from draftloop.models.source import Source
+from draftloop.models.vision.processor import Processor
 from draftloop.serve.body import Body, Options
 from draftloop.serve.generation import Tokens
 from draftloop.serve.messages import Messages, Templated, Tools, encode_chat
@@ -13,13 +14,15 @@ class Tokenize(Options, Templated):
     messages: Messages | None = None
     tools: Tools = []
 
-    def encode(self, source: Source, most: int) -> list[int]:
+    def encode(self, source: Source, most: int, processor: Processor) -> list[int]:
         if self.messages and self.prompt is None:
             if self.add_special_tokens:
                 message = "add_special_tokens: with messages, the chat template adds them."
                 raise RequestError(message, "add_special_tokens")
             field = "messages"
-            tokens = encode_chat(self.messages, self.tools, source, most, self.rendering())
+            tokens = encode_chat(
+                self.messages, self.tools, source, most, self.rendering(), processor
+            )
         elif self.prompt is None or self.messages or self.tools:
             raise RequestError("prompt: give either prompt, or messages and any tools.", "prompt")
         else:
