@@ -29,6 +29,7 @@ from draftloop.errors import RequestError, UserError
 from draftloop.kernels.rows import PAGE_SIZE
 from draftloop.models.target import Target
 from draftloop.models.vision.prompts import images_of
+from draftloop.models.vision.spans import ImageSpan
 
 log = logging.getLogger(__name__)
 
@@ -131,9 +132,14 @@ class Engine:
             grammar=grammar and grammar.copy(),
             **fields,
         )
-        if request.images and isinstance(recent := self.scheduler.recent, WindowPages):
-            recent.check_images(request, self.limits.prefill_rows)
+        self.set_images(request, request.images)
         return request
+
+    def set_images(self, request: Request, spans: Sequence[ImageSpan]) -> None:
+        """Give a request its images' spans, before it is added. Any thread may call this."""
+        request.images = spans
+        if spans and isinstance(recent := self.scheduler.recent, WindowPages):
+            recent.check_images(request, self.limits.prefill_rows)
 
     def choices(
         self, prompt: Sequence[int], sampling: Sampling, drafter: Drafter | None, **options: Any

@@ -201,7 +201,8 @@ class Endpoint:
             scope = origin.route, origin.cache_scope
             spans = await images.encode(target.encoder.steps(prompt, scope, place.origin.store))
         for request in requests:
-            request.images, request.origin = spans, place.origin
+            request.origin = place.origin
+            self.engine.set_images(request, spans)
         return requests, tickets
 
     def _requests(
