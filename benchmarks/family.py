@@ -5,7 +5,11 @@
 
 A contestant is a kind, with any options after a colon: `eagle3:loss=lk,copy=false`. In `measure` it
 may also be two of them as `A+B`, or a model to import. `--seconds` is processor time, and without
-it a kind trains as its recipe says. `suffix` is given the training answers.
+it a kind trains as its recipe says. The options may include `epochs`, `batch_size` and
+`learning_rate`. `suffix` is given the training answers.
+
+`measure` gives tokens per step for a tree of `--budget` nodes, and for a chain of 5. For a drafter
+that can be exported, it gives both again for what a stock vLLM would load.
 """
 
 import argparse
@@ -14,6 +18,7 @@ import time
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from draftloop.bench.interleave import Case, run_interleaved
@@ -32,13 +37,16 @@ from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.engine.replay import Acceptance, replay, tokens_per_step
+from draftloop.errors import UserError
 from draftloop.models.source import Source
 from draftloop.models.target import Target
 from draftloop.registry.checkpoint import load_drafter, save_drafter
-from draftloop.registry.portable import import_drafter
+from draftloop.registry.portable import export_drafter, import_drafter
 from draftloop.train.trainer import Trainer, first_taps
 
 TRAINED = [name for name, kind in KINDS.items() if kind.trainable]
+CHAIN = Budget(5, branches=1)
+SCHEDULE = "epochs", "batch_size", "learning_rate"
 
 
 class Bench:
@@ -100,25 +108,43 @@ class Bench:
             drafter.remember(Origin(name), known, None)
         return drafter, size / 1e6
 
+    def exported(self, name: str) -> Drafter | None:
+        """The drafter after an export and an import, packed, or None if it has no export."""
+        with TemporaryDirectory() as folder:
+            try:
+                export_drafter(self.load(name), Path(folder) / "export", "vllm")
+            except UserError:
+                return None
+            drafter, _ = import_drafter(f"{folder}/export", self.target)
+        drafter.pack(self.target.kernels)
+        return drafter
+
+    def steps(
+        self, drafter: Drafter, name: str, samples: Samples, budget: Budget
+    ) -> list[Acceptance]:
+        """A replay takes the engine's own steps, but verifies no node."""
+        if not drafter.top_tokens:
+            own = Narrowed(samples, drafter.taps, self.taps)
+            return [replay(drafter, sample, budget, name) for sample in own]
+        engine = Engine(self.target, EngineConfig(budget=budget.nodes, branches=budget.branches))
+        sampling = Sampling(max_tokens=self.args.max_tokens)
+        asked = (engine.request(prompt(x), sampling, drafter, origin=Origin(name)) for x in samples)
+        return [Acceptance(len(r.answer) - 1, r.accepted) for r in engine.run(asked, 1)]
+
     def acceptance(self, name: str, samples: Samples) -> dict[str, float]:
-        """At the fixed budget. A replay takes the engine's own steps, but verifies no node."""
-        (drafter, size), budget, spent = self.ready(name), self.args.budget, [0.0]
+        (drafter, size), tree, spent = self.ready(name), Budget(self.args.budget), [0.0]
         for method in "observe", "propose":
             setattr(drafter, method, timed(getattr(drafter, method), spent))
-        if drafter.top_tokens:
-            engine, sampling = (
-                Engine(self.target, EngineConfig(budget=budget)),
-                Sampling(max_tokens=self.args.max_tokens),
-            )
-            asked = (
-                engine.request(prompt(x), sampling, drafter, origin=Origin(name)) for x in samples
-            )
-            answers = [Acceptance(len(r.answer) - 1, r.accepted) for r in engine.run(asked, 1)]
-        else:
-            own = Narrowed(samples, drafter.taps, self.taps)
-            answers = [replay(drafter, sample, Budget(budget), name) for sample in own]
+        answers = self.steps(drafter, name, samples, tree)
         drafting = 1e3 * spent[0] / sum(len(x.accepted) for x in answers)
-        return {"tokens_per_step": tokens_per_step(answers), "drafting_ms": drafting, "mb": size}
+        row = {"tokens_per_step": tokens_per_step(answers), "drafting_ms": drafting, "mb": size}
+        # A new one, since a drafter that remembers has now seen these answers.
+        others = {"chain": (self.ready(name)[0], CHAIN)}
+        if exported := self.exported(name):
+            others |= {"exported": (exported, tree), "exported_chain": (exported, CHAIN)}
+        for key, (other, budget) in others.items():
+            row[key] = tokens_per_step(self.steps(other, name, samples, budget))
+        return row
 
     def measure(self, names: list[str]) -> None:
         samples = self.samples(self.args.prompts)
@@ -138,7 +164,9 @@ class Bench:
 
 def recipe(name: str) -> TrainingConfig:
     kind, _, options = name.partition(":")
-    return TrainingConfig(kind=kind, options=dict(x.split("=") for x in options.split(",") if x))
+    stated = dict(x.split("=") for x in options.split(",") if x)
+    schedule = {key: stated.pop(key) for key in SCHEDULE if key in stated}
+    return TrainingConfig.checked({"kind": kind, "options": stated} | schedule)
 
 
 def prompt(sample: Sample) -> list[int]:

@@ -181,6 +181,10 @@ class Drafter(Block):
         copy.load_tensors(self.tensors())
         return copy
 
+    def as_published(self) -> "Drafter | None":
+        """The drafter as it was before distilling, if it began as a published model."""
+        return None
+
     def prepare(self, samples: Sequence[Sample]) -> Any:
         """The batch for `forward`, as nested tuples of tensors on the host. Trainable kinds only.
 

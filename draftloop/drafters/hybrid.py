@@ -134,6 +134,11 @@ class Hybrid(Drafter):
         ]
         return type(self)(self.target, None, parts)
 
+    def as_published(self) -> Self | None:
+        published = [part.as_published() for part in self._parts]
+        parts = [old or part for old, part in zip(published, self._parts, strict=True)]
+        return type(self)(self.target, None, parts) if any(published) else None
+
     def prepare(self, samples: Sequence[Sample]) -> tuple[Any, ...]:
         """A batch for each trained part."""
         trained = (part for part in self._parts if part.trainable)

@@ -31,7 +31,13 @@ from draftloop.pipelines.progress import counted, progress
 from draftloop.pipelines.runtime import Runtime
 from draftloop.pipelines.suppliers import Suppliers
 from draftloop.pipelines.upstream_answers import answer_on_servers
-from draftloop.pipelines.verdict import Verdict, log_scores, score_and_gate, usable_champion
+from draftloop.pipelines.verdict import (
+    Verdict,
+    log_scores,
+    score_and_gate,
+    undo_training,
+    usable_champion,
+)
 from draftloop.registry.checkpoint import target_facts
 from draftloop.registry.outage import patiently
 from draftloop.registry.resolve import open_target
@@ -105,6 +111,8 @@ def distill(config: Config, promote: bool = True) -> Distilled:
             verdict = delegate(config, "evaluate", score_and_gate, *evidence)
             log_scores(run, verdict)
             with progress("Registering"), storage.fetched(candidate) as folder:
+                if verdict.as_published:
+                    undo_training(folder, target)
                 facts = _facts(recipe.kind, target, parameters) | runtime.add_export(folder)
                 register = partial(_register, folder, verdict, route, run.id, facts, promote)
                 result = patiently("Registration", register)

@@ -1,5 +1,6 @@
 """A distilled drafter's scores on held-out answers, and the gate's decision."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -13,15 +14,18 @@ from draftloop.data.hidden_states import hidden_states
 from draftloop.data.samples import Samples, Texts
 from draftloop.drafters.base import Drafter, Narrowed, Sample
 from draftloop.engine.replay import Acceptance, acceptance_by_position, tokens_per_step
+from draftloop.models.target import Target
 from draftloop.pipelines.evaluation import Contender
 from draftloop.pipelines.first_version import runtime_for
 from draftloop.pipelines.gate import ANY_GAIN, Decision, gate
 from draftloop.pipelines.progress import counted, progress
 from draftloop.pipelines.runtime import Runtime
-from draftloop.registry.checkpoint import load_drafter
+from draftloop.registry.checkpoint import load_drafter, save_drafter
 from draftloop.registry.outage import patiently
 from draftloop.registry.resolve import open_target
 from draftloop.registry.runs import Run
+
+log = logging.getLogger(__name__)
 
 _MOST_SCORED = 256  # held-out answers: more would add time, not knowledge
 
@@ -32,6 +36,7 @@ class Verdict:
     budget: int
     rival: int | None  # the champion at the time
     decision: Decision
+    as_published: bool = False  # training made it worse, so the scores are those of its start
 
     @property
     def scores(self) -> dict[str, float]:
@@ -60,15 +65,32 @@ def score_and_gate(
 
     with storage.fetched(candidate) as folder:
         drafter = load_drafter(folder, target)
+        # From a second copy, since scoring packs any part that the two would share.
+        published = load_drafter(folder, target).as_published()
     runtime = patiently("Scoring", runtime_for, route, target, planned)
     rival, champion = patiently("Scoring", usable_champion, runtime)
     contenders = [Contender(drafter, samples(drafter.taps, "Scoring"))]
+    if published is not None:
+        contenders.append(
+            Contender(published, samples(drafter.taps, "Scoring the published model"))
+        )
     if champion is not None:
         contenders.append(Contender(champion, samples(champion.taps, "Scoring the champion")))
     scorer = runtime.scorer(config.engine)
     ours, *theirs = scorer.compare(*contenders)
+    start = ours if published is None else theirs.pop(0)
+    if worse := tokens_per_step(ours.recent) < tokens_per_step(start.recent):
+        ours = start
     decision = gate(ours, theirs[0] if theirs else None, ANY_GAIN)
-    return Verdict(ours.recent, scorer.budget.nodes, rival, decision)
+    return Verdict(ours.recent, scorer.budget.nodes, rival, decision, worse)
+
+
+def undo_training(folder: Path, target: Target) -> None:
+    """Replace a checkpoint by the published model that it was distilled from."""
+    log.warning("Distilling made the drafter worse, so the published model is registered instead.")
+    published = load_drafter(folder, target).as_published()
+    assert published is not None
+    save_drafter(published, folder)
 
 
 def usable_champion(runtime: Runtime) -> tuple[int | None, Drafter | None]:

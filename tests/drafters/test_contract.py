@@ -164,7 +164,8 @@ def test_it_goes_on_from_where_it_was_even_with_new_tokens_and_short_answers(fam
     assert all(np.isfinite(metrics["loss"]) for metrics in trainer.run())
     pairs = zip(*(getattr(x, "parts", [x]) for x in (old, trainer.drafter)), strict=True)
     for before, after in ((a, b) for a, b in pairs if a.trainable):
-        assert set(before.vocabulary) < set(after.vocabulary)
+        had = set(before.vocabulary)
+        assert had < set(after.vocabulary) or len(had) == family.target.shape.vocab
         sample = family.samples(before.taps)[0]
         old_logits, new_logits = (
             logits_of(x, sample)[0][:, before.vocabulary] for x in (before, after)

@@ -25,6 +25,7 @@ def logits_of(drafter, *samples):
         head = ChunkHead(chunk, len(drafter.vocabulary), table, torch.float32)
         for depth in range(len(hidden)):
             at, weight = (depth, chunk.rows), weights[depth % len(weights)]
-            found = head.logits(hidden[at], weight, None if bonuses is None else bonuses[at])
+            own = None if bonuses is None else bonuses[at]
+            found = head.logits(hidden[at] @ weight.T, hidden[at], own)
             logits[at].scatter_reduce_(1, chunk.tokens.expand_as(found), found, "amax")
     return [x[-rows:][depth:] for depth, x in enumerate(logits)]

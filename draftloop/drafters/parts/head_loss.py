@@ -21,6 +21,7 @@ class Objective(NamedTuple):
     loss: LossName
     temperature: float  # the teacher's
     focus: float  # as in `Drafter.forward`
+    plain: float = 0.0  # in a head that copies, the weight of the same loss with no copying
 
 
 class HeadInputs(NamedTuple):
@@ -51,11 +52,12 @@ class ChunkHead:
             logits.index_add_(1, self._columns, self._barrier)
         return Teacher.of(logits.div_(temperature))
 
-    def logits(self, hidden: Tensor, weight: Tensor, bonuses: Tensor | None) -> Tensor:
+    def logits(self, common: Tensor, hidden: Tensor, bonuses: Tensor | None) -> Tensor:
+        """The logits of all its tokens, given the `common` ones, of the draft vocabulary."""
         if self._extra is None or bonuses is None:
-            return F.linear(hidden, weight).float()
+            return common.float()
         logits = hidden.new_empty(len(hidden), len(self._tokens), dtype=torch.float32)
-        logits[:, : self._size] = F.linear(hidden, weight)
+        logits[:, : self._size] = common
         logits[:, self._size :] = F.linear(hidden, self._extra)
         added = F.pad(bonuses.float(), (1, 0)).gather(1, self._levels)
         return logits.index_add_(1, self._columns, added.add_(self._barrier))
@@ -97,20 +99,25 @@ class _Piece(NamedTuple):
     head: ChunkHead
     right: Tensor
     distance: Distance
+    plain: Distance | None  # of the draft vocabulary alone, with no bonuses
 
 
 def _pieces(
     inputs: HeadInputs, batch: Batch, target: Target, objective: Objective
 ) -> Iterator[_Piece]:
-    hidden, weights, bonuses, table = inputs
+    (hidden, weights, bonuses, table), loss = inputs, LOSSES[objective.loss]
     for chunk in batch.chunks:
         head, rows = ChunkHead(chunk, len(weights[0]), table, hidden.dtype), chunk.rows
         teacher = head.teacher(target, batch.hidden[rows], objective.temperature)
+        both = objective.plain and bonuses is not None
+        narrowed = Teacher.of(teacher.logs[:, : len(weights[0])]) if both else None
         for depth, weight in enumerate(weights):
             own = None if bonuses is None else bonuses[depth, rows]
-            draft = head.logits(hidden[depth, rows], weight, own).log_softmax(1)
+            common = F.linear(hidden[depth, rows], weight)
+            draft = head.logits(common, hidden[depth, rows], own).log_softmax(1)
             right = draft.max(1).indices == teacher.best
-            yield _Piece(depth, rows, head, right, LOSSES[objective.loss](draft, teacher))
+            plain = narrowed and loss(common.log_softmax(1, dtype=torch.float32), narrowed)
+            yield _Piece(depth, rows, head, right, loss(draft, teacher), plain)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -138,13 +145,16 @@ class _HeadLoss(torch.autograd.Function):
             _add_product(by_weights[depth], slope.to(dtype).T, scaled.to(dtype))
 
         standardised = False
-        for depth, rows, head, right, distance in _pieces(inputs, batch, target, objective):
+        for depth, rows, head, right, distance, plain in _pieces(inputs, batch, target, objective):
             at = depth, rows
             values[at], hits[at] = distance.value, counted[at] * right
             shares[at] = counted[at] - objective.focus * hits[at]
-            by_hidden[at] = head.by_hidden(distance.slope, matrices[depth])
             if by_bonuses is not None:
                 by_bonuses[at] = head.by_bonuses(distance.slope, by_bonuses.shape[2])
+            if plain:
+                values[at] += objective.plain * plain.value
+                distance.slope[:, : plain.slope.shape[1]].add_(plain.slope, alpha=objective.plain)
+            by_hidden[at] = head.by_hidden(distance.slope, matrices[depth])
             if distance.reward is not None:
                 rewards[at], standardised = distance.reward, True
             elif by_weights:
@@ -152,7 +162,7 @@ class _HeadLoss(torch.autograd.Function):
 
         gains = shares / _deviations(rewards, batch) if standardised else shares
         if standardised and by_weights:  # a row's gain was not known while its logits were at hand
-            for depth, rows, _, _, distance in _pieces(inputs, batch, target, objective):
+            for depth, rows, _, _, distance, _ in _pieces(inputs, batch, target, objective):
                 add_to_weights(depth, rows, distance.slope, gains)
         ctx.save_for_backward(gains, by_hidden, by_bonuses, *by_weights)
         ctx.frozen = len(weights) - len(by_weights)

@@ -44,6 +44,9 @@ class TrainedDrafter(Drafter):
 
     trainable = True
     on_device = False
+    plain_weight = (
+        0.0  # in its loss, of the drafts that it would make in an export, with no copying
+    )
     head: OutputHead
 
     def __init__(
@@ -148,6 +151,11 @@ class TrainedDrafter(Drafter):
     def untrained(cls, target: Target, config: Any, samples: Iterable[Sample]) -> Self:
         counts = answer_counts(samples, target.shape.vocab)
         tokens = frequent_tokens(counts, config.vocab_coverage, config.vocab_size)
+        return cls._over(target, config, tokens, samples)
+
+    @classmethod
+    def _over(cls, target: Target, config: Any, tokens: Tensor, samples: Iterable[Sample]) -> Self:
+        """An untrained drafter whose draft vocabulary is `tokens`."""
         drafter = cls(target, replace(cls.settled(target, config), vocab_size=len(tokens)))
         with torch.no_grad():
             drafter.start(samples)
@@ -199,7 +207,8 @@ class TrainedDrafter(Drafter):
     def forward(self, batch: Batch, focus: float = 0.0) -> Loss:
         # Each output moves to the row whose next token it predicts, so all depths share a teacher.
         outputs = torch.stack([x.roll(depth, 0) for depth, x in enumerate(self.outputs(batch))])
-        objective = Objective(self.config.loss, self.config.teacher_temperature, focus)
+        config = self.config
+        objective = Objective(config.loss, config.teacher_temperature, focus, self.plain_weight)
         sums, shares, right = self.head(outputs, batch, objective)
         sums = sums + (self.side_loss(outputs, batch.hidden, right) * shares).sum(1)
         # Over all workers' rows, so that the gradient is the same however a batch is divided.

@@ -7,7 +7,7 @@ in one pass, as in PARD (An et al., 2025) and ParallelSpec (Xiao et al., 2024).
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -75,6 +75,16 @@ class LanguageModel(TrainedDrafter):
         shape = source.shape
         rope = source.settings()["rope_parameters"] if shape.rope_frequencies else None
         return replace(config, model=source.name, shape=shape, rope=rope, tied=source.ties_head)
+
+    @classmethod
+    def untrained(cls, target: Target, config: Config, samples: Iterable[Sample]) -> Self:
+        """A published model keeps its whole vocabulary: it knows tokens that no sample has."""
+        if shape := config.model and cls.settled(target, config).shape:
+            return cls._over(target, config, torch.arange(min(shape.vocab, target.shape.vocab)), [])
+        return super().untrained(target, config, samples)
+
+    def as_published(self) -> Self | None:
+        return self.untrained(self.target, self.config, []) if self.config.model else None
 
     def start(self, samples: Iterable[Sample]) -> None:
         super().start(samples)
