@@ -44,9 +44,10 @@ from draftloop.registry.checkpoint import load_drafter, save_drafter
 from draftloop.registry.portable import export_drafter, import_drafter
 from draftloop.train.trainer import Trainer, first_taps
 
-TRAINED = [name for name, kind in KINDS.items() if kind.trainable]
+TRAINED = [name for name, kind in KINDS.items() if kind.trainable and name != "mtp"]
 CHAIN = Budget(5, branches=1)
 SCHEDULE = "epochs", "batch_size", "learning_rate"
+TRAINING_FREE = [name for name, kind in KINDS.items() if not kind.trainable]
 
 
 class Bench:
@@ -207,7 +208,9 @@ def main() -> None:
         for name in args.kinds or TRAINED:
             bench.train(name)
     else:
-        Bench(args).measure(args.kinds or [*KINDS, "medusa+suffix", "eagle3+suffix"])
+        Bench(args).measure(
+            args.kinds or [*TRAINED, *TRAINING_FREE, "medusa+suffix", "eagle3+suffix"]
+        )
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from draftloop.registry.resolve import open_target
 from draftloop.registry.store import NO_TELEMETRY
 from draftloop.train.trainer import Trainer
 from tests import tiny
+from tests.drafters.mtp_heads import MTP_TARGETS, write_with_mtp
 from tests.family import Family
 from tests.stores import EmptyStore
 
@@ -110,6 +111,19 @@ def route(config):
 @pytest.fixture(scope="session")
 def family(target, samples, tmp_path_factory):
     return Family(target, samples, tmp_path_factory.mktemp("family"))
+
+
+@pytest.fixture(scope="session")
+def mtp_families(tmp_path_factory):
+    """A family for each variant of mtp, on a Qwen3.5 that ships a random head."""
+    families = {}
+    for name, model in MTP_TARGETS.items():
+        folder = tmp_path_factory.mktemp("qwen")
+        target = tiny.load(write_with_mtp(folder / "target", **model))
+        prompts = [tiny.encode(target, text) for text in tiny.sentences(64)]
+        answers = dict(answer(Engine(target, EngineConfig()), prompts, tiny.greedy(40), ()))
+        families[name] = Family(target, [answers[at] for at in sorted(answers)], folder)
+    return families
 
 
 @pytest.fixture(scope="session")

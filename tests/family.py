@@ -17,6 +17,8 @@ VARIANTS = {
     "dflash:causal": {"causal_layers": [0]},
     "lm:parallel": {"parallel": 3},
     "lm:existing": {"model": "small"},
+    "mtp": {"pace": 1},
+    "mtp:experts": {"pace": 1, "vocab_size": 256, "vocab_coverage": 0.8},
 }
 TRAINED = [name for name in VARIANTS if kind_named(name.partition(":")[0]).trainable]
 
@@ -24,14 +26,14 @@ TRAINED = [name for name in VARIANTS if kind_named(name.partition(":")[0]).train
 class Family:
     def __init__(self, target, samples, folder):
         self.target, self._samples, self._folder = target, {}, folder
-        self._texts = [(sample.text, sample.prompt_length) for sample in samples]
+        self.texts = [(sample.text, sample.prompt_length) for sample in samples]
         sizes = {"hidden_size": 64, "num_hidden_layers": 1, "tie_word_embeddings": True}
         self.small = tiny.write_target(folder / "small", seed=2, **sizes)
 
     def samples(self, taps):
         if taps not in self._samples:
             engine = Engine(self.target, EngineConfig())
-            self._samples[taps] = list(reread(engine, self._texts, taps))
+            self._samples[taps] = list(reread(engine, self.texts, taps))
         return self._samples[taps]
 
     def recipe(self, name, **settings):

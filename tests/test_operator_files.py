@@ -90,6 +90,7 @@ RECIPES = {
     "dflash": "training/dflash.yaml",
     "medusa": "training/medusa.yaml",
     "kangaroo": "training/kangaroo.yaml",
+    "mtp": "training/mtp.yaml",
     "lm": "training/lm.yaml",
 }
 READ_FROM_A_MODEL = {

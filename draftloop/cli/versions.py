@@ -142,13 +142,13 @@ def _target_of(drafter: str, locations: Locations, route: str) -> str:
 
 def import_(
     shared: o.ModelFlags,
-    folder: Annotated[str, Argument(help="A checkpoint: a folder or a hub name.")],
+    folder: Annotated[str, Argument(help="A folder, a hub name, or mtp for the target's head.")],
     taps: Annotated[
         str | None, Option(help="Layer boundaries, as 2,16,29, if it states none.")
     ] = None,
     as_json: o.Json = False,
 ) -> None:
-    """Register an EAGLE-3, DFlash, Medusa or draft model that was trained elsewhere."""
+    """Register an EAGLE-3, DFlash, Medusa, MTP head or draft model that was trained elsewhere."""
     config = shared.configure()
     if taps is not None and not all(tap.strip().isdecimal() for tap in taps.split(",")):
         raise UserError(f"--taps {taps}: give whole numbers, as 2,16,29.")

@@ -181,6 +181,11 @@ class Drafter(Block):
         copy.load_tensors(self.tensors())
         return copy
 
+    @classmethod
+    def shipped(cls, target: Target) -> "Drafter | None":
+        """The drafter that comes with the target's own weights, if this kind is such a one."""
+        return None
+
     def as_published(self) -> "Drafter | None":
         """The drafter as it was before distilling, if it began as a published model."""
         return None

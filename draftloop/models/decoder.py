@@ -51,9 +51,7 @@ class Decoder(Block):
         """Read and pack a layer at a time, so that only one is ever in memory twice."""
         blocks: dict[str, Block] = {f"layers.{at}": x for at, x in enumerate(self._layers)}
         for prefix, block in (blocks | {"norm": self.norm}).items():
-            for name, size in _sizes(block).items():
-                _assign(block, name, read(f"model.{prefix}.{name}", size))
-            block.pack(kernels)
+            load_block(block, f"model.{prefix}.", read, kernels)
             return_free_memory()
         self._join(kernels)
 
@@ -110,6 +108,15 @@ class Decoder(Block):
 
 def is_matrix(name: str, size: Size) -> bool:
     return len(size) > 1 and not name.endswith(("bias", CONVOLUTION))
+
+
+def load_block(
+    block: Block, prefix: str, read: Callable[[str, Size], Weight], kernels: Kernels
+) -> None:
+    """Give a block the weights whose names begin with `prefix`, and pack it."""
+    for name, size in _sizes(block).items():
+        _assign(block, name, read(prefix + name, size))
+    block.pack(kernels)
 
 
 def _assign(block: Block, name: str, weight: Weight) -> None:

@@ -5,9 +5,9 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -71,12 +71,13 @@ class Source:
             check_whole_model(files)
             self._read_settings()
             stated = getattr(self.config, "transformers_weights", None)
-            names, self.variant = find_weight_files(self.folder, files, stated)
+            self._find_files = partial(find_weight_files, self.folder, files, stated)
+            names, self.variant = self._find_files()
             if local and (absent := [x for x in names if not (local / x).exists()]):
                 self.refusal = self.refusal or f"its file {absent[0]} is missing"
             self._all_files = names
             if self._outer_only:
-                names, _ = find_weight_files(self.folder, files, stated, outer_only=True)
+                names = self.files_with(is_outer)
         except Exception as error:  # a damaged file surfaces as many types
             raise UserError(f"{name}: cannot load this model: {error}") from error
         if not local:
@@ -92,6 +93,10 @@ class Source:
             self.weights.match(sizes, any(x.tie_word_embeddings for x in configs))
         self.dtype, self.mixed = self.weights.dtype, self.weights.mixed
         self._spellings: dict[int, bytes] = {}
+
+    def files_with(self, wanted: Callable[[str], bool]) -> list[str]:
+        """The files that may hold a `wanted` tensor, whether or not they have been fetched."""
+        return self._find_files(wanted)[0]
 
     @property
     def _outer_only(self) -> bool:

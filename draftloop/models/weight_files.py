@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
 
 from transformers.utils import (
@@ -42,11 +42,14 @@ def is_outer(tensor: str) -> bool:
 
 
 def find_weight_files(
-    folder: Path, files: Collection[str], stated: str | None = None, outer_only: bool = False
+    folder: Path,
+    files: Collection[str],
+    stated: str | None = None,
+    wanted: Callable[[str], bool] = lambda tensor: True,
 ) -> tuple[list[str], str | None]:
     """The weights among `files`, relative to `folder`, and their variant, such as "fp16".
 
-    Only the indexes need be in `folder` yet. `outer_only` leaves out shards of nothing but layers.
+    Only the indexes need be in `folder` yet. Shards with no `wanted` tensor are left out.
     `stated` is the config's `transformers_weights`. Raises a ValueError with the reason.
     """
     if any(map(_RANKS_SHARD.fullmatch, files)):
@@ -57,7 +60,7 @@ def find_weight_files(
     entry, variant = stated or next((x for x in _BY_PRECEDENCE if x in files), None), None
     if entry is None:
         entry, variant = _only_variant(files)
-    names = _shards(folder / _inside(entry), outer_only) if entry.endswith(".json") else [entry]
+    names = _shards(folder / _inside(entry), wanted) if entry.endswith(".json") else [entry]
     return [_inside(name) for name in names], variant
 
 
@@ -73,10 +76,10 @@ def _only_variant(files: Collection[str]) -> tuple[str, str]:
     raise ValueError(f"found no weights: it has none of {', '.join(_BY_PRECEDENCE)}")
 
 
-def _shards(index: Path, outer_only: bool) -> list[str]:
+def _shards(index: Path, wanted: Callable[[str], bool]) -> list[str]:
     try:
         places = json.loads(index.read_bytes())["weight_map"].items()
-        return sorted({file for tensor, file in places if is_outer(tensor) or not outer_only})
+        return sorted({file for tensor, file in places if wanted(tensor)})
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"its index, {index.name}, is damaged ({error!r})") from error
 

@@ -36,7 +36,7 @@ def resolve_drafter(name: str, target: Target, route: Route) -> Drafter | None:
 
 
 def find_drafter(name: str, target: Target, route: Route) -> Drafter:
-    """Load `champion`, a version number, a training-free kind, a folder, or two as `A+B`.
+    """Load `champion`, a version number, a kind that needs no training, a folder, or two as `A+B`.
 
     A kind may have options: `suffix:max_tokens=1000`.
     """
@@ -51,6 +51,8 @@ def find_drafter(name: str, target: Target, route: Route) -> Drafter:
         return KINDS[kind](target, KINDS[kind].Config.checked(options, f"{kind}:"))
     if name and Path(name).expanduser().is_dir():
         return load_drafter(Path(name).expanduser(), target)
+    if name in KINDS and (shipped := KINDS[name].shipped(target)):
+        return shipped
     if name.count("+") == 1:
         first, second = parts = [find_drafter(part, target, route) for part in name.split("+")]
         pair = hybrid_of(type(first), type(second))(target, None, parts)

@@ -27,6 +27,12 @@ pytestmark = pytest.mark.xdist_group("family")
 
 
 @pytest.fixture
+def family(family, name, request):
+    """An MTP head needs a target that ships one."""
+    return request.getfixturevalue("mtp_families")[name] if name.startswith("mtp") else family
+
+
+@pytest.fixture
 def drafter(family, name):
     drafter = family.packed(name)
     assert drafter.kind == name.partition(":")[0]
@@ -34,8 +40,8 @@ def drafter(family, name):
 
 
 @pytest.fixture
-def prompts(samples):
-    return [sample.text[: sample.prompt_length] for sample in samples[:4]]
+def prompts(family):
+    return [text[:length] for text, length in family.texts[:4]]
 
 
 def run(drafter, prompts, sampling=None, **settings):
@@ -51,9 +57,9 @@ def accepted(requests):
 
 
 @every_kind
-def test_it_is_lossless_and_drafts_the_same_in_a_chunked_batch_as_alone(drafter, samples, prompts):
+def test_it_is_lossless_and_drafts_the_same_in_a_chunked_batch_as_alone(drafter, family, prompts):
     together = run(drafter, prompts, budget=6, prefill_rows=5)
-    assert [request.text for request in together] == [sample.text for sample in samples[:4]]
+    assert [request.text for request in together] == [text for text, _ in family.texts[:4]]
     assert sum(map(sum, accepted(together))) > 8
     assert accepted(together) == accepted(run(drafter, prompts, budget=6, max_requests=1))
     for kv in (module for module in drafter.modules() if isinstance(module, DraftKVCache)):
@@ -61,11 +67,12 @@ def test_it_is_lossless_and_drafts_the_same_in_a_chunked_batch_as_alone(drafter,
 
 
 @every_kind
-def test_seeded_text_is_the_same_up_to_the_end_of_the_context(drafter, target):
+def test_seeded_text_is_the_same_up_to_the_end_of_the_context(drafter):
     repeats = dict.fromkeys([7, 8, 9], 10)  # so that the kinds that look text up find some
     prompt = [[7, 8, 9] * 81]
     sampling = Sampling(temperature=0.8, seed=1, ignore_eos=True, logit_bias=repeats)
-    [plain], [fast] = tiny.run(target, prompt, sampling), run(drafter, prompt, sampling, budget=6)
+    [plain] = tiny.run(drafter.target, prompt, sampling)
+    [fast] = run(drafter, prompt, sampling, budget=6)
     assert (fast.text, len(fast.text)) == (plain.text, tiny.CONTEXT)
     assert fast.drafted
 
@@ -106,7 +113,8 @@ def test_its_trees_keep_to_the_budget_and_their_chances_add_up(drafter, prompts,
 
 
 @every_kind
-def test_it_drafts_the_same_from_a_reused_prefix(drafter, target):
+def test_it_drafts_the_same_from_a_reused_prefix(drafter):
+    target = drafter.target
     engine = Engine(target, EngineConfig(budget=6))
     asked = tiny.encode(target, " ".join(tiny.sentences(5))), tiny.greedy(30), drafter
     cold, warm = (tiny.finish(engine, *asked, origin=UNSTORED) for _ in range(2))

@@ -23,7 +23,8 @@ RECORDED = json.loads((Path(__file__).parents[1] / "fixtures" / "gradients-1.jso
 
 
 def test_every_trained_kind_has_a_case():
-    assert {name for name, kind in KINDS.items() if kind.trainable} <= CASES.keys()
+    """But for mtp, which needs a target of its own, and is in `test_mtp.py`."""
+    assert {name for name, kind in KINDS.items() if kind.trainable} - CASES.keys() == {"mtp"}
 
 
 @pytest.mark.parametrize("rounded", [False, True])

@@ -156,6 +156,8 @@ def import_drafter(
 ) -> tuple[Drafter, list[str]]:
     """Read a drafter from a folder or the hub. Also returns notes on how it was read."""
     local = Path(name).expanduser()
+    if name in KINDS and not local.is_dir() and (shipped := KINDS[name].shipped(target)):
+        return shipped, []
     folder = (
         local
         if local.is_dir()
@@ -220,7 +222,7 @@ def _layout_of(found: Found) -> Any:
     if not fitting:
         raise ValueError(
             f"its tensors and architecture ({stated or 'not stated'}) are not those of EAGLE-3, "
-            "DFlash, Medusa or a language model"
+            "DFlash, Medusa, an MTP head or a language model"
         )
     return fitting[0]
 

@@ -4,6 +4,7 @@ import sys
 
 import faults  # noqa: F401
 import interpreter  # noqa: F401
+import no_torchvision  # noqa: F401
 import stand_ins  # noqa: F401
 from vllm import envs
 from vllm.entrypoints.cli.main import main
