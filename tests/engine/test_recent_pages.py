@@ -7,7 +7,7 @@ from itertools import count
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from draftloop.check.drafters import Knowing, Useless
@@ -125,6 +125,12 @@ def expected(target, prompt, tokens):
 
 @pytest.mark.parametrize("name", MODELS)
 @settings(max_examples=15)
+@example(
+    [(33, [0], 25, "knowing on the host", at, None) for at in (0, 20)],
+    EngineConfig(budget=4),
+    12,
+    True,
+)
 @given(st.lists(jobs, min_size=3, max_size=6), configs, st.sampled_from([8, 12, 60]), st.booleans())
 def test_any_mix_gives_each_request_the_bits_that_it_gets_alone(
     load, name, jobs, config, pages, overlap
