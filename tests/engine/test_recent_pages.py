@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from draftloop.check.drafters import Knowing, Useless
 from draftloop.drafters.base import Origin
 from draftloop.drafters.trained.medusa import Medusa
+from draftloop.drafters.tree import Tree
 from draftloop.engine import capacity
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
@@ -34,7 +35,7 @@ from tests.models.families import NATIVE
 MODELS = {
     "gemma": NATIVE["gemma3_text"] | {"sliding_window": 20},
     "mistral": NATIVE["mistral"] | {"sliding_window": 17},
-    "qwen3_5": NATIVE["qwen3_5"],
+    "qwen3_5": NATIVE["qwen3_5"] | {"tie_word_embeddings": False},  # or it only repeats a token
     "mamba2": NATIVE["mamba2"],
 }
 LONG = list(range(100))
@@ -86,7 +87,7 @@ def test_the_memory_that_windows_save_holds_a_longer_text(load, name):
     assert engine.context == capacity.context_length(target, config) > 40 * 16
     caches = engine.launcher.cache, engine.launcher.windowed
     assert sum(kv.nbytes for kv in caches) <= config.kv_gib * 2**30
-    prompt, sampling = (LONG * 11)[: engine.context - 4], tiny.greedy(4, logprobs=1)
+    prompt, sampling = (LONG * 11)[: engine.context - 4], tiny.greedy(4, logprobs=2)
     assert outcome(tiny.finish(engine, prompt, sampling)) == outcome(
         afresh(target, prompt, sampling)
     )
@@ -118,9 +119,17 @@ configs = st.builds(
 )
 
 
+class Undecided(Knowing):
+    """Its wrong siblings stay ahead when a grammar's tree is ranked, so KV has to move."""
+
+    def propose_one(self, state, budget):
+        tree = super().propose_one(state, budget)
+        return Tree(tree.tokens, tree.parents, [1.0] * len(tree))
+
+
 @cache
 def expected(target, prompt, tokens):
-    return afresh(target, prompt, tiny.greedy(tokens, logprobs=1, temperature=1.5, seed=1))
+    return afresh(target, prompt, tiny.greedy(tokens, logprobs=2, temperature=1.5, seed=1))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -141,7 +150,7 @@ def test_any_mix_gives_each_request_the_bits_that_it_gets_alone(
     for shared, own, tokens, kind, arrival, patience in jobs:
         alone = expected(target, prompt := (*LONG[:shared], *own), tokens)
         drafter = {"none": None, "useless": Useless(target)}.get(
-            kind, Knowing(target, [alone.text])
+            kind, Undecided(target, [alone.text])
         )
         grammar = Anything() if kind.endswith("host") else None
         request = engine.request(prompt, alone.sampling, drafter, grammar, call=len(pairs))
@@ -164,7 +173,7 @@ def test_any_mix_gives_each_request_the_bits_that_it_gets_alone(
 
 @pytest.mark.parametrize("name", ["gemma", "qwen3_5"])
 def test_drafting_on_the_device_a_step_ahead_changes_no_bit(load, name):
-    target, sampling = load(name), tiny.greedy(40, logprobs=1, logit_bias={7: 100, 9: 100})
+    target, sampling = load(name), tiny.greedy(40, logprobs=2, logit_bias={7: 100, 9: 100})
     drafter = Medusa(target, Medusa.Config())
     drafter = for_slots(drafter.with_vocabulary(torch.tensor([7, 9])))
     engine = Engine(target, EngineConfig(budget=8, max_requests=2), recorder=Eager)
@@ -204,7 +213,7 @@ def test_requests_that_compete_for_a_windows_pages_all_end_and_have_those_that_t
 
 
 def test_a_state_is_reused_at_a_prompts_end_an_answers_end_and_where_two_texts_parted(load):
-    target, sampling = load("qwen3_5"), tiny.greedy(40, logprobs=1)
+    target, sampling = load("qwen3_5"), tiny.greedy(40, logprobs=2)
     engine = Engine(target, EngineConfig())
     turn = [*tiny.finish(engine, LONG, sampling).text, 5]
     prompts = LONG, turn, [*LONG[:40], *[1] * 30], [*LONG[:40], *[2] * 30]
@@ -246,7 +255,7 @@ def test_recent_pages_are_kept_apart_by_scope_and_are_forgotten(load, name):
 
 
 def test_a_pre_empted_request_goes_on_from_its_last_snapshot(load, monkeypatch):
-    target, sampling = load("qwen3_5"), tiny.greedy(60, logprobs=1, temperature=1.5, seed=1)
+    target, sampling = load("qwen3_5"), tiny.greedy(60, logprobs=2, temperature=1.5, seed=1)
     engine = Engine(target, EngineConfig())
     engine.add(request := engine.request(LONG, sampling, None))
     for _ in range(40):

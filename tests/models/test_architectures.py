@@ -77,7 +77,7 @@ def test_boundaries_are_the_hidden_states_of_transformers(tmp_path, name):
     torch.testing.assert_close(found, torch.cat(expected), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "granitemoe", "qwen3_5", "gpt2"])
+@pytest.mark.parametrize("name", ["qwen3", "granitemoe", "qwen3_5_moe", "gpt2"])
 def test_a_drafter_can_be_trained_for_it(tmp_path, name):
     target = tiny.load(write(tmp_path / "model", name))
     prompts = [tiny.encode(target, text) for text in tiny.sentences(24)]

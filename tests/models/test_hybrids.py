@@ -81,7 +81,7 @@ def test_a_hybrid_of_another_family_is_refused_by_name(tmp_path):
 
 def test_several_recurrent_layers_keep_their_states_apart_with_or_without_int8(tmp_path):
     kinds = ["linear_attention", "linear_attention", "full_attention"] * 2
-    folder = written(tmp_path, "qwen3_5", num_hidden_layers=6, layer_types=kinds)
+    folder = written(tmp_path, "qwen3_5_moe", num_hidden_layers=6, layer_types=kinds)
     assert_agrees_with_transformers(tiny.load(folder), folder)
     assert_drafts_change_no_bit(tiny.load(folder, quantization="int8"))
 
@@ -103,7 +103,7 @@ def test_a_wrong_recurrence_is_switched_off_with_one_warning(tmp_path, monkeypat
     assert target.inexact_because
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "mamba2", "gemma3_text"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "mamba2", "gemma3_text"])
 def test_rereading_a_text_gives_the_hidden_states_that_were_captured(tmp_path, name):
     engine = Engine(tiny.load(written(tmp_path, name)), EngineConfig(prefill_rows=24))
     [(_, captured)] = answer(engine, [[*range(40)]], tiny.greedy(30), (0, 1))
@@ -114,7 +114,7 @@ def test_rereading_a_text_gives_the_hidden_states_that_were_captured(tmp_path, n
 
 
 def test_check_passes(tmp_path):
-    proofs = Proofs(tiny.load(written(tmp_path, "qwen3_5")), EngineConfig(), None).all()
+    proofs = Proofs(tiny.load(written(tmp_path, "qwen3_5_moe")), EngineConfig(), None).all()
     with pytest.raises(Skipped):
         proofs.pop("CUDA graphs")()
     found = {name: proof() for name, proof in proofs.items()}
