@@ -13,7 +13,7 @@ from llvmlite import binding
 
 from draftloop.drafters.trained.eagle3 import FirstLayer
 from draftloop.kernels.choose import choose_kernels
-from draftloop.kernels.cpu import CpuKernels, huge_pages, linear
+from draftloop.kernels.cpu import CpuKernels, huge_pages, linear, simd
 from draftloop.kernels.cpu.experts import PackedExperts
 from draftloop.kernels.cpu.linear import PackedMatrix
 from draftloop.kernels.cpu.stack import FusedStack
@@ -84,6 +84,18 @@ def test_an_int8_product_takes_inputs_of_any_size_and_hides_none_that_is_not_fin
     found, expected = (kernels.pack_any(weight)(x).double() for kernels in (TUNED, REFERENCE))
     assert ((found - expected).norm(dim=1) <= 5e-5 * expected.norm(dim=1))[:5].all()
     assert not found[5:].isfinite().any()
+
+
+@pytest.mark.parametrize("inputs", [4, 200, 2560])
+def test_a_bfloat16_product_keeps_float32s_accuracy_whatever_the_sizes_of_rows_and_outputs(inputs):
+    weight, x = noise(40, inputs), noise(8, inputs, seed=1)
+    weight = (weight * torch.logspace(-8, 8, 40)[:, None]).bfloat16()
+    x *= torch.tensor([1e-12, 1e12, 1, 1, 1, 0, 1, 1], dtype=torch.float32)[:, None]
+    x[2, 1], x[3], x[6, 0], x[7, -1], weight[5] = 1e4, x[3].abs(), torch.nan, torch.inf, 0
+    found, x, weight = TUNED.pack(weight)(x), x.double(), weight.double()
+    sizes = x.norm(dim=1, keepdim=True) * weight.norm(dim=1)
+    assert ((found - x @ weight.T).abs() <= 1e-6 * sizes)[:6].all()
+    assert not found[6:].isfinite().any()
 
 
 def test_only_a_drafters_large_matrices_become_int8():
@@ -250,6 +262,19 @@ def test_the_kernels_are_right_with_narrower_vectors(tmp_path, processor, featur
     variables = os.environ | target | {"NUMBA_CACHE_DIR": str(tmp_path)}
     printed = subprocess.check_output([sys.executable, "-c", program], env=variables, text=True)
     assert printed.split() == [lanes, "cpu"]
+
+
+def test_the_product_for_the_other_makers_avx512_is_right(tmp_path):
+    if "+avx512bw" not in binding.get_host_cpu_features().flatten():
+        pytest.skip("this processor has no AVX-512")
+    program = (
+        "import torch; from draftloop.kernels.cpu import checks, simd\n"
+        "checks.check_product(torch.bfloat16, 1); print(simd.LANES, simd.SPARE_ADDERS)"
+    )
+    other = {"NUMBA_CPU_NAME": "x86-64-v4" if simd.ZEN else "znver1"}
+    variables = os.environ | other | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=variables, text=True)
+    assert printed.split() == ["16", str(not simd.ZEN)]
 
 
 def test_a_second_start_compiles_nothing(target_folder):

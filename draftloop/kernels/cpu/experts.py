@@ -19,9 +19,9 @@ from draftloop.kernels.cpu.linear import (
     multiply_panel,
     new_matrix,
     new_tiles,
+    prepare_row,
+    prepares,
     put,
-    round_row,
-    rounds,
     tiles_of,
 )
 from draftloop.kernels.cpu.panels import PANEL
@@ -128,9 +128,9 @@ def _multiply(
     """Every woken expert's picks, times its own weight in the matrix at `field`."""
     matrix, biases = simd.integer_at(mixture, field), simd.integer_at(mixture, _BIAS + field)
     panels, height, zero = -(-out.shape[1] // PANEL), x.shape[2], np.int64(0)
-    if rounds(matrix):
+    if prepares(matrix):
         for pick in team.tasks(member, len(work.picks)):
-            round_row(x, work.picks[pick, 2], matrix)
+            prepare_row(x, work.picks[pick, 2], matrix)
     for task in team.tasks(member, woken * panels):
         group = work.groups[task // panels]
         panel, place, picks = group[0] * panels + task % panels, group[1], group[2]

@@ -144,7 +144,7 @@ def _multiply_tile(typing: Any, arguments: Any) -> Any:
 
 
 @cache
-def rounding_routine() -> Any:
+def preparing_routine() -> Any:
     """Writes the records of one row of the tile at the address `x`."""
 
     def round_row(x: int, height: int, row: int, inputs: int, group: int) -> None:

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftloop.kernels.cpu import integer_tile, panels, simd, team
+from draftloop.kernels.cpu import integer_tile, panels, simd, team, winograd_tile
 from draftloop.kernels.cpu.compiling import compiled, inner
 from draftloop.kernels.cpu.panels import PANEL
 from draftloop.kernels.cpu.tile import FAR, GRAIN, HEIGHT, RUN, tile_routine
@@ -15,7 +15,7 @@ PHASES = 2  # of `multiply`, at most
 _SUMS = HEIGHT * PANEL
 _BAND = 6  # tiles that go through a panel together: more would not stay in the second cache
 # A kernel is given a matrix as the address of these integers.
-_PANELS, _PANEL_BYTES, _INPUTS, _GROUP, _ROUTINE, _ROUNDING = range(6)
+_PANELS, _PANEL_BYTES, _INPUTS, _GROUP, _ROUTINE, _PREPARE = range(6)
 
 
 @inner(inline="always")
@@ -37,8 +37,8 @@ def new_matrix(rows: int, columns: int) -> np.ndarray:
 
 @inner(allocates=True)
 def tiles_of(count: int, height: int, inputs: int) -> np.ndarray:
-    """The second half of each is for `round_row`."""
-    runs = 2 * _parts(inputs, RUN)
+    """More than half of each is for `prepare_row`."""
+    runs = 2 * _parts(inputs, RUN) + 1
     return floats(count * runs * height * RUN).reshape(count, runs, height, RUN)
 
 
@@ -54,22 +54,25 @@ def put(tiles: np.ndarray, row: int, first: int, values: np.ndarray) -> None:
     """Store some of a row's inputs, from number `first` on."""
     height = tiles.shape[2]
     own, start = tiles[row // height], row % height * RUN
-    for i in range(0, len(values), GRAIN):
+    whole = 0 if first % RUN else len(values) // RUN * RUN
+    for i in range(0, whole, RUN):
+        simd.store(own, start + (first + i) * height, simd.load(values, i, RUN))
+    for i in range(whole, len(values), GRAIN):
         k = first + i
         simd.store(own, start + k // RUN * height * RUN + k % RUN, simd.load(values, i, GRAIN))
 
 
 @inner(inline="always")
-def rounds(matrix: int) -> int:
-    """Whether each row needs `round_row` before a product with this matrix."""
-    return simd.integer_at(matrix, _ROUNDING)
+def prepares(matrix: int) -> int:
+    """Whether each row needs `prepare_row` before a product with this matrix."""
+    return simd.integer_at(matrix, _PREPARE)
 
 
 @inner()
-def round_row(x: np.ndarray, row: int, matrix: int) -> None:
+def prepare_row(x: np.ndarray, row: int, matrix: int) -> None:
     height, inputs = x.shape[2], simd.integer_at(matrix, _INPUTS)
     tile, group = simd.address(x[row // height]), simd.integer_at(matrix, _GROUP)
-    simd.call(simd.integer_at(matrix, _ROUNDING), (tile, height, row % height, inputs, group))
+    simd.call(simd.integer_at(matrix, _PREPARE), (tile, height, row % height, inputs, group))
 
 
 @inner()
@@ -86,9 +89,9 @@ def multiply(
 
     `out` is [rows, outputs]. `bias` and `add` are addresses, or 0.
     """
-    if rounds(matrix):
+    if prepares(matrix):
         for row in team.tasks(member, len(out)):
-            round_row(x, row, matrix)
+            prepare_row(x, row, matrix)
     count, bands = _parts(out.shape[1], PANEL), _parts(len(x), _BAND)
     for task in team.tasks(member, bands * count):
         band, panel = task // count, task % count
@@ -162,9 +165,11 @@ def _product(x: np.ndarray, matrix: int, add: int, out: np.ndarray, threads: int
 
 
 def _routines(dtype: torch.dtype) -> tuple[int, int]:
-    """The addresses of the routines that multiply a tile and that round a row, or 0 for that."""
+    """The addresses of the routines that multiply a tile and that prepare a row, or 0 for that."""
     if panels.in_pairs(dtype):
-        return integer_tile.tile_routine().address, integer_tile.rounding_routine().address
+        return integer_tile.tile_routine().address, integer_tile.preparing_routine().address
+    if panels.levelled(dtype):
+        return winograd_tile.tile_routine().address, winograd_tile.preparing_routine().address
     return tile_routine(dtype).address, 0
 
 
@@ -182,7 +187,9 @@ class PackedMatrix:
         if (group := panels.group_of(weight)) % RUN and group < self.inputs:
             raise ValueError(f"a scale must cover a multiple of {RUN} inputs")
         self._panels = packed = panels.pack([weight, *more])
-        routines = _routines(panels.stored_type(weight))
+        routines = _routines(dtype := panels.stored_type(weight))
+        if panels.levelled(dtype):
+            winograd_tile.level(packed.flatten(0, 1).numpy().view(np.uint32))
         fields = packed.data_ptr(), packed.shape[2], self.inputs, group, *routines
         self._fields = np.array(fields, np.int64)
         self.address = self._fields.ctypes.data

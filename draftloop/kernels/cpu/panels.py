@@ -36,6 +36,11 @@ def in_pairs(dtype: torch.dtype) -> bool:
     return dtype == torch.int8 and simd.HAS_PAIRS
 
 
+def levelled(dtype: torch.dtype) -> bool:
+    """Whether weights of this type are for `winograd_tile`, which needs room after each panel."""
+    return dtype == torch.bfloat16 and simd.SPARE_ADDERS
+
+
 def group_of(weight: Weight) -> int:
     return min(weight.group, weight.shape[1]) if isinstance(weight, Quantized) else weight.shape[1]
 
@@ -48,7 +53,8 @@ def pack(weights: Sequence[Weight]) -> Tensor:
         group_of(weights[0]),
     )
     group_bytes = group * PANEL * dtype.itemsize + (SCALE_BYTES if dtype.itemsize == 1 else 0)
-    shape = len(weights), -(-outputs // PANEL), -(-inputs // group), group_bytes
+    end = 2 * SCALE_BYTES if levelled(dtype) else 0
+    shape = len(weights), -(-outputs // PANEL), -(-inputs // group), group_bytes + end
     packed = huge_pages.allocate(math.prod(shape)).view(shape)
     for weight, panels in zip(weights, packed, strict=True):
         if isinstance(weight, Quantized):
@@ -64,7 +70,7 @@ def pack(weights: Sequence[Weight]) -> Tensor:
             values = _by_panel(weight.to(dtype)).transpose(1, 2)
             if dtype == torch.bfloat16:  # a 32-bit word holds outputs c and c + LANES
                 values = values.unflatten(2, (2, LANES)).transpose(2, 3)
-            panels.view(dtype).view(values.shape).copy_(values)
+            panels[..., :group_bytes].view(dtype).view(values.shape).copy_(values)
     return packed.flatten(2)
 
 

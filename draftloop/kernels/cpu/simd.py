@@ -36,6 +36,7 @@ def _register_file() -> tuple[int, int]:
 
 LANES, REGISTERS = _register_file()
 ZEN = (config.CPU_NAME or binding.get_host_cpu_name()).startswith("znver")  # type: ignore[attr-defined]
+SPARE_ADDERS = ZEN and LANES == 16  # beside the multipliers, with registers enough to use them
 # The instruction that multiplies pairs of int16s and adds each pair up. LLVM makes VNNI's of it.
 _PAIRS = {16: ("+avx512bw", "avx512.pmaddw.d.512"), 8: ("+avx2", "avx2.pmadd.wd")}.get(LANES)
 HAS_PAIRS = _PAIRS is not None and _PAIRS[0] in _features()
@@ -230,6 +231,13 @@ def add(typing: Any, a: Any, b: Any) -> Any:
 @intrinsic
 def multiply(typing: Any, a: Any, b: Any) -> Any:
     return a(a, b), lambda context, builder, signature, args: builder.fmul(*args)
+
+
+@intrinsic
+def next_lanes(typing: Any, vector: Any) -> Any:
+    """Each lane's neighbour: lanes 0 and 1 change places, as do 2 and 3, and so on."""
+    lanes = [lane ^ 1 for lane in range(vector.width)]
+    return vector(vector), lambda _, builder, signature, args: emit_shuffle(builder, *args, lanes)
 
 
 def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:

@@ -19,8 +19,9 @@ from draftloop.kernels.cpu.panels import PANEL, SCALE_BYTES, emit_scales, emit_w
 from draftloop.kernels.cpu.simd import F32, I64, LANES, LINE, REGISTERS, intrinsic
 
 GRAIN = 4  # every size but a product's outputs must be a multiple of this
-# The most rows whose two sums each stay in registers. NEON keeps its inputs in registers too.
-HEIGHT = min((REGISTERS - 4) // 2, 2 * LANES)
+# The most rows whose two sums each stay in registers. NEON keeps its inputs in registers too,
+# and Winograd's products need four more.
+HEIGHT = min((REGISTERS - (8 if simd.SPARE_ADDERS else 4)) // 2, 2 * LANES)
 RUN = LINE // 4
 _NEAR = 8 * LINE  # how far ahead weights move to the first cache
 _PAGE = 4096
