@@ -1,17 +1,19 @@
 """draftloop beside llama.cpp and transformers, on the same weights, prompts and cores.
 
-    python benchmarks/peers.py --target MODEL --small MODEL --data FOLDER --work DIR \\
-        --math DRAFTER --sql DRAFTER
+    python benchmarks/peers.py --target MODEL --data FOLDER --work DIR \\
+        [--small MODEL] [--math DRAFTER] [--sql DRAFTER] [--quantization int8] [--only SECTION...]
 
 FOLDER holds `math.jsonl`, `sql.jsonl` and their `_test` files. llama.cpp's settings are chosen on
-the former, and all is measured on the latter. `--small` is the peers' draft model. DIR keeps the
-build, the converted weights and the chosen settings. Each result is a line of JSON.
+the former, and all is measured on the latter. With `--small`, the peers also try that draft model.
+DIR keeps the build, the converted weights and the chosen settings. Each result is a line of JSON.
+A line with `best` names llama.cpp's fastest mode in f16 or bf16, or in q8_0 if ours is quantized.
 """
 
 import argparse
 import json
 import shlex
 import statistics
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -27,7 +29,7 @@ from endpoint import serving
 from draftloop.bench.interleave import Answer, BatchResult, Case, System, run_interleaved
 from draftloop.bench.local import Local
 from draftloop.bench.remote import Remote
-from draftloop.bench.rows import summarise
+from draftloop.bench.rows import Row, summarise
 from draftloop.chat.prompt import encode_chat
 from draftloop.config import given, load_config
 from draftloop.data.prompts import Prompt, read_prompts
@@ -43,7 +45,7 @@ import torch  # isort: skip
 from peer_transformers import Transformers, process  # isort: skip
 
 SECTIONS = "plain", "rows", "prefill", "math", "sql", "streams", "transformers", "samples"
-KINDS = "f16", "bf16", "q8_0"  # of llama.cpp's weights. The last is for reference: it changes texts
+KINDS = "f16", "bf16", "q8_0"  # of llama.cpp's weights. The last changes texts
 STREAMS, PREFILL, SAMPLES = 16, 512, 32
 
 
@@ -54,7 +56,7 @@ def report(section: str, **figures: Any) -> None:
 
 def race(
     section: str, field: Mapping[str, System], cases: Sequence[Case], streams: int = 1
-) -> None:
+) -> list[Row]:
     """Ours is the first contestant. `by_turn` is its worst and best ratio on one batch."""
     turns = run_interleaved(field, cases, streams)
     rows = summarise(turns)
@@ -74,14 +76,24 @@ def race(
             tokens_per_step=row.tokens_per_step,
             identical=row.identical if comparable else None,
         )
+    return rows
 
 
 class Peers:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.threads = args, torch.get_num_threads()
-        self.config = load_config([], given({"target": args.target, "home": args.home}))
+        flags = {"target": args.target, "home": args.home, "engine.quantization": args.quantization}
+        self.config = load_config([], given(flags))
         self.target, self.route = open_target(self.config)
-        self.engine, self.small = Engine(self.target, self.config.engine), Source(args.small)
+        self.small = Source(args.small) if args.small else None
+        self.kinds = args.kinds or (["q8_0"] if args.quantization else KINDS)
+        self.rivals = [x for x in self.kinds if (x == "q8_0") == bool(args.quantization)]
+        if not self.rivals:
+            sys.exit("--kinds needs q8_0 with --quantization, and f16 or bf16 without it.")
+
+    @cached_property
+    def engine(self) -> Engine:
+        return Engine(self.target, self.config.engine)
 
     def cases(self, name: str, limit: int) -> list[Case]:
         sampling = Sampling(max_tokens=self.args.max_tokens)
@@ -100,48 +112,71 @@ class Peers:
         built.install()
         return built
 
-    def server(self, held: ExitStack, flags: str, kind: str = "f16", streams: int = 1) -> Remote:
+    def server(self, held: ExitStack, flags: str, kind: str, streams: int = 1) -> Remote:
         source = self.target.source
-        if "draft-simple" in flags:
-            small = self.llama.weights(self.small.name, self.small.folder)
+        if self.small and "draft-simple" in flags:
+            small = self.llama.weights(self.small.name, self.small.folder, kind)
             flags += f" --model-draft {shlex.quote(str(small))}"
         weights = self.llama.weights(source.name, source.folder, kind)
         remote = held.enter_context(self.llama.serving(weights, flags, streams))
         return warmed(remote)
 
-    def contestant(
-        self, held: ExitStack, flags: str, kind: str = "f16", streams: int = 1
-    ) -> System:
+    def contestant(self, held: ExitStack, flags: str, kind: str, streams: int = 1) -> System:
         server = self.server(held, flags, kind, streams)
         return llama.self_timed(server) if streams == 1 else server
 
-    def best(self, choices: list[str], prompts: str = "math", streams: int = 1) -> str:
-        """The fastest of some settings, on training prompts."""
-        file = self.args.work / "settings.json"
-        args = self.args
-        given_with = args.target, args.small, args.max_tokens, args.tuning, self.threads
+    def speeds(
+        self, choices: list[str], kind: str, prompts: str = "math", streams: int = 1
+    ) -> dict[str, float]:
+        """The tokens per second of some settings, on training prompts."""
+        args, file = self.args, self.args.work / "settings.json"
+        small = args.small if "draft-simple" in choices[0] else None
+        given_with = args.target, kind, small, args.max_tokens, args.tuning, self.threads
         known = json.loads(file.read_text()) if file.exists() else {}
         if (key := json.dumps([*given_with, prompts, streams, choices])) not in known:
             with ExitStack() as held:
-                field = {flags: self.contestant(held, flags, streams=streams) for flags in choices}
+                field = {flags: self.contestant(held, flags, kind, streams) for flags in choices}
                 cases = self.cases(prompts, max(streams, self.args.tuning))
                 rows = summarise(run_interleaved(field, cases, streams))
             known[key] = {row.name: row.tokens_per_second for row in rows}
             file.write_text(json.dumps(known, indent=2))
-        return max(known[key], key=known[key].get)
+        return known[key]
+
+    def best(self, choices: list[str], kind: str, prompts: str = "math", streams: int = 1) -> str:
+        speeds = self.speeds(choices, kind, prompts, streams)
+        return max(speeds, key=speeds.__getitem__)
+
+    @cached_property
+    def fastest_kind(self) -> str:
+        """In plain decoding. Drafting and batching are tuned on this one, and used with all."""
+        return max(self.rivals, key=lambda kind: max(self.speeds(llama.PLAIN, kind).values()))
 
     def modes(self, prompts: str) -> dict[str, str]:
-        plain = self.best(llama.PLAIN)
-        ngram = self.best([f"{plain} {flags}" for flags in llama.NGRAM], prompts)
-        draft = self.best([f"{plain} {flags}" for flags in llama.DRAFT], prompts)
-        return {"plain": plain, "n-gram": ngram, "draft": draft}
+        kind = self.fastest_kind
+        plain = self.best(llama.PLAIN, kind)
+        drafting = {"n-gram": llama.NGRAM} | ({"draft": llama.DRAFT} if self.small else {})
+        return {"plain": plain} | {
+            mode: self.best([f"{plain} {flags}" for flags in choices], kind, prompts)
+            for mode, choices in drafting.items()
+        }
+
+    def race_llama(
+        self, section: str, field: Mapping[str, System], cases: Sequence[Case], streams: int = 1
+    ) -> None:
+        ours, *others = race(section, field, cases, streams)
+        rivals = [row for row in others if row.name.split()[1] in self.rivals]
+        best = max(rivals, key=lambda row: row.tokens_per_second)
+        report(
+            section, best=best.name, ours_over_it=ours.tokens_per_second / best.tokens_per_second
+        )
 
     # The sections
 
     def plain(self) -> None:
-        shape, shares = self.target.shape, []
-        size = 2 * (shape.layers * shape.layer_weights + shape.hidden * shape.vocab)  # one pass's
-        flags, ours, memory = self.best(llama.PLAIN), self.local(), Bandwidth(size, self.threads)
+        settings = {kind: self.best(llama.PLAIN, kind) for kind in self.kinds}
+        report("plain", settings=settings)
+        ours, size, shares = self.local(), self.target.pass_bytes, []
+        memory = Bandwidth(size, self.threads)
 
         def beside_memory(cases: Sequence[Case], repeat: int) -> BatchResult:
             before, turn, after = memory(), ours(cases, repeat), memory()
@@ -151,19 +186,17 @@ class Peers:
             return turn
 
         with ExitStack() as held:
-            field = {f"llama.cpp {kind}": self.contestant(held, flags, kind) for kind in KINDS}
-            race(
-                "plain",
-                {"draftloop": beside_memory} | field,
-                self.cases("math_test", self.args.limit),
-            )
+            field: dict[str, System] = {"draftloop": beside_memory}
+            for kind, flags in settings.items():
+                field[f"llama.cpp {kind}"] = self.contestant(held, flags, kind)
+            self.race_llama("plain", field, self.cases("math_test", self.args.limit))
         read, possible = map(statistics.mean, zip(*shares, strict=True))
         report(
             "plain", weights_gb_per_second=read / 1e9, memory=possible / 1e9, share=read / possible
         )
 
     def rows(self) -> None:
-        rounds = [pass_seconds(self.target, (1, 8, 14), context=150) for _ in range(10)]
+        rounds = [pass_seconds(self.target, (1, 4, 8, 12), context=150) for _ in range(10)]
         for rows in rounds[0]:
             ms = 1e3 * statistics.median(times[rows] for times in rounds)
             over_one = statistics.median(times[rows] / times[1] for times in rounds)
@@ -179,7 +212,7 @@ class Peers:
 
         field: dict[str, System] = {"draftloop": lambda cases, _: ours(cases, time.time_ns())}
         with ExitStack() as held:
-            for kind, flags in product(KINDS, llama.PLAIN):
+            for kind, flags in product(self.kinds, llama.PLAIN):
                 field[f"llama.cpp {kind} {flags}"] = llama.reading(self.server(held, flags, kind))
             turns = run_interleaved(field, cases)
         for name, own in turns.items():
@@ -194,18 +227,15 @@ class Peers:
         report(prompts, settings=modes)
         with ExitStack() as held:
             field = {"draftloop": self.endpoint(held, drafter)}
-            field |= {
-                f"llama.cpp f16 {mode}": self.contestant(held, flags)
-                for mode, flags in modes.items()
-            }
-            for kind in KINDS[1:]:
-                field[f"llama.cpp {kind} n-gram"] = self.contestant(held, modes["n-gram"], kind)
-            race(prompts, field, self.cases(f"{prompts}_test", self.args.limit))
+            for kind in self.kinds:
+                for mode in modes if kind == self.fastest_kind else ["n-gram"]:
+                    field[f"llama.cpp {kind} {mode}"] = self.contestant(held, modes[mode], kind)
+            self.race_llama(prompts, field, self.cases(f"{prompts}_test", self.args.limit))
 
     def endpoint(self, held: ExitStack, drafter: str) -> System:
-        client = held.enter_context(
-            serving(self.args.target, self.config.home, "--drafter", drafter)
-        )
+        flags = ["--drafter", drafter]
+        flags += ["--quantization", self.args.quantization] if self.args.quantization else []
+        client = held.enter_context(serving(self.args.target, self.config.home, *flags))
         return warmed(Remote.at(str(client.api.base_url)))
 
     def math(self) -> None:
@@ -215,13 +245,13 @@ class Peers:
         self.over_http("sql", self.args.sql)
 
     def streams(self) -> None:
-        flags = self.best(llama.BATCHED, streams=STREAMS)
+        flags = self.best(llama.BATCHED, self.fastest_kind, streams=STREAMS)
         report("streams", settings=flags)
         with ExitStack() as held:
             field = {"draftloop": self.endpoint(held, self.args.math)}
-            for kind in KINDS:
+            for kind in self.kinds:
                 field[f"llama.cpp {kind}"] = self.server(held, flags, kind, STREAMS)
-            race("streams", field, self.cases("math_test", 2 * STREAMS), STREAMS)
+            self.race_llama("streams", field, self.cases("math_test", 2 * STREAMS), STREAMS)
 
     def transformers(self) -> None:
         folder, field = str(self.target.source.folder), {"draftloop": self.local(self.args.math)}
@@ -229,8 +259,9 @@ class Peers:
             "plain": {},
             "lookup": {"prompt_lookup_num_tokens": 4, "max_matching_ngram_size": 3},
             "longer lookup": {"prompt_lookup_num_tokens": 10, "max_matching_ngram_size": 2},
-            "assisted": {"assistant_model": str(self.small.folder)},
         }
+        if self.small:
+            modes["assisted"] = {"assistant_model": str(self.small.folder)}
         with process() as pool:
             theirs = {
                 f"transformers {dtype} {mode}": Transformers(pool, folder, dtype, **options)
@@ -273,8 +304,12 @@ def warmed(remote: Remote) -> Remote:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in "--target", "--small":
-        parser.add_argument(name, required=True)
+    parser.add_argument("--target", required=True)
+    parser.add_argument("--small", help="a draft model for the peers")
+    parser.add_argument("--quantization", choices=["int8"], help="ours, which then meets q8_0")
+    parser.add_argument(
+        "--kinds", nargs="+", choices=KINDS, help="llama.cpp's, all in memory at once"
+    )
     for name in "--data", "--work":
         parser.add_argument(name, type=Path, required=True)
     for name in "--math", "--sql":

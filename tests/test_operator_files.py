@@ -254,7 +254,7 @@ def test_the_peer_comparison_runs_as_far_as_it_needs_no_build(config, checkpoint
     flags = "--limit", 3, "--max-tokens", 12, "--only", "rows", "transformers", "samples"
     with started(sys.executable, "benchmarks/peers.py", *models, *folders, *flags) as run:
         lines = list(map(json.loads, run.finish().splitlines()))
-    assert [line["rows"] for line in lines if line["section"] == "rows"] == [1, 8, 14]
+    assert [line["rows"] for line in lines if line["section"] == "rows"] == [1, 4, 8, 12]
     exact = [x for x in lines if x["section"] == "transformers" and "float32" in x["name"]]
     assert [line["identical"] for line in exact] == [True] * 4
     assert sum(line["with_prefill"] > 0 for line in lines if line["section"] == "samples") == 3

@@ -236,8 +236,10 @@ class Target:
         count = self.shape.hidden  # of the final norm
         count += sum(x.numel() for layer in self.source.layers() for x in layer.parameters())
         count -= sum(mixture.idle_weights for mixture in self.mixtures)
-        head = self.shape.vocab * self.shape.hidden * (1 if self._int8 else width)
-        return head + count * (1 if self._int8 or self.source.quantization else width)
+        head = self.shape.vocab * self.shape.hidden
+        if self._int8:  # scales add a sixteenth
+            return (head + count) * 17 // 16
+        return head * width + count * (1 if self.source.quantization else width)
 
     @property
     def _weight_bytes(self) -> float:
