@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftloop.kernels.cpu import linear, simd, team
+from draftloop.kernels.cpu import simd, team
 from draftloop.kernels.cpu.compiling import compiled, inner
 from draftloop.kernels.cpu.linear import (
     PackedMatrix,
@@ -19,8 +19,7 @@ from draftloop.kernels.cpu.linear import (
     multiply_panel,
     new_matrix,
     new_tiles,
-    prepare_row,
-    prepares,
+    prepare,
     put,
     tiles_of,
 )
@@ -29,7 +28,7 @@ from draftloop.kernels.cpu.pointwise import clamped_row, swiglu_row
 from draftloop.kernels.cpu.tile import HEIGHT, RUN
 from draftloop.kernels.experts import ExpertWeights
 
-PHASES = 5 + 3 * linear.PHASES  # of `mix`, at most
+PHASES = 8  # of `mix`
 # A kernel is given a mixture as the address of these integers.
 _ROUTER, _GATE_UP, _DOWN, _EXPERTS, _INTERMEDIATE, _CHOSEN, _RENORMALISE = range(7)
 _BIAS, _CLAMPED = 7, 10  # addresses of floats, or 0: the three matrices' biases, and a `Clamped`
@@ -67,6 +66,12 @@ def new_room(mixture: int, rows: int, hidden: int) -> tuple[np.ndarray, ...]:
         tiles_of(tiles, height, intermediate),
         new_matrix(picks, hidden),
     )
+
+
+@inner()
+def largest_tiles(work: Work) -> int:
+    """The floats of room that a member needs for `mix`, unless its `x` is larger."""
+    return max(work.inputs.size, work.activated.size)
 
 
 @inner()
@@ -125,18 +130,18 @@ def _multiply(
     field: int,
     out: np.ndarray,
 ) -> None:
-    """Every woken expert's picks, times its own weight in the matrix at `field`."""
+    """One phase: every woken expert's picks, times its own weight in the matrix at `field`."""
     matrix, biases = simd.integer_at(mixture, field), simd.integer_at(mixture, _BIAS + field)
     panels, height, zero = -(-out.shape[1] // PANEL), x.shape[2], np.int64(0)
-    if prepares(matrix):
-        for pick in team.tasks(member, len(work.picks)):
-            prepare_row(x, work.picks[pick, 2], matrix)
+    ready, start = -1, 0
     for task in team.tasks(member, woken * panels):
         group = work.groups[task // panels]
         panel, place, picks = group[0] * panels + task % panels, group[1], group[2]
         tiles, own = -(-picks // height), out[place : place + picks]
         bias = biases + 4 * group[0] * out.shape[1] if biases else zero
-        multiply_panel(x[group[3] :], zero, tiles, matrix, panel, bias, np.float32(1), zero, own)
+        if group[0] != ready:
+            ready, start = group[0], prepare(member, x[group[3] : group[3] + tiles], picks, matrix)
+        multiply_panel(x, start, zero, tiles, matrix, panel, bias, np.float32(1), zero, own)
 
 
 @inner()
@@ -204,7 +209,9 @@ def _run(x: np.ndarray, mixture: int, out: np.ndarray, threads: int) -> None:
     board, tiles = team.new_board(1 + PHASES, threads), new_tiles(len(x), x.shape[1])
     room = new_room(mixture, len(x), x.shape[1])
     for thread in numba.prange(threads):
-        _share(team.join(board, thread), x, tiles, mixture, Work(*room), out)
+        work = Work(*room)
+        member = team.join(board, thread, max(tiles.size, largest_tiles(work)))
+        _share(member, x, tiles, mixture, work, out)
 
 
 class PackedExperts:

@@ -2,8 +2,7 @@
 
 A row's inputs are first rounded to int16, in *spans* that each have their own scale. That moves a
 product by about 2e-5 of its size. A span's sum is exact, and the spans are added up in order.
-The rounded inputs follow a tile's floats, as `[inputs / RUN, height]` *records*: RUN int16s, and
-their scale.
+A rounded tile is `[inputs / RUN, height]` *records*: RUN int16s, and their scale.
 """
 
 from collections.abc import Iterator
@@ -31,11 +30,6 @@ def _typed(builder: Any, address: Any, kind: Any) -> Any:
     return builder.inttoptr(address, kind.as_pointer())
 
 
-def _records(builder: Any, x: Any, height: Any, inputs: Any) -> Any:
-    runs = builder.udiv(builder.add(inputs, I64(RUN - 1)), I64(RUN))
-    return emit_at(builder, x, builder.mul(runs, height), LINE)
-
-
 @contextmanager
 def _spans(builder: Any, inputs: Any, group: Any) -> Iterator[tuple[Any, Any, Any]]:
     """A loop that gives each span's first input, its end, and the number of its group."""
@@ -46,9 +40,9 @@ def _spans(builder: Any, inputs: Any, group: Any) -> Iterator[tuple[Any, Any, An
 
 
 def _emit_rounding(builder: Any, args: Any) -> None:
-    x, height, row, inputs, group = args
+    rows, x, height, inputs, group, records = args
     floats, words, shorts = (ir.VectorType(kind, RUN) for kind in (F32, I32, ir.IntType(16)))
-    records, top = _records(builder, x, height, inputs), cgutils.alloca_once(builder, words)
+    top = cgutils.alloca_once(builder, words)
 
     def place(first: Any) -> Any:
         return emit_at(builder, row, builder.udiv(first, I64(RUN)), height)
@@ -60,7 +54,10 @@ def _emit_rounding(builder: Any, args: Any) -> None:
         real = builder.icmp_signed("<", words(list(range(RUN))), left)
         return builder.select(real, values, floats(None))
 
-    with _spans(builder, inputs, group) as (start, end, _):
+    with (
+        _spans(builder, inputs, group) as (start, end, _),
+        cgutils.for_range_slice(builder, I64(0), rows, I64(1)) as (row, _),
+    ):
         # Sizes are compared by their bits, so that a NaN becomes the scale and is not lost.
         builder.store(words([_SMALLEST_BITS] * RUN), top)
         with cgutils.for_range_slice(builder, start, end, I64(RUN)) as (first, _):
@@ -85,9 +82,9 @@ def _emit_rounding(builder: Any, args: Any) -> None:
 
 
 def _emit_tile(builder: Any, rows: int, args: Any) -> None:
-    x, height, panel, inputs, group, ahead, pace, out = args
+    records, height, panel, inputs, group, ahead, pace, out = args
     floats, words = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-    records, turn = _records(builder, x, height, inputs), LINE // PANEL
+    turn = LINE // PANEL
     sums = [cgutils.alloca_once(builder, words) for _ in range(2 * rows)]
     totals = [builder.gep(_typed(builder, out, floats), [I64(i)]) for i in range(2 * rows)]
     for total in totals:
@@ -128,7 +125,7 @@ def _emit_tile(builder: Any, rows: int, args: Any) -> None:
 
 
 @intrinsic
-def _round_row(typing: Any, arguments: Any) -> Any:
+def _round_tile(typing: Any, arguments: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         _emit_rounding(builder, cgutils.unpack_tuple(builder, args[0]))
 
@@ -145,17 +142,17 @@ def _multiply_tile(typing: Any, arguments: Any) -> Any:
 
 @cache
 def preparing_routine() -> Any:
-    """Writes the records of one row of the tile at the address `x`."""
+    """Writes the rounded copy of the tile at the address `x`, at the address `to`."""
 
-    def round_row(x: int, height: int, row: int, inputs: int, group: int) -> None:
-        _round_row((x, height, row, inputs, group))
+    def round_tile(rows: int, x: int, height: int, inputs: int, group: int, to: int) -> None:
+        _round_tile((rows, x, height, inputs, group, to))
 
-    return routine(round_row)
+    return routine(round_tile)
 
 
 @cache
 def tile_routine() -> Any:
-    """As `tile.tile_routine`, for a tile that has its records."""
+    """As `tile.tile_routine`, for a rounded tile."""
 
     def multiply(
         rows: int,

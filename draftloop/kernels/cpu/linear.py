@@ -11,7 +11,6 @@ from draftloop.kernels.cpu.panels import PANEL
 from draftloop.kernels.cpu.tile import FAR, GRAIN, HEIGHT, RUN, tile_routine
 from draftloop.kernels.quantized import Weight
 
-PHASES = 2  # of `multiply`, at most
 _SUMS = HEIGHT * PANEL
 _BAND = 6  # tiles that go through a panel together: more would not stay in the second cache
 # A kernel is given a matrix as the address of these integers.
@@ -37,8 +36,8 @@ def new_matrix(rows: int, columns: int) -> np.ndarray:
 
 @inner(allocates=True)
 def tiles_of(count: int, height: int, inputs: int) -> np.ndarray:
-    """More than half of each is for `prepare_row`."""
-    runs = 2 * _parts(inputs, RUN) + 1
+    """Each has one spare run, so that it is as large as what `prepare` makes of it."""
+    runs = _parts(inputs, RUN) + 1
     return floats(count * runs * height * RUN).reshape(count, runs, height, RUN)
 
 
@@ -62,17 +61,21 @@ def put(tiles: np.ndarray, row: int, first: int, values: np.ndarray) -> None:
         simd.store(own, start + k // RUN * height * RUN + k % RUN, simd.load(values, i, GRAIN))
 
 
-@inner(inline="always")
-def prepares(matrix: int) -> int:
-    """Whether each row needs `prepare_row` before a product with this matrix."""
-    return simd.integer_at(matrix, _PREPARE)
-
-
 @inner()
-def prepare_row(x: np.ndarray, row: int, matrix: int) -> None:
-    height, inputs = x.shape[2], simd.integer_at(matrix, _INPUTS)
-    tile, group = simd.address(x[row // height]), simd.integer_at(matrix, _GROUP)
-    simd.call(simd.integer_at(matrix, _PREPARE), (tile, height, row % height, inputs, group))
+def prepare(member: team.Member, x: np.ndarray, rows: int, matrix: int) -> int:
+    """The address of the tiles `x`, which hold `rows` rows, in the form that `matrix` takes.
+
+    Each thread makes any such copy in its own room. That is quicker than sharing one.
+    """
+    routine, height = simd.integer_at(matrix, _PREPARE), x.shape[2]
+    if not routine:
+        return simd.address(x)
+    inputs, group = simd.integer_at(matrix, _INPUTS), simd.integer_at(matrix, _GROUP)
+    room = simd.address(member.room)
+    for tile in range(len(x)):
+        count, to = min(height, rows - tile * height), room + tile * x.strides[0]
+        simd.call(routine, (count, simd.address(x[tile]), height, inputs, group, to))
+    return room
 
 
 @inner()
@@ -85,23 +88,28 @@ def multiply(
     add: int,
     out: np.ndarray,
 ) -> None:
-    """out = scale (x @ weight.T + bias) + add, for `x` in tiles.
+    """One phase: out = scale (x @ weight.T + bias) + add, for `x` in tiles.
 
-    `out` is [rows, outputs]. `bias` and `add` are addresses, or 0.
+    `out` is [rows, outputs]. `bias` and `add` are addresses, or 0. The member needs `x.size`
+    floats of room.
     """
-    if prepares(matrix):
-        for row in team.tasks(member, len(out)):
-            prepare_row(x, row, matrix)
     count, bands = _parts(out.shape[1], PANEL), _parts(len(x), _BAND)
+    ready, start = -1, 0
     for task in team.tasks(member, bands * count):
         band, panel = task // count, task % count
         first, end = band * len(x) // bands, (band + 1) * len(x) // bands
-        multiply_panel(x, first, end, matrix, panel, bias, scale, add, out)
+        if band != ready:
+            ready, start = (
+                band,
+                prepare(member, x[first:end], len(out) - first * x.shape[2], matrix),
+            )
+        multiply_panel(x, start, first, end, matrix, panel, bias, scale, add, out)
 
 
 @inner()
 def multiply_panel(
     x: np.ndarray,
+    start: int,
     first: int,
     end: int,
     matrix: int,
@@ -111,19 +119,22 @@ def multiply_panel(
     add: int,
     out: np.ndarray,
 ) -> None:
-    """Tiles `first` to `end` times the panel with this `index`, counting through all weights."""
+    """Tiles `first` to `end` times the panel with this `index`, counting through all weights.
+
+    `start` is what `prepare` gave for them.
+    """
     (rows, outputs), height, sums = out.shape, x.shape[2], simd.local_floats(_SUMS)
     size, inputs = simd.integer_at(matrix, _PANEL_BYTES), simd.integer_at(matrix, _INPUTS)
     panel = simd.integer_at(matrix, _PANELS) + index * size
     column, group = index % _parts(outputs, PANEL) * PANEL, simd.integer_at(matrix, _GROUP)
     # Each tile fetches its share of the next panel, so memory never waits for arithmetic.
     ahead = panel + (size if end - first > 1 else FAR)
-    pace = _parts(size, inputs * (end - first))
+    pace = _parts(size // inputs, end - first)
     for tile in range(first, end):
         top, bottom = tile * height, min(rows, (tile + 1) * height)
         for row in range(top, bottom):
             simd.prefetch(out, row * outputs + column, PANEL)
-        tiled, into = simd.address(x[tile]), simd.address(sums)
+        tiled, into = start + (tile - first) * x.strides[0], simd.address(sums)
         arguments = bottom - top, tiled, height, panel, inputs, group, ahead, pace, into
         simd.call(simd.integer_at(matrix, _ROUTINE), arguments)
         ahead += size // (end - first)
@@ -159,13 +170,13 @@ def _share(
 
 @compiled(parallel=True)
 def _product(x: np.ndarray, matrix: int, add: int, out: np.ndarray, threads: int) -> None:
-    board, tiles = team.new_board(1 + PHASES, threads), new_tiles(len(x), x.shape[1])
+    board, tiles = team.new_board(2, threads), new_tiles(len(x), x.shape[1])
     for thread in numba.prange(threads):
-        _share(team.join(board, thread), x, tiles, matrix, add, out)
+        _share(team.join(board, thread, tiles.size), x, tiles, matrix, add, out)
 
 
 def _routines(dtype: torch.dtype) -> tuple[int, int]:
-    """The addresses of the routines that multiply a tile and that prepare a row, or 0 for that."""
+    """The addresses of the routines that multiply a tile and that prepare one, or 0 for that."""
     if panels.in_pairs(dtype):
         return integer_tile.tile_routine().address, integer_tile.preparing_routine().address
     if panels.levelled(dtype):

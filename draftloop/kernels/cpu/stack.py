@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftloop.kernels.cpu import attention, experts, linear, simd, team
+from draftloop.kernels.cpu import attention, experts, simd, team
 from draftloop.kernels.cpu.compiling import compiled, inner
 from draftloop.kernels.cpu.linear import PackedMatrix, multiply, new_matrix, new_tiles, put
 from draftloop.kernels.cpu.pointwise import geglu_row, norm_scale, scale_row, swiglu_row
 from draftloop.kernels.reference import LayerWeights
 from draftloop.kernels.rows import RowArrays, Rows
 
-_PHASES = 6 + 2 * linear.PHASES + experts.PHASES  # of a layer, at most
+_PHASES = 8 + experts.PHASES  # of a layer, at most
 _PIECE = 512  # columns that are worked on at a time, so that even one row is shared out
 _LAYER = np.dtype([(x, "f8" if x == "branch_scale" else "i8") for x in LayerWeights._fields])
 
@@ -164,9 +164,10 @@ def _run(
     attended = new_tiles(count, heads * dim)
     room = experts.new_room(layers[0]["experts"], count, hidden)
     for thread in numba.prange(threads):
-        member = team.join(board, thread)
         buffers = Buffers(qkv, queries, attended, middle, normed, gate_up, activated)
         work = experts.Work(*room)
+        own = max(wide.size, attended.size, activated.size, experts.largest_tiles(work))
+        member = team.join(board, thread, own)
         _share(member, layers, eps, x, residual, wide, rotations, cache, rows, buffers, work, out)
 
 

@@ -17,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 
 from draftloop.kernels.cpu.compiling import inner
-from draftloop.kernels.cpu.simd import I64, intrinsic
+from draftloop.kernels.cpu.simd import I64, LINE, address, intrinsic
 
 _LINE = 8  # counters are a cache line apart
 _PATIENCE = 2000  # turns of waiting, before the core is offered to other processes
@@ -28,6 +28,7 @@ class Member(NamedTuple):
     board: np.ndarray  # [phases, threads + 1, _LINE]: tasks taken from each share, and then done
     thread: int
     phase: np.ndarray  # [1]
+    room: np.ndarray  # floats that only this thread uses
 
 
 @inner(allocates=True)
@@ -37,8 +38,10 @@ def new_board(phases: int, threads: int) -> np.ndarray:
 
 
 @inner(allocates=True)
-def join(board: np.ndarray, thread: int) -> Member:
-    return Member(board, np.int64(thread), np.zeros(1, np.int64))  # type: ignore[arg-type]
+def join(board: np.ndarray, thread: int, room: int = 0) -> Member:
+    spare = np.empty(room + LINE // 4, np.float32)
+    own = spare[-address(spare) % LINE // 4 :]
+    return Member(board, np.int64(thread), np.zeros(1, np.int64), own)  # type: ignore[arg-type]
 
 
 @inner(inline="always")
@@ -50,7 +53,7 @@ def note(member: Member) -> np.ndarray:
 @inner()
 def tasks(member: Member, count: int) -> Iterator[int]:
     """Yield this thread's share of the next phase's `count` tasks, and end when all are done."""
-    board, thread, phase = member
+    board, thread, phase, _ = member
     counters, threads, done = board[phase[0]], board.shape[1] - 1, 0
     phase[0] += 1
     for turn in range(threads):

@@ -24,9 +24,8 @@ GRAIN = 4  # every size but a product's outputs must be a multiple of this
 HEIGHT = min((REGISTERS - (8 if simd.SPARE_ADDERS else 4)) // 2, 2 * LANES)
 RUN = LINE // 4
 _NEAR = 8 * LINE  # how far ahead weights move to the first cache
-_PAGE = 4096
-_PAGES = 1 if simd.ZEN else 4  # that are fetched at once. AMD's cores are fastest in plain order
-FAR = (_PAGES + 2) * _PAGE  # how far ahead they must leave memory
+_PAGE, _PAGES = 4096, 4
+FAR = (3 if simd.ZEN else _PAGES + 2) * _PAGE  # how far ahead they must leave memory
 
 
 def _emit_spread(builder: Any, address: Any) -> Any:
@@ -34,8 +33,6 @@ def _emit_spread(builder: Any, address: Any) -> Any:
 
     The processor's own prefetcher follows each page, so it then runs several streams at once.
     """
-    if _PAGES == 1:
-        return address
     line = builder.udiv(builder.urem(address, I64(_PAGES * _PAGE)), I64(LINE))
     page = builder.mul(builder.urem(line, I64(_PAGES)), I64(_PAGE))
     within = builder.mul(builder.udiv(line, I64(_PAGES)), I64(LINE))
@@ -44,8 +41,11 @@ def _emit_spread(builder: Any, address: Any) -> Any:
 
 def emit_fetches(builder: Any, weights: Any, ahead: Any) -> None:
     """For each line of `weights`: fetch those that come next, and from memory those `ahead`."""
-    simd.emit_prefetch(builder, _emit_spread(builder, ahead), near=False)
-    simd.emit_prefetch(builder, builder.add(weights, I64(_NEAR)))
+    if simd.ZEN:  # which is fastest in plain order, and straight into the first cache
+        simd.emit_prefetch(builder, ahead)
+    else:
+        simd.emit_prefetch(builder, _emit_spread(builder, ahead), near=False)
+        simd.emit_prefetch(builder, builder.add(weights, I64(_NEAR)))
 
 
 def emit_for_rows(builder: Any, arguments: Any, emit_tile: Callable[[Any, int, Any], None]) -> None:

@@ -8,8 +8,8 @@ The last two terms are summed once for a row, and once for an output. The first 
 four go this way, so four inputs take three multiply-adds. Adding inputs to weights is accurate only
 if they are of a size, so each row and each output is scaled to a root mean square of about 1.
 
-A panel ends with its outputs' *offsets*, the sums of w0 w1, and then their scales. The scaled rows
-follow a tile's own, and one more run begins with each row's offset and scale.
+A panel ends with its outputs' *offsets*, the sums of w0 w1, and then their scales. A scaled tile
+ends with one more run, which begins with each row's offset and scale.
 """
 
 from functools import cache
@@ -65,37 +65,39 @@ def level(panels: np.ndarray) -> None:
 
 @cache
 def preparing_routine() -> Any:
-    """Writes the scaled copy of one row of the tile at the address `x`."""
+    """Writes the scaled copy of the tile at the address `x`, at the address `to`."""
 
-    def scale_row(x: int, height: int, row: int, inputs: int, group: int) -> None:
+    def scale_rows(rows: int, x: int, height: int, inputs: int, group: int, to: int) -> None:
         step = height * RUN
         size, lanes = -(-inputs // RUN) * step, simd.local_floats(RUN)
-        tile = simd.floats_at(x + row * LINE, 2 * size + 2)
-        for i in range(inputs % RUN or RUN, RUN):
-            tile[size - step + i] = 0
-        squares = pairs = simd.splat(0.0, RUN)
-        for at in range(0, size, step):
-            values = simd.load(tile, at, RUN)
-            squares = simd.multiply_add(values, values, squares)
-            pairs = simd.multiply_add(values, simd.next_lanes(values), pairs)
-        mean, offset = simd.total(squares) / inputs, 0.0
-        gain = np.float32(1 / np.sqrt(_LEAST if mean < _LEAST else mean))
-        for at in range(0, size, step):
-            values = simd.multiply(simd.load(tile, at, RUN), simd.splat(gain, RUN))
-            simd.store(tile, size + at, values)
-        simd.store(lanes, 0, pairs)
-        for i in range(0, RUN, GRAIN):
-            offset += lanes[i]
-        tile[2 * size], tile[2 * size + 1] = offset * gain * gain, 1 / gain if mean else 0
+        tile, copy = simd.floats_at(x, size), simd.floats_at(to, size + step)
+        for at in range(0, size, RUN):  # in order, since other threads' caches hold much of it
+            simd.store(copy, at, simd.load(tile, at, RUN))
+        for first in range(0, rows * RUN, RUN):
+            for i in range(inputs % RUN or RUN, RUN):
+                copy[first + size - step + i] = 0
+            squares = pairs = simd.splat(0.0, RUN)
+            for at in range(first, size, step):
+                values = simd.load(copy, at, RUN)
+                squares = simd.multiply_add(values, values, squares)
+                pairs = simd.multiply_add(values, simd.next_lanes(values), pairs)
+            mean, offset = simd.total(squares) / inputs, 0.0
+            gain = np.float32(1 / np.sqrt(_LEAST if mean < _LEAST else mean))
+            for at in range(first, size, step):
+                simd.store(copy, at, simd.multiply(simd.load(copy, at, RUN), simd.splat(gain, RUN)))
+            simd.store(lanes, 0, pairs)
+            for i in range(0, RUN, GRAIN):
+                offset += lanes[i]
+            copy[first + size] = offset * gain * gain
+            copy[first + size + 1] = 1 / gain if mean else 0
 
-    return routine(scale_row)
+    return routine(scale_rows)
 
 
 def _emit_tile(builder: Any, rows: int, args: Any) -> None:
     x, height, panel, inputs, _, ahead, pace, out = args
     floats = ir.VectorType(F32, LANES)
     lines = builder.mul(builder.udiv(builder.add(inputs, I64(RUN - 1)), I64(RUN)), height)
-    scaled = emit_at(builder, x, lines, LINE)
     sums = [cgutils.alloca_once(builder, floats) for _ in range(2 * rows)]
     for total in sums:
         builder.store(floats(None), total)
@@ -131,7 +133,7 @@ def _emit_tile(builder: Any, rows: int, args: Any) -> None:
                     add(sums[2 * row + half], value, halves[half])
 
     with cgutils.for_range_slice(builder, I64(0), inputs, I64(RUN)) as (first, _):
-        run = emit_at(builder, scaled, builder.mul(first, height), 4)
+        run = emit_at(builder, x, builder.mul(first, height), 4)
         length = emit_least(builder, builder.sub(inputs, first), I64(RUN))
         with cgutils.for_range_slice(builder, I64(0), length, I64(GRAIN)) as (offset, turn):
             share = -(-rows * GRAIN // RUN)  # of the next run's lines
@@ -140,7 +142,7 @@ def _emit_tile(builder: Any, rows: int, args: Any) -> None:
                 simd.emit_prefetch(builder, emit_at(builder, run, index, LINE))
             four_inputs(emit_at(builder, run, offset, 4), builder.add(first, offset))
 
-    end, own = emit_at(builder, panel, inputs, _ROW_BYTES), emit_at(builder, scaled, lines, LINE)
+    end, own = emit_at(builder, panel, inputs, _ROW_BYTES), emit_at(builder, x, lines, LINE)
     offsets, scales = (emit_scales(builder, builder.add(end, I64(at))) for at in (0, SCALE_BYTES))
     out = builder.inttoptr(out, floats.as_pointer())
     for index, total in enumerate(sums):
@@ -160,7 +162,7 @@ def _multiply_tile(typing: Any, arguments: Any) -> Any:
 
 @cache
 def tile_routine() -> Any:
-    """As `tile.tile_routine`, for a tile that has its scaled rows."""
+    """As `tile.tile_routine`, for a scaled tile."""
     binding.initialize_native_asmparser()
 
     def multiply(
