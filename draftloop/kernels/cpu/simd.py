@@ -237,7 +237,7 @@ def multiply(typing: Any, a: Any, b: Any) -> Any:
 def next_lanes(typing: Any, vector: Any) -> Any:
     """Each lane's neighbour: lanes 0 and 1 change places, as do 2 and 3, and so on."""
     lanes = [lane ^ 1 for lane in range(vector.width)]
-    return vector(vector), lambda _, builder, signature, args: emit_shuffle(builder, *args, lanes)
+    return vector(vector), lambda _, builder, __, args: emit_shuffle(builder, args[0], lanes)
 
 
 def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
