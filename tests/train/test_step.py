@@ -1,6 +1,7 @@
 """One training step of every trained kind."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -34,11 +35,27 @@ def test_a_packed_batch_has_the_gradients_of_its_samples_taken_one_by_one(
 ):
     monkeypatch.setattr(batch, "cpu_bfloat16", lambda device, hidden: rounded)
     drafter = random_drafter(target, name)
+    drafter.plain_weight = 0.0  # the recording has one output's loss
     loss, metrics = drafter(drafter.prepare(random_samples(target, drafter.taps)), FOCUS)
     loss.backward()
     found = {name: x.item() for name, x in ({"loss": loss} | metrics).items()}
     assert found == pytest.approx(RECORDED[name]["metrics"], rel=1e-4)
     assert fingerprint(drafter) == pytest.approx(RECORDED[name]["gradient"], rel=1e-3, abs=1e-4)
+
+
+def test_the_default_drafter_also_gets_the_gradient_of_its_export(target):
+    whole = random_drafter(target, "eagle3").with_vocabulary(torch.arange(target.shape.vocab))
+
+    def gradients(weight, **options):
+        drafter = type(whole)(target, replace(whole.config, **options))
+        drafter.load_tensors({name: whole.tensors()[name] for name in drafter.tensors()})
+        drafter.plain_weight *= weight
+        drafter(drafter.prepare(random_samples(target, drafter.taps)))[0].backward()
+        return {name: x.grad for name, x in trained_weights(drafter)}
+
+    both, copying, plain = gradients(1), gradients(0), gradients(0, copy=False)
+    wanted = {name: x + 0.5 * plain.get(name, 0) for name, x in copying.items()}
+    torch.testing.assert_close(both, wanted, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["eagle3", "lm", "medusa"])

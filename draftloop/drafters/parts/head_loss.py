@@ -99,7 +99,7 @@ class _Piece(NamedTuple):
     head: ChunkHead
     right: Tensor
     distance: Distance
-    plain: Distance | None  # of the draft vocabulary alone, with no bonuses
+    plain: Distance | None  # of the draft vocabulary alone, with no bonuses, and weighted
 
 
 def _pieces(
@@ -111,12 +111,17 @@ def _pieces(
         teacher = head.teacher(target, batch.hidden[rows], objective.temperature)
         both = objective.plain and bonuses is not None
         narrowed = Teacher.of(teacher.logs[:, : len(weights[0])]) if both else None
+        # A row counts as far as the draft vocabulary holds its token.
+        within = teacher.chances[:, : len(weights[0])].sum(1) * objective.plain
         for depth, weight in enumerate(weights):
             own = None if bonuses is None else bonuses[depth, rows]
             common = F.linear(hidden[depth, rows], weight)
             draft = head.logits(common, hidden[depth, rows], own).log_softmax(1)
             right = draft.max(1).indices == teacher.best
-            plain = narrowed and loss(common.log_softmax(1, dtype=torch.float32), narrowed)
+            plain = None
+            if narrowed:
+                value, slope, _ = loss(common.log_softmax(1, dtype=torch.float32), narrowed)
+                plain = Distance(value * within, slope.mul_(within[:, None]))
             yield _Piece(depth, rows, head, right, loss(draft, teacher), plain)
 
 
@@ -152,8 +157,8 @@ class _HeadLoss(torch.autograd.Function):
             if by_bonuses is not None:
                 by_bonuses[at] = head.by_bonuses(distance.slope, by_bonuses.shape[2])
             if plain:
-                values[at] += objective.plain * plain.value
-                distance.slope[:, : plain.slope.shape[1]].add_(plain.slope, alpha=objective.plain)
+                values[at] += plain.value
+                distance.slope[:, : plain.slope.shape[1]] += plain.slope
             by_hidden[at] = head.by_hidden(distance.slope, matrices[depth])
             if distance.reward is not None:
                 rewards[at], standardised = distance.reward, True

@@ -1,21 +1,25 @@
 """EAGLE-3 (Li et al., 2025): a decoder layer that continues from the target's hidden states.
 
-Ours differs in its head, which `CopyHead` describes. `feature_noise` and `feature_loss` follow
-FSPAD (Gui et al., 2024), but the noise is plain, and not drawn along the token's embedding.
+Ours differs in its head, which `CopyHead` describes. It trains with and without copying at once, so
+an export drafts well too, and some of its heads start as induction heads. `feature_noise` and
+`feature_loss` follow FSPAD (Gui et al., 2024), but the noise is plain, and not drawn along the
+token's embedding.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from itertools import islice
+from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftloop.drafters.base import Export
+from draftloop.drafters.base import Export, Sample
 from draftloop.drafters.parts.backbone import Backbone
 from draftloop.drafters.parts.batch import Batch, Layout
 from draftloop.drafters.parts.heads import CopyOptions, FrozenHead, frozen_head
+from draftloop.drafters.parts.induction import start_induction
 from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput, checked_taps
 from draftloop.drafters.settings import limited
 from draftloop.drafters.trained.autoregressive import AutoregressiveDrafter
@@ -72,6 +76,7 @@ class Eagle3(AutoregressiveDrafter):
 
     kind = "eagle3"
     export = Export("draftloop.registry.portable.eagle3", ("vllm", "sglang", "speculators"))
+    plain_weight = 0.5
     head: FrozenHead
 
     def __init__(self, target: Target, config: Config | None = None) -> None:
@@ -101,6 +106,19 @@ class Eagle3(AutoregressiveDrafter):
             fewer = (n for n in range(own.heads, 0, -own.kv_heads) if own.hidden % n == 0)
             config = replace(config, shape=replace(own, heads=next(fewer, own.heads)))
         return replace(config, taps=cls.taps_for(target.shape, config))
+
+    @classmethod
+    def _over(
+        cls, target: Target, config: Config, tokens: Tensor, samples: Iterable[Sample]
+    ) -> Self:
+        drafter = super()._over(target, config, tokens, first := list(islice(samples, 32)))
+        # A server's own drafter may impose norms or a width that the construction does not allow.
+        if first and drafter.shape.hidden == target.shape.hidden and config.tap_norm == "none":
+            attention, head = drafter.backbone.layers[0].self_attn, drafter.head
+            with torch.no_grad():
+                rows = head.lm_head.weight * head.norm.weight
+                start_induction(attention, drafter.fuse, target.embedding, tokens, rows, first)
+        return drafter
 
     def stored_prefixes(self) -> dict[str, str]:
         upper = {f"backbone.layers.{n}.": f"upper.{n - 1}." for n in range(1, self.shape.layers)}
