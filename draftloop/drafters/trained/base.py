@@ -44,9 +44,7 @@ class TrainedDrafter(Drafter):
 
     trainable = True
     on_device = False
-    plain_weight = (
-        0.0  # in its loss, of the drafts that it would make in an export, with no copying
-    )
+    plain_weight = 0.0  # of the loss with no copying, which is how an export drafts
     head: OutputHead
 
     def __init__(

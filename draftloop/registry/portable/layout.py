@@ -294,10 +294,9 @@ def shared_tensors(drafter: TrainedDrafter) -> tuple[Tensors, list[str]]:
     """The drafter's tensors that other engines know, and notes on what that loses."""
     ours = "copy_head.", "tap_scale", "aligner."
     tensors = {name: x for name, x in drafter.tensors().items() if not name.startswith(ours)}
-    note = (
-        "The format has no place for the option copy, so fewer drafts will be accepted there. "
-        "For an export, distill with --set training.options.copy=false."
-    )
+    note = "The format has no place for the option copy, so fewer drafts will be accepted there."
+    if not drafter.plain_weight:
+        note += " For an export, distill with --set training.options.copy=false."
     notes = [note] if drafter.config.copy else []
     if {0, drafter.target.shape.layers} & set(drafter.taps):
         notes.append("Engines may not collect taps at the first or last boundary as we do.")
