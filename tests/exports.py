@@ -8,13 +8,15 @@ from safetensors.torch import load_file, save_file
 
 from draftloop.registry.portable import export_drafter, import_drafter
 
+_ZEROED = {"norm.weight", "copy_head.bias"}
 
-def write_export(drafter, folder, blank=False):
+
+def write_export(drafter, folder, blank=False, format_name="vllm"):
     """With `blank`, the final norm is zero, so that every draft is the vocabulary's first token."""
-    export_drafter(drafter, folder, "vllm")
+    export_drafter(drafter, folder, format_name)
     if blank:
         tensors = load_file(folder / "model.safetensors")
-        tensors["norm.weight"] = tensors["norm.weight"] * 0
+        tensors |= {name: tensors[name] * 0 for name in tensors.keys() & _ZEROED}
         save_file({name: x.clone() for name, x in tensors.items()}, folder / "model.safetensors")
     return folder
 

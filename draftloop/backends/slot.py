@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from safetensors import SafetensorError, safe_open
 
@@ -12,7 +12,10 @@ from draftloop.errors import UserError
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+COPY_HEAD = "copy_head.weight"
 METHODS = "eagle3", "dflash"  # that can be swapped in place
+COPYING_METHOD = "draftloop"  # the plugin's, which runs an eagle3 with its copy head
+PLUGIN_FORMAT: Final = "vllm-plugin"  # of an export for that method
 STARTER = "draftloop_starter"  # a key in the config.json of a blank drafter
 
 # Settings that an engine reads at its start and that no tensor's shape shows, with its defaults.
@@ -28,7 +31,7 @@ _FIXED_AT_START = {
 
 @dataclass(frozen=True)
 class DrafterSlot:
-    method: str  # eagle3 or dflash
+    method: str  # the kind that it runs: eagle3 or dflash
     draft_tokens: int  # the length of the chain
     taps: tuple[int, ...]  # layer boundaries, as ours are counted
     vocab_size: int  # of the draft vocabulary
@@ -43,6 +46,15 @@ class DrafterSlot:
     def starter(self) -> bool:
         """Whether it was started with a blank drafter, which any version may replace."""
         return bool(self.config.get(STARTER))
+
+    @property
+    def copies(self) -> bool:
+        return COPY_HEAD in self.tensors
+
+    @property
+    def format(self) -> Literal["vllm", "vllm-plugin", "sglang"]:
+        """The format of the exports that it takes."""
+        return PLUGIN_FORMAT if self.copies else self.engine
 
     @classmethod
     def of_export(cls, folder: Path, draft_tokens: int) -> "DrafterSlot":
@@ -100,7 +112,7 @@ class DrafterSlot:
     def _fixed(self) -> dict[str, Any]:
         settings = _flattened(self.config)
         return {
-            "method": self.method,
+            "method": COPYING_METHOD if self.copies else self.method,
             "list of taps": list(self.taps) or None,
             "draft vocabulary size": self.vocab_size,
         } | {key: settings.get(key, default) for key, default in _FIXED_AT_START.items()}

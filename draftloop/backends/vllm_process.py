@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Self
 
+from draftloop.backends.slot import COPYING_METHOD
 from draftloop.backends.upstream import Unreachable, Upstream, connect
 from draftloop.config import UPSTREAM_KEY
 from draftloop.errors import UserError
@@ -24,6 +25,8 @@ _ACCEPTANCE = "--per-request-spec-decode-metrics"
 _GRACE_SECONDS = 15
 _LAST_LINES = 12
 _ERROR = re.compile(r"^(?!.* WARNING ).*([Ee]rror: |Exception: |Value error, )")
+# The plugin's own refusal, or vLLM's of a method that nothing has registered.
+_CANNOT_COPY = re.compile(rf"(speculative method:? |input_value=)'{COPYING_METHOD}'")
 
 # The shell becomes vLLM, and leaves a watchdog in its process group. That waits on a pipe that only
 # we hold, so the whole group ends even if we are killed. It also keeps the group's id from reuse.
@@ -36,6 +39,10 @@ exec "$@" </dev/null 3<&-
 
 class VllmFailed(UserError):
     """vLLM did not start."""
+
+
+class CannotCopy(VllmFailed):
+    """vLLM, or the plugin in it, refused the plugin's speculative method."""
 
 
 class VllmProcess:
@@ -103,7 +110,8 @@ class VllmProcess:
             problem = f"cannot be run by {self._python}. Set backend.python to a Python that has it"
         else:
             problem = f"ended with status {status} before it answered. Check backend.args"
-        raise VllmFailed(f"vLLM {problem}. It wrote:\n{self._excerpt()}".rstrip())
+        failure = CannotCopy if any(map(_CANNOT_COPY.search, self._last_lines)) else VllmFailed
+        raise failure(f"vLLM {problem}. It wrote:\n{self._excerpt()}".rstrip())
 
     def stop(self) -> None:
         """End it and all that it started. Any thread may call this, and more than once."""

@@ -107,7 +107,9 @@ def export(
     shared: o.ModelFlags,
     drafter: Annotated[str, Argument(help="champion, a version number, a folder, or starter.")],
     folder: Annotated[Path, Argument(help="A new folder.")],
-    format_name: Annotated[Literal["vllm", "sglang", "speculators"], Option("--format")] = "vllm",
+    format_name: Annotated[
+        Literal["vllm", "vllm-plugin", "sglang", "speculators"], Option("--format")
+    ] = "vllm",
     kind: Annotated[
         str | None, Option("--drafter", help="The starter's kind: eagle3 or dflash.")
     ] = None,

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from draftloop.drafters.device.copying import COPY_WINDOW
 from draftloop.drafters.device.growth import TreeShape, grow
-from draftloop.drafters.device.scoring import COPY_WINDOW
 from draftloop.drafters.device.texts import Positions, Texts, text_rows
 from draftloop.engine.budget.buckets import SIZES, request_bucket
 from draftloop.engine.config import EngineConfig

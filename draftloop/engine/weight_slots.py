@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from draftloop.drafters.base import Drafter
-from draftloop.drafters.device.scoring import Vocabulary
+from draftloop.drafters.device.copying import Vocabulary
 from draftloop.drafters.parts.backbone import DraftKVCache
 from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.engine.stream import Stream

@@ -9,7 +9,6 @@ from math import isclose
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from draftloop.backends.slot import DrafterSlot
 from draftloop.drafters.base import Drafter, Sample
 from draftloop.drafters.tree import Budget
 from draftloop.engine.budget.buckets import SIZES
@@ -122,19 +121,21 @@ class Scorer:
 class ChainScorer(Scorer):
     """Scores drafters as a server would run their exports, and counts as vLLM does."""
 
-    slot: DrafterSlot
+    length: int  # of the chain
+    copies: bool  # whether the server runs a copy head
 
     @property
     def budget(self) -> Budget:
-        return Budget(self.slot.draft_tokens, branches=1)
+        return Budget(self.length, branches=1)
 
     def compare(self, *contenders: Contender) -> list[Scores]:
         """Score each. A server drafts its whole chain in every step, so they all cost the same."""
         scores = []
         for drafter, recent, older in contenders:
-            served = as_served(drafter, self.slot, min_gain=0) if drafter.trainable else drafter
-            served.pack(self.target.kernels)
-            scores.append(Scores(self.replay(served, recent), self.replay(served, older)))
+            if drafter.trainable:
+                drafter = as_served(drafter, self.length, self.copies, min_gain=0)
+            drafter.pack(self.target.kernels)
+            scores.append(Scores(self.replay(drafter, recent), self.replay(drafter, older)))
         return scores
 
     def replay(self, drafter: Drafter, samples: Iterable[Sample]) -> list[Acceptance]:

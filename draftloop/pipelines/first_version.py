@@ -4,12 +4,12 @@ import shlex
 from dataclasses import replace
 from typing import Literal
 
-from draftloop.backends.slot import METHODS, DrafterSlot
+from draftloop.backends.slot import METHODS, PLUGIN_FORMAT, DrafterSlot
 from draftloop.config import Config
 from draftloop.drafters.base import Drafter
 from draftloop.models.target import Target
 from draftloop.pipelines.runtime import Runtime, ServerRuntime, runtime_of
-from draftloop.pipelines.starter import starter_slot
+from draftloop.pipelines.starter import recipe_copies, starter_slot
 from draftloop.registry.resolve import usable_version
 from draftloop.registry.versions import Route
 from draftloop.rollout.fleet import record_upstreams
@@ -34,7 +34,9 @@ def distilling_for(
     if for_servers and not isinstance(runtime, ServerRuntime):
         recipe = config.training
         recipe = replace(recipe, kind=METHODS[0]) if recipe.kind == AUTO else recipe
-        return PlannedRuntime(route, target, starter_slot(recipe, target, engine))
+        copies = config.backend.kind == "vllm" and recipe_copies(recipe)
+        slot = starter_slot(recipe, target, PLUGIN_FORMAT if copies else engine)
+        return PlannedRuntime(route, target, slot)
     runtime.check()
     return runtime
 
@@ -54,7 +56,7 @@ def next_step(runtime: Runtime, version: int) -> str | None:
     flags = shlex.join(["--target", route.target, "--route", route.route])
     if isinstance(runtime, PlannedRuntime):
         return (
-            f"To draft with it, run `draftloop export {version} DIR --format {runtime.slot.engine} "
+            f"To draft with it, run `draftloop export {version} DIR --format {runtime.slot.format} "
             f"{flags}`, and restart your servers with the command that it prints. Later versions "
             "are swapped in with no restart, which in vLLM takes draftloop's plugin."
         )

@@ -98,20 +98,25 @@ class ServerRuntime(Runtime):
             log.warning("%s", reason)
             return None
         drafter = super().usable(version, route)
-        return None if drafter is None else as_served(drafter, self.slot)
+        return (
+            None
+            if drafter is None
+            else as_served(drafter, self.slot.draft_tokens, self.slot.copies)
+        )
 
     def untrained(self) -> Drafter:
         return _Blank(self.target)
 
     def scorer(self, engine: EngineConfig, pause: Callable[[], None] = lambda: None) -> Scorer:
-        return ChainScorer(self.target, engine, pause, slot=self.slot)
+        length, copies = self.slot.draft_tokens, self.slot.copies
+        return ChainScorer(self.target, engine, pause, length=length, copies=copies)
 
     def add_export(self, checkpoint: Path) -> dict[str, object]:
         shutil.rmtree(folder := checkpoint / EXPORT, ignore_errors=True)
         export_for(load_drafter(checkpoint, self.target), self.slot, folder)
         if reason := self.slot.misfit(folder):
             raise UserError(f"The new version does not fit the servers of {self.route}: {reason}.")
-        return {"export": self.slot.engine, "budget": self.slot.draft_tokens}
+        return {"export": self.slot.format, "budget": self.slot.draft_tokens}
 
     def _misfit(self, version: int, route: Route) -> str | None:
         if (place := (route.route, version)) not in self._misfits:

@@ -6,16 +6,25 @@ A server's drafter keeps its shape until a restart. The starter gives it that sh
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
-from draftloop.backends.slot import CONFIG, METHODS, STARTER, DrafterSlot
+from draftloop.backends.slot import (
+    CONFIG,
+    COPYING_METHOD,
+    METHODS,
+    PLUGIN_FORMAT,
+    STARTER,
+    DrafterSlot,
+)
 from draftloop.config import Config, TrainingConfig
 from draftloop.drafters.base import Drafter
+from draftloop.drafters.parts.heads import CopyOptions
 from draftloop.errors import UserError
 from draftloop.models.target import Target
 from draftloop.registry.portable import Exported, export_drafter, vllm_arguments
+from draftloop.registry.portable.fitting import can_copy
 from draftloop.registry.portable.layout import Format
 from draftloop.registry.resolve import open_target, usable_version
 from draftloop.storage.scratch import scratch_folder
@@ -30,40 +39,52 @@ _FIXED_VOCABULARY = (
 
 def export_starter(config: Config, folder: Path, format_name: Format) -> Exported:
     """Write a starter in the recipe's shape."""
-    exported = _write(_of_recipe(config.training, open_target(config)[0]), folder, format_name)
+    drafter = _of_recipe(config.training, open_target(config)[0], format_name == PLUGIN_FORMAT)
+    exported = _write(drafter, folder, format_name)
     notes = [_BLANK, _FIXED_VOCABULARY] if format_name == "sglang" else [_BLANK]
     return replace(exported, notes=notes + exported.notes)
 
 
-def starting_arguments(config: Config, folder: Path) -> list[str]:
-    """Write a starter that the champion fits, and return the arguments that give it to vLLM."""
+def starting_arguments(config: Config, folder: Path, copying: bool = False) -> list[str]:
+    """Write a starter that the champion fits, and return the arguments that give it to vLLM.
+
+    With `copying` they name the plugin's method, if the champion or else the recipe copies.
+    """
     target, route = open_target(config)
     version = route.champion()
     drafter = None if version is None else usable_version(version, target, route)
     if drafter is None or drafter.kind not in METHODS:
-        drafter = _of_recipe(config.training, target)
-    exported = _write(drafter, folder, "vllm")
-    return vllm_arguments(target.source, exported.kind, exported.folder, exported.draft_tokens)
+        drafter = _of_recipe(config.training, target, recipe_copies(config.training))
+    copying = copying and can_copy(drafter)
+    exported = _write(drafter, folder, PLUGIN_FORMAT if copying else "vllm")
+    method = COPYING_METHOD if copying else exported.kind
+    return vllm_arguments(target.source, method, exported.folder, exported.draft_tokens)
 
 
-def starter_slot(
-    recipe: TrainingConfig, target: Target, engine: Literal["vllm", "sglang"]
-) -> DrafterSlot:
+def starter_slot(recipe: TrainingConfig, target: Target, format_name: Format) -> DrafterSlot:
     """The slot that a server would have if it were started with the recipe's starter."""
     with scratch_folder() as scratch:
-        exported = _write(_of_recipe(recipe, target), scratch / "starter", engine)
+        drafter = _of_recipe(recipe, target, format_name == PLUGIN_FORMAT)
+        exported = _write(drafter, scratch / "starter", format_name)
         slot = DrafterSlot.of_export(Path(exported.folder), exported.draft_tokens)
-    return replace(slot, engine=engine)
+    return replace(slot, engine="sglang" if format_name == "sglang" else "vllm")
 
 
-def _of_recipe(recipe: TrainingConfig, target: Target) -> Drafter:
+def recipe_copies(recipe: TrainingConfig) -> bool:
+    """Whether the recipe's drafter has a copy head that the plugin can run."""
+    kind, options = drafter_kind(recipe)
+    held = kind.export is not None and PLUGIN_FORMAT in kind.export.formats
+    return held and isinstance(options, CopyOptions) and options.copy
+
+
+def _of_recipe(recipe: TrainingConfig, target: Target, copy: bool) -> Drafter:
     kind, options = drafter_kind(recipe)
     if kind.kind not in METHODS:
         raise UserError(
             f"A server can swap only {' and '.join(METHODS)} in place, and not {kind.kind}. "
             "Pass one of those as --drafter."
         )
-    options = replace(kind.settled(target, options), copy=False)
+    options = replace(kind.settled(target, options), copy=copy)
     drafter: Any = kind(target, options)
     with torch.no_grad():
         drafter.head.set_vocabulary(torch.from_numpy(drafter.vocabulary))

@@ -72,7 +72,7 @@ class Exports:
         facts = route.facts(version)
         if slot.method not in facts.get("kind", slot.method).split("+"):
             return f"its kind is {facts['kind']}, and the server's is {slot.method}"
-        target = None if facts.get("export") == slot.engine else self._load_target()
+        target = None if facts.get("export") == slot.format else self._load_target()
         try:
             if target is None:
                 with route.download(version, export=True) as stored:

@@ -1,1 +1,1 @@
-"""A vLLM plugin that swaps an EAGLE-3 or DFlash drafter in place."""
+"""A vLLM plugin that drafts with copying, and swaps an EAGLE-3 or DFlash drafter in place."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 _FLOATS = torch.float32, torch.bfloat16, torch.float16
 _HEADER_BYTES = 2**20
+_COPY_HEAD = "copy_head.weight"
 
 
 class Refusal(Exception):
@@ -77,6 +78,10 @@ def check_upload(slot: Slot, body: bytes, sha256: str) -> None:
 
 def _check_shapes(slot: Slot, tensors: Mapping[str, Tensor]) -> None:
     accepted = slot.accepted
+    if _COPY_HEAD in tensors and _COPY_HEAD not in accepted:
+        raise Refusal(
+            400, "it has a copy head, and this server cannot copy. Export it with --format vllm"
+        )
     faults = [f"it lacks {name}" for name in slot.tensors if name not in tensors]
     for name, tensor in sorted(tensors.items()):
         if name not in accepted:

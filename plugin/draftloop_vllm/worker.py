@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from draftloop_vllm.checks import Refusal
+from draftloop_vllm.refusals import METHOD, CannotCopy, version_refusal
 
 if TYPE_CHECKING:
     from draftloop_vllm.drafter import RunningDrafter
@@ -17,11 +18,31 @@ log = logging.getLogger("vllm.draftloop")
 
 
 def register() -> None:
-    """Add both calls to vLLM's workers. This leaves --worker-extension-cls to its user."""
+    """Add the method, and both calls to vLLM's workers. This leaves --worker-extension-cls free."""
     from vllm.v1.worker.worker_base import WorkerBase
 
     setattr(WorkerBase, DESCRIBE, _describe)
     setattr(WorkerBase, SWAP, _swap)
+    _register_method()
+
+
+def _register_method() -> None:
+    """A release that cannot copy must still start with any other method, and swap."""
+    import vllm
+
+    refusal = version_refusal(vllm.__version__)
+    try:
+        from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+    except ImportError:  # vLLM itself then refuses the method, as one that it does not know
+        log.warning("%s", refusal or CannotCopy("this vLLM takes no speculator from a plugin"))
+        return
+    if refusal:
+        register_speculative_method(METHOD, "draftloop_vllm.untested.RefusingConfig")
+    else:
+        from draftloop_vllm.method import CopyingConfig, register_models
+
+        register_speculative_method(METHOD, CopyingConfig)
+        register_models()
 
 
 def _describe(worker: Any) -> Reply:

@@ -8,8 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from draftloop.drafters.device.copying import Vocabulary
 from draftloop.drafters.device.growth import TreeShape
-from draftloop.drafters.device.scoring import CopyScorer, Vocabulary
+from draftloop.drafters.device.scoring import scorer as scorer_of
 from draftloop.drafters.training_free.lookup import Lookup
 from draftloop.drafters.tree import Budget
 from draftloop.engine import device_drafting, weight_slots
@@ -86,7 +87,7 @@ def test_a_search_finds_enough_nodes_for_its_tree(nodes, deepest, branches):
 def test_the_copy_head_on_the_device_scores_as_it_does_on_the_host(eagle3_for_slots, text, data):
     head, size = eagle3_for_slots.head, len(eagle3_for_slots.vocabulary)
     vocabulary = Vocabulary(*map(torch.from_numpy, Vocabulary.arrays(head.vocabulary, size, 259)))
-    scorer = CopyScorer(head, vocabulary, torch.tensor([[-1] * (60 - len(text)) + text]), 3)
+    scorer = scorer_of(head, vocabulary, torch.tensor([[-1] * (60 - len(text)) + text]), 3)
     output = torch.randn(1, 32, generator=torch.Generator().manual_seed(len(text)))
     for _ in range(4):
         columns = head.columns([np.array(text)])
@@ -109,7 +110,7 @@ def eagle3_for_slots(family):
 def test_with_too_many_tokens_to_copy_those_after_a_match_are_kept(eagle3_for_slots):
     head = eagle3_for_slots.head
     vocabulary = Vocabulary(*map(torch.from_numpy, Vocabulary.arrays(np.arange(2), 2, 259)))
-    scorer = CopyScorer(head, vocabulary, torch.tensor([[*range(2, 259), 10, 11]]), 3)
+    scorer = scorer_of(head, vocabulary, torch.tensor([[*range(2, 259), 10, 11]]), 3)
     kept = set(scorer.tokens[0].tolist())
     assert {12, 13, 14, 258, 200} <= kept and not {9, 15, 100} & kept
 

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from draftloop.drafters.device.scoring import Vocabulary, scorer
+from draftloop.drafters.device.copying import Vocabulary
+from draftloop.drafters.device.scoring import scorer
 from draftloop.drafters.device.texts import Level, Texts
 from draftloop.drafters.trained.base import TrainedDrafter
 

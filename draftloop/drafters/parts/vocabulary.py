@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from draftloop.drafters.base import Sample, answers_in
+from draftloop.drafters.device.copying import IMPOSSIBLE
 from draftloop.drafters.training_free.lookup import match_lengths
-
-IMPOSSIBLE = -1e4  # a logit; finite, so that a weight of zero cancels it
 
 
 def token_conflict(tokenizer: Any, targets: Any) -> str | None:

@@ -75,7 +75,9 @@ class Eagle3(AutoregressiveDrafter):
         norm_output: bool = False
 
     kind = "eagle3"
-    export = Export("draftloop.registry.portable.eagle3", ("vllm", "sglang", "speculators"))
+    export = Export(
+        "draftloop.registry.portable.eagle3", ("vllm", "vllm-plugin", "sglang", "speculators")
+    )
     plain_weight = 0.5
     head: FrozenHead
 

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from draftloop.backends.slot import METHODS
+from draftloop.backends.slot import COPYING_METHOD, METHODS
 from draftloop.drafters.base import Drafter
 from draftloop.drafters.kinds import KINDS
 from draftloop.drafters.parts.vocabulary import token_conflict
@@ -30,6 +30,7 @@ from draftloop.storage.scratch import scratch_folder
 LAYOUTS = {name: import_module(kind.export.layout) for name, kind in KINDS.items() if kind.export}
 _RELATIVES = "DSpark", "DSpine", "DFlash2", "PEagle"  # with similar tensors, and other arithmetic
 _PLUGIN = "VLLM_PLUGINS=draftloop"  # a vLLM that lacks the plugin starts all the same
+_SWAPPED = *METHODS, COPYING_METHOD
 _REPORT_ACCEPTANCE = "--per-request-spec-decode-metrics", "summary"
 
 # What vLLM 0.36 and SGLang 1.0 ask of a target.
@@ -55,9 +56,14 @@ class Exported:
     draft_tokens: int  # per step
     command: str  # that serves it there
     notes: list[str]
+    tokens_per_step: float | None = None  # on held-out answers, if they were measured
+    original_tokens_per_step: float | None = None  # on the same answers
 
 
-def export_drafter(drafter: Any, folder: Path, format_name: Format) -> Exported:
+def export_drafter(
+    drafter: Any, folder: Path, format_name: Format, draft_tokens: int | None = None
+) -> Exported:
+    """The chain has the length that the drafter was trained for, unless `draft_tokens` is given."""
     folder, source, notes = folder.expanduser().resolve(), drafter.target.source, []
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder. Name a new one.")
@@ -75,6 +81,9 @@ def export_drafter(drafter: Any, folder: Path, format_name: Format) -> Exported:
         raise UserError(
             f"This {drafter.kind} cannot be exported: {str(error).rstrip('.')}."
         ) from error
+    written.drafts = draft_tokens or written.drafts
+    for proposal in written.config.get("speculators_config", {}).get("proposal_methods", ()):
+        proposal["speculative_tokens"] = written.drafts
     tensors = storable(written.tensors, exact=True)
     widest = max(
         (x.dtype for x in tensors.values() if x.is_floating_point()), key=lambda x: x.itemsize
@@ -121,7 +130,7 @@ def _command(source: Source, written: Written, format_name: Format, folder: str)
         words = [folder, *_model_implementation(source, written.method)]
     else:
         words = [source.name, *vllm_arguments(source, written.method, folder, written.drafts)]
-    if written.method not in METHODS:
+    if written.method not in _SWAPPED:
         return shlex.join(["vllm", "serve", *words])
     return f"{_PLUGIN} {shlex.join(['vllm', 'serve', *words, *_REPORT_ACCEPTANCE])}"
 
@@ -133,7 +142,7 @@ def vllm_arguments(source: Source, method: str, folder: str, draft_tokens: int) 
 
 
 def _model_implementation(source: Source, method: str) -> list[str]:
-    untapped = method in METHODS and source.architecture in VLLM_UNTAPPED
+    untapped = method in _SWAPPED and source.architecture in VLLM_UNTAPPED
     return ["--model-impl", "transformers"] if untapped else []
 
 

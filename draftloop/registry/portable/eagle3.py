@@ -1,8 +1,9 @@
-"""EAGLE-3, in the plain layout of vLLM and SGLang, and in that of speculators."""
+"""EAGLE-3, in the plain layout of vLLM and SGLang, in our plugin's, and in that of speculators."""
 
 from collections.abc import Collection
 from typing import Literal
 
+from draftloop.backends.slot import COPYING_METHOD, PLUGIN_FORMAT
 from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.drafters.trained.eagle3 import Eagle3
 from draftloop.registry.portable.layers import read_layers
@@ -25,6 +26,7 @@ _TAP_KEYS = {
     "eagle_config.layer_ids": 0,
     "target_layer_ids": 1,
 }
+_LONGEST_MATCH = "draftloop_longest_match"
 _OLDER_NORMS = {f"aux_norm_{x}.": f"fc_norm.{n}." for n, x in enumerate(("low", "mid", "high"))}
 
 
@@ -33,7 +35,10 @@ def recognises(names: Collection[str]) -> bool:
 
 
 def write(drafter: Eagle3, format_name: Format) -> Written:
-    options, shape, (tensors, notes) = drafter.config, drafter.shape, shared_tensors(drafter)
+    options, shape, copies = drafter.config, drafter.shape, format_name == PLUGIN_FORMAT
+    if copies and not options.copy:
+        raise ValueError(f"it has no copy head for {format_name} to keep. Use --format vllm")
+    tensors, notes = shared_tensors(drafter, copies)
     taps, width = len(drafter.taps), drafter.target.shape.hidden
     newer = {
         "norm_output": options.norm_output,
@@ -65,6 +70,8 @@ def write(drafter: Eagle3, format_name: Format) -> Written:
         "draft_vocab_size": len(drafter.head.d2t),
         _TAPS: list(drafter.taps),
     }
+    if copies:
+        config[_LONGEST_MATCH] = options.longest_match
     if format_name == "speculators":
         refuse_options(format_name, {"shape (target_hidden_size)": shape.hidden != width})
         config |= for_speculators(drafter, options.unroll, num_aux_hidden_states=taps)
@@ -81,7 +88,8 @@ def write(drafter: Eagle3, format_name: Format) -> Written:
             del names["midlayer."]
         if format_name == "sglang" and drafter.taps[0] != 2:
             notes.append("Some of SGLang's models misread taps that do not begin at boundary 2.")
-    return Written(config, renamed(tensors, names), "eagle3", options.unroll, notes)
+    method = COPYING_METHOD if copies else "eagle3"
+    return Written(config, renamed(tensors, names), method, options.unroll, notes)
 
 
 def read(found: Found) -> TrainedDrafter:
@@ -112,9 +120,11 @@ def read_options(found: Found) -> Eagle3.Config:
     taps = found.boundaries(_TAP_KEYS)
     if (count := stated.get("num_aux_layers", "num_aux_hidden_states")) not in (None, len(taps)):
         raise ValueError(f"its num_aux_hidden_states is {count}, and it has {len(taps)} taps")
+    longest_match = stated.get(_LONGEST_MATCH)
     return Eagle3.Config(
         vocab_size=found.draft_vocabulary(),
-        copy=False,
+        copy=longest_match is not None,
+        longest_match=longest_match or Eagle3.Config.longest_match,
         pace=IMPORTED_PACE,
         taps=taps,
         layers=shape.layers,

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from draftloop.backends.slot import EMBEDDING, HEAD, WEIGHTS, DrafterSlot
+from draftloop.backends.slot import EMBEDDING, HEAD, PLUGIN_FORMAT, WEIGHTS, DrafterSlot
 from draftloop.drafters.base import Drafter
+from draftloop.drafters.device.plugin_head import PluginHead
 from draftloop.errors import UserError
 from draftloop.models.target import Target
 from draftloop.registry.portable import LAYOUTS, export_drafter
@@ -28,7 +29,7 @@ def chain_options(kind: str, length: int) -> dict[str, Any]:
     vLLM's DFlash block is as long as its chain, whatever the drafter's config states.
     """
     chain = {"unroll": length} if kind == "eagle3" else {"block_size": length + 1}
-    return chain | {"copy": False, "rooted_window": False}
+    return chain | {"rooted_window": False}
 
 
 def slot_options(slot: DrafterSlot, target: Target) -> dict[str, Any]:
@@ -46,15 +47,30 @@ def slot_options(slot: DrafterSlot, target: Target) -> dict[str, Any]:
             "Restart them with the command that `draftloop export starter DIR` prints."
         ) from error
     shaping = {name: getattr(options, name) for name in _SHAPING[slot.method]}
+    shaping["copy"] = slot.copies
+    if slot.copies:
+        shaping["longest_match"] = options.longest_match
     return shaping | chain_options(slot.method, slot.draft_tokens) | _NOT_EXPORTED[slot.method]
 
 
-def as_served(drafter: Any, slot: DrafterSlot, **options: Any) -> Drafter:
-    """A copy of a drafter, with only what a server with the slot's chain would use of it."""
-    parts = [part for part in getattr(drafter, "parts", [drafter]) if part.export]
-    own = parts[0]  # as in an export
-    chain = chain_options(own.kind, slot.draft_tokens)
-    copy = type(own)(own.target, replace(own.config, **chain, **options))
+def exported_part(drafter: Any) -> Any:
+    """The drafter, or the part of a hybrid that an export holds. None if no format holds it."""
+    return next((part for part in getattr(drafter, "parts", [drafter]) if part.export), None)
+
+
+def can_copy(drafter: Drafter) -> bool:
+    """Whether the plugin can run a drafter with its copy head."""
+    own = exported_part(drafter)
+    return own is not None and PLUGIN_FORMAT in own.export.formats and own.config.copy
+
+
+def as_served(drafter: Drafter, length: int, copies: bool, **options: Any) -> Drafter:
+    """A copy of a drafter, with only what a server would use of it for a chain of that length."""
+    own, copies = exported_part(drafter), copies and can_copy(drafter)
+    chain = chain_options(own.kind, length)
+    copy = type(own)(own.target, replace(own.config, **chain, copy=copies, **options))
+    if copies:
+        copy.head = PluginHead(copy.target, copy.config, copy.shape, None)
     tensors = own.tensors()
     copy.load_tensors({name: tensors[name] for name in copy.tensors()})
     return copy
@@ -62,7 +78,7 @@ def as_served(drafter: Any, slot: DrafterSlot, **options: Any) -> Drafter:
 
 def export_for(drafter: Drafter, slot: DrafterSlot, folder: Path) -> None:
     """Export a drafter for the slot's engine. The result may still not fit."""
-    export_drafter(drafter, folder, slot.engine)
+    export_drafter(drafter, folder, slot.format)
     # The server may hold a table of its own where this drafter borrows the target's.
     lacking = slot.tensors.keys() - DrafterSlot.of_export(folder, slot.draft_tokens).tensors.keys()
     if borrowed := lacking & {EMBEDDING, HEAD}:

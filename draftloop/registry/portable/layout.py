@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig
 
-from draftloop.backends.slot import STARTER
+from draftloop.backends.slot import PLUGIN_FORMAT, STARTER
 from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.models.architectures import FULL, SLIDING
 from draftloop.models.layers.shape import Shape
 from draftloop.models.target import Target
 
-Format = Literal["vllm", "sglang", "speculators"]
+Format = Literal["vllm", "vllm-plugin", "sglang", "speculators"]
 Tensors = dict[str, Tensor]
 IMPORTED_PACE = 0.03  # of the learning rate, which suits a drafter that starts from nothing
 # Copies of the target's weights that a trainer keeps, and tables that every loader computes anew.
@@ -290,14 +290,16 @@ def renamed(tensors: Tensors, prefixes: Mapping[str, str]) -> Tensors:
     return {new: tensors[old] for new, old in sources.items()}
 
 
-def shared_tensors(drafter: TrainedDrafter) -> tuple[Tensors, list[str]]:
-    """The drafter's tensors that other engines know, and notes on what that loses."""
-    ours = "copy_head.", "tap_scale", "aligner."
+def shared_tensors(drafter: TrainedDrafter, copies: bool = False) -> tuple[Tensors, list[str]]:
+    """The drafter's tensors that another engine knows, and notes on what that loses."""
+    ours = "tap_scale", "aligner.", *(() if copies else ("copy_head.",))
     tensors = {name: x for name, x in drafter.tensors().items() if not name.startswith(ours)}
     note = "The format has no place for the option copy, so fewer drafts will be accepted there."
     if not drafter.plain_weight:
         note += " For an export, distill with --set training.options.copy=false."
-    notes = [note] if drafter.config.copy else []
+    if drafter.export and PLUGIN_FORMAT in drafter.export.formats:
+        note += f" With draftloop's plugin in vLLM, --format {PLUGIN_FORMAT} keeps it."
+    notes = [note] if drafter.config.copy and not copies else []
     if {0, drafter.target.shape.layers} & set(drafter.taps):
         notes.append("Engines may not collect taps at the first or last boundary as we do.")
     if getattr(drafter.config, "rooted_window", False):

@@ -1,5 +1,6 @@
 """`--backend vllm`: the vLLM that a replica runs for itself, and what its arguments ask for."""
 
+import logging
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -7,13 +8,15 @@ from contextlib import ExitStack, suppress
 from prometheus_client.parser import text_string_to_metric_families
 
 from draftloop.backends.upstream import UpstreamError
-from draftloop.backends.vllm_process import VllmProcess, names_drafter
+from draftloop.backends.vllm_process import CannotCopy, VllmProcess, names_drafter
 from draftloop.config import Config, target_name
 from draftloop.errors import UserError
 from draftloop.pipelines.starter import starting_arguments
 from draftloop.registry.standing import CHAMPION
 from draftloop.serve.metrics import Snapshot, snapshot_of
 from draftloop.storage.scratch import scratch_folder
+
+log = logging.getLogger(__name__)
 
 BATCH = 256  # the requests that a server is taken to run at once, unless it is known
 _PARALLEL = (
@@ -66,20 +69,34 @@ def stated_arguments(config: Config) -> list[str]:
     return args
 
 
+def _chooses_drafter(config: Config) -> bool:
+    return config.drafter == CHAMPION and not names_drafter(config.backend.args)
+
+
 class OwnVllm:
     """It is answering once this is made, and ends with `close` or with this process."""
 
     def __init__(self, config: Config) -> None:
+        self._scraped: Snapshot = []
+        self._closed = False
+        try:
+            self._start(config, copying=True)
+        except CannotCopy as refusal:
+            if not _chooses_drafter(config):
+                raise
+            log.warning("vLLM is started again, to draft without copying. %s", refusal)
+            self._start(config, copying=False)
+
+    def _start(self, config: Config, copying: bool) -> None:
         backend, model = config.backend, target_name(config.need_target())
         args = stated_arguments(config)
         with ExitStack() as held:
-            if config.drafter == CHAMPION and not names_drafter(args):
-                args += starting_arguments(config, held.enter_context(scratch_folder()) / "drafter")
+            if _chooses_drafter(config):
+                folder = held.enter_context(scratch_folder()) / "drafter"
+                args += starting_arguments(config, folder, copying)
             self.process = held.enter_context(VllmProcess(backend.python, model, args))
             self._client = held.enter_context(self.process.wait_ready(backend.start_seconds))
             self._held = held.pop_all()
-        self._scraped: Snapshot = []
-        self._closed = False
 
     def close(self) -> None:
         with self._held:

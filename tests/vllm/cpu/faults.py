@@ -1,5 +1,8 @@
-"""Lets a test make a load fail after its weights were written, as a device might."""
+"""Lets a test make a load fail after its weights were written, or vLLM seem another release."""
 
+import os
+
+import vllm
 from vllm.distributed import get_tp_group
 from vllm.model_executor.model_loader import reload
 
@@ -13,3 +16,4 @@ def finish_reload(model, *arguments, finish=reload.finish_reload):
 
 
 reload.finish_reload = finish_reload
+vllm.__version__ = os.environ.get("PRETENDED_VERSION", vllm.__version__)

@@ -1,0 +1,1 @@
+../../draftloop/drafters/device/copying.py
