@@ -127,12 +127,10 @@ def export(
 
         exported = export_starter(config, folder, format_name)
     else:
-        from draftloop.registry.portable import export_drafter
-        from draftloop.registry.resolve import find_drafter, open_target
+        from draftloop.pipelines.export import export_named
 
         target = config.target or _target_of(drafter, config.locations, config.route)
-        found = find_drafter(drafter, *open_target(replace(config, target=target)))
-        exported = export_drafter(found, folder, format_name)
+        exported = export_named(replace(config, target=target), drafter, folder, format_name)
     _report(exported, exported.command, as_json, exported.notes)
 
 

@@ -38,6 +38,7 @@ from draftloop.pipelines.verdict import (
     undo_training,
     usable_champion,
 )
+from draftloop.registry.chains import chain_facts
 from draftloop.registry.checkpoint import target_facts
 from draftloop.registry.outage import patiently
 from draftloop.registry.resolve import open_target
@@ -356,6 +357,7 @@ def _register(
 ) -> Distilled:
     """Register the candidate, and promote it if it passed. Safe to repeat after any failure."""
     facts = facts | {"compared_with": verdict.rival, "decision": verdict.decision}
+    facts |= chain_facts(verdict.chains)
     with route.store.writing():
         version = route.register(candidate, run_id, facts | verdict.scores)
         # If an operator moved the alias meanwhile, that champion was never compared, and it stays.

@@ -34,7 +34,7 @@ def distilling_for(
     if for_servers and not isinstance(runtime, ServerRuntime):
         recipe = config.training
         recipe = replace(recipe, kind=METHODS[0]) if recipe.kind == AUTO else recipe
-        copies = config.backend.kind == "vllm" and recipe_copies(recipe)
+        copies = config.backend.kind == engine == "vllm" and recipe_copies(recipe)
         slot = starter_slot(recipe, target, PLUGIN_FORMAT if copies else engine)
         return PlannedRuntime(route, target, slot)
     runtime.check()

@@ -30,11 +30,13 @@ from draftloop.drafters.base import Drafter, Metrics, Sample
 from draftloop.engine.replay import tokens_per_step
 from draftloop.errors import UserError
 from draftloop.models.target import Target
+from draftloop.pipelines.chains import first_answers, score_chains
 from draftloop.pipelines.evaluation import Contender, Scores
 from draftloop.pipelines.gate import Decision, Margins, gate
 from draftloop.pipelines.retrain_stages import Stages
 from draftloop.pipelines.runtime import Runtime, ServerRuntime, runtime_of
 from draftloop.pipelines.training_set import TrainingSet, choose_traces
+from draftloop.registry.chains import chain_facts
 from draftloop.registry.checkpoint import load_drafter, save_drafter, target_facts
 from draftloop.registry.lineage import Lineage, Lineages
 from draftloop.registry.runs import Run, close_abandoned_run, open_run
@@ -136,6 +138,8 @@ class Retrainer:
             candidate = load_drafter(checkpoint, self.target)
             ours, theirs = self._score(candidate, rival, training_set)
             decision = gate(ours, theirs, margins)
+            if decision.passed:
+                facts |= self._chain_facts(checkpoint, training_set, ours)
             self._stages.begin("registering")
 
             speed, rival_speed = tokens_per_step(ours.recent), tokens_per_step(theirs.recent)
@@ -256,6 +260,13 @@ class Retrainer:
             return self._compare(
                 *(Contender(x.drafter, counted(x.recent), counted(x.older)) for x in contenders)
             )
+
+    def _chain_facts(
+        self, checkpoint: Path, training_set: TrainingSet, scores: Scores
+    ) -> dict[str, object]:
+        drafter = load_drafter(checkpoint, self.target)
+        samples = first_answers(iter(self.samples(training_set.recent, drafter.taps)))
+        return chain_facts(score_chains(drafter, samples, scores.recent, self._courtesy.give_way))
 
     def _compare(self, *contenders: Contender) -> list[Scores]:
         scorer = self._runtime.scorer(self.config.engine, self._courtesy.give_way)

@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 
 from draftloop import storage
@@ -15,11 +15,13 @@ from draftloop.data.samples import Samples, Texts
 from draftloop.drafters.base import Drafter, Narrowed, Sample
 from draftloop.engine.replay import Acceptance, acceptance_by_position, tokens_per_step
 from draftloop.models.target import Target
+from draftloop.pipelines.chains import first_answers, score_chains
 from draftloop.pipelines.evaluation import Contender
 from draftloop.pipelines.first_version import runtime_for
 from draftloop.pipelines.gate import ANY_GAIN, Decision, gate
 from draftloop.pipelines.progress import counted, progress
 from draftloop.pipelines.runtime import Runtime
+from draftloop.registry.chains import Chain
 from draftloop.registry.checkpoint import load_drafter, save_drafter
 from draftloop.registry.outage import patiently
 from draftloop.registry.resolve import open_target
@@ -37,6 +39,7 @@ class Verdict:
     rival: int | None  # the champion at the time
     decision: Decision
     as_published: bool = False  # training made it worse, so the scores are those of its start
+    chains: dict[str, Chain] = field(default_factory=dict)  # of its exports, by format
 
     @property
     def scores(self) -> dict[str, float]:
@@ -64,12 +67,13 @@ def score_and_gate(
             yield from counted(source, update)
 
     with storage.fetched(candidate) as folder:
-        drafter = load_drafter(folder, target)
-        # From a second copy, since scoring packs any part that the two would share.
+        drafter, unpacked = (load_drafter(folder, target) for _ in range(2))
+        # From another copy, since scoring packs any part that the two would share.
         published = load_drafter(folder, target).as_published()
     runtime = patiently("Scoring", runtime_for, route, target, planned)
     rival, champion = patiently("Scoring", usable_champion, runtime)
-    contenders = [Contender(drafter, samples(drafter.taps, "Scoring"))]
+    first = first_answers(rest := samples(drafter.taps, "Scoring"))
+    contenders = [Contender(drafter, chain(first, rest))]
     if published is not None:
         contenders.append(
             Contender(published, samples(drafter.taps, "Scoring the published model"))
@@ -82,7 +86,9 @@ def score_and_gate(
     if worse := tokens_per_step(ours.recent) < tokens_per_step(start.recent):
         ours = start
     decision = gate(ours, theirs[0] if theirs else None, ANY_GAIN)
-    return Verdict(ours.recent, scorer.budget.nodes, rival, decision, worse)
+    with progress("Scoring its exports"):
+        chains = {} if worse else score_chains(unpacked, first, ours.recent)
+    return Verdict(ours.recent, scorer.budget.nodes, rival, decision, worse, chains)
 
 
 def undo_training(folder: Path, target: Target) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from draftloop.config import LearnConfig, target_name
@@ -16,6 +16,7 @@ from draftloop.data.status_records import (
 from draftloop.data.traffic import Entry, Traffic
 from draftloop.data.traffic_files import model_and_route
 from draftloop.pipelines.retention import folder_model
+from draftloop.registry.chains import Chain, recorded_chains
 from draftloop.registry.standing import Standing
 from draftloop.registry.store import Store
 from draftloop.registry.versions import Event, Route, Version, find_routes
@@ -67,6 +68,7 @@ class RouteStatus:
     trials: list[TrialEvidence]
     versions: list[Version]
     events: list[Event]
+    chains: dict[str, Chain] = field(default_factory=dict)  # of the champion's exports, by format
 
 
 class StatusReader:
@@ -130,6 +132,7 @@ class StatusReader:
             trials=trials,
             versions=route.versions(),
             events=route.events(),
+            chains=recorded_chains(route.facts(standing.champion)) if standing.champion else {},
         )
 
     def _entries(self, name: str) -> list[Entry]:

@@ -23,6 +23,11 @@ def present(status: RouteStatus) -> Iterator[str]:
         yield "Nothing is captured."
     yield _retrain(status.retrain) if status.retrain else f"Next retrain: {_next_retrain(status)}."
     yield from map(_trial, status.trials)
+    for format_name, chain in status.chains.items():
+        yield (
+            f"Exported as {format_name}, the champion makes {chain.tokens_per_step:.2f} tokens per "
+            f"step. Set num_speculative_tokens to {chain.draft_tokens}."
+        )
 
 
 def move(event: Event) -> str:

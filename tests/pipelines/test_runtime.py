@@ -4,12 +4,13 @@ import shlex
 import time
 from dataclasses import replace
 
+import httpx2
 import numpy as np
 import pytest
 import torch
 
-from draftloop.backends.slot import DrafterSlot
-from draftloop.backends.upstream import connect
+from draftloop.backends.slot import WEIGHTS, DrafterSlot
+from draftloop.backends.upstream import WrongShape, connect
 from draftloop.config import BackendConfig, LearnConfig, TrainingConfig
 from draftloop.data.traces import Trace
 from draftloop.data.traffic import Traffic
@@ -24,11 +25,15 @@ from draftloop.pipelines.first_version import distilling_for
 from draftloop.pipelines.import_drafter import register_imported
 from draftloop.pipelines.runtime import ServerRuntime, runtime_of
 from draftloop.pipelines.starter import export_starter, starting_arguments
-from draftloop.registry.checkpoint import load_drafter
+from draftloop.registry.checkpoint import load_drafter, save_drafter
 from draftloop.registry.portable import export_drafter
 from draftloop.registry.portable.fitting import export_for
 from draftloop.registry.slots import record_slot
+from draftloop.rollout import promotion
+from draftloop.rollout.exports import Exports
+from draftloop.rollout.fleet import record_upstreams
 from tests import tiny
+from tests.backends.test_plugin_checks import put
 from tests.fake_upstream import FakeUpstream
 from tests.rollout.servers import (
     VOCABULARY,
@@ -59,6 +64,52 @@ def test_a_version_has_the_servers_shape_whatever_the_recipe_says(
     export_for(drafter, slot, tmp_path / "export")
     assert slot.misfit(tmp_path / "export") is None and not drafter.config.copy
     assert drafter.layout.depths == 2
+
+
+def test_a_server_that_copies_gets_versions_that_copy_and_is_gated_as_it_drafts(
+    config, route, target, samples, tmp_path
+):
+    starter = write_starter(config, tmp_path / "s", format_name="vllm-plugin", longest_match=4)
+    with FakeUpstream(config.target, starter, real=True) as server:
+        record_upstreams(config := with_upstreams(config, server), route)
+        runtime = runtime_of(route, target)
+        drafter = trained_for(runtime, samples[8:], options={"copy": False})
+        assert drafter.config.copy and drafter.config.longest_match == 4
+        save_drafter(drafter, folder := tmp_path / "version")
+        promotion.promote(config, register(route, folder, **runtime.add_export(folder)), False)
+        assert route.facts(1)["export"] == "vllm-plugin"
+        with connect(server.url) as client:
+            ask(server, [x.text[: x.prompt_length] for x in samples[:4]], tokens=40)
+            live = client.counters().tokens_per_step
+    contender, scorer = (
+        Contender(runtime.usable(1, route), samples[:4]),
+        runtime.scorer(config.engine),
+    )
+    [copying], [plain] = scorer.compare(contender), replace(scorer, copies=False).compare(contender)
+    assert tokens_per_step(copying.recent) == pytest.approx(live, rel=0.03)
+    assert copying.recent != plain.recent
+
+    # A server that cannot copy is sent the plain export, and refuses the other.
+    other = write_starter(config, tmp_path / "other")
+    with Exports(lambda: target) as exports, FakeUpstream(config.target, other) as server:
+        sent = exports.of(route, 1, DrafterSlot.of_export(other, 3))
+        assert not DrafterSlot.of_export(sent, 3).copies
+        with connect(server.url) as client, pytest.raises(WrongShape, match="method is draftloop"):
+            client.load(folder / "export", "1")
+        with httpx2.Client(base_url=server.url, trust_env=False) as http:
+            assert "cannot copy" in put(http, (folder / "export" / WEIGHTS).read_bytes()).text
+        assert server.swaps == []
+
+
+def test_only_a_vllm_of_our_own_is_planned_to_copy(config, route, target):
+    def planned(kind, **options):
+        own = replace(config, training=TrainingConfig(kind=kind, options=options))
+        return distilling_for(
+            replace(own, backend=BackendConfig(kind="vllm")), route, target, "vllm"
+        )
+
+    assert planned("eagle3").slot.copies
+    assert not planned("eagle3", copy=False).slot.copies and not planned("dflash").slot.copies
 
 
 def test_an_embedding_that_the_server_holds_apart_is_sent_too(config, target, tmp_path):
@@ -149,6 +200,7 @@ def test_from_cron_with_no_proxy_a_version_is_trained_gated_tried_and_promoted(
         first = learner.retrain(own := with_upstreams(config, server))
         assert (first.version, first.challenger, first.error) == (1, True, None)
         assert first.tokens_per_step > 1.3 and route.facts(1)["export"] == "vllm"
+        assert float(route.facts(1)["chain.vllm.tokens_per_step"]) > 1.3
         for _ in range(6):
             assert route.champion() is None and ask(server, prompts) == plain
             learner.retrain(own)

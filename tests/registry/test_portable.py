@@ -169,6 +169,17 @@ def test_an_export_comes_back_with_the_same_logits(family, name, format_name, tm
     assert_same(our_logits(ours, family), [x[:, columns] for x in our_logits(back, family)])
 
 
+def test_an_export_for_the_plugin_comes_back_with_its_copy_head(family, tmp_path):
+    exported = export_drafter(ours := family.load("eagle3"), tmp_path / "out", "vllm-plugin")
+    assert '"method": "draftloop"' in exported.command and exported.notes == []
+    assert exported.command.startswith("VLLM_PLUGINS=draftloop ")
+    back, _ = import_drafter(exported.folder, family.target)
+    assert back.config.copy and torch.equal(back.head.copy_head.weight, ours.head.copy_head.weight)
+    for name, cause in ("eagle3:deep", "no copy head"), ("dflash", "no layout"):
+        with pytest.raises(UserError, match=cause):
+            export_drafter(family.load(name), tmp_path / name, "vllm-plugin")
+
+
 @pytest.mark.parametrize("name", ["lm", "lm:existing"])
 def test_transformers_runs_an_exported_draft_model(family, name, tmp_path):
     export_drafter(ours := family.load(name), tmp_path / "out", "vllm")

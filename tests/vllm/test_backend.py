@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from draftloop.registry.slots import recorded_slot
 from draftloop.serve.ports import free_port
 from tests import live, tiny
 from tests.processes import DRAFTLOOP, call, client, started
@@ -38,6 +39,7 @@ def test_a_replica_serves_swaps_and_replaces_a_killed_vllm(config, route, checkp
         server.wait_for(lambda: "Serving" in server.stderr, START_SECONDS)
         blank = ask()
         assert (blank.speculation["drafter"], blank.speculation["version"]) == ("eagle3", None)
+        assert server.wait_for(lambda: recorded_slot(route)).copies
 
         route.promote(register(route, checkpoint))
         server.wait_for(lambda: versions() == [1])

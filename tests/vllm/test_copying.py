@@ -22,7 +22,7 @@ from tests.vllm.server import running
 
 pytestmark = pytest.mark.vllm
 
-CHAIN = 5
+CHAIN, BIAS = 5, "copy_head.bias"
 LAYOUTS = {
     # The KV cache holds about four of these requests, and short prompts fill a block.
     "crowded": ("--block-size", 32, "--num-gpu-blocks-override", 14, "--max-model-len", 192),
@@ -120,9 +120,6 @@ def test_a_swap_under_load_carries_the_copy_head(server, exports, samples, tmp_p
     assert per_step(accepted(server, samples[:2], 2)) > 1.25 * before
 
 
-BIAS = "copy_head.bias"
-
-
 @once
 def test_a_reused_slot_holds_no_candidate_of_its_last_request(server, exports, samples, tmp_path):
     """The request before leaves the very answer in the slot, for a drafter that copies eagerly."""
@@ -153,7 +150,8 @@ def test_a_cached_prefix_is_copied_from(server, exports, drafter, target, sample
     assert total(server, "prefix_cache_hits") == hits
     assert accepted(server, [sample], cache_salt="x") == first
     assert total(server, "prefix_cache_hits") >= hits + 64
-    assert per_step(first) > 1.25 * per_step(gated(drafter, [sample], copies=False))
+    expected, plain = (but_last(gated(drafter, [sample], copies)) for copies in (True, False))
+    assert but_last(first) == expected != plain
 
 
 @once

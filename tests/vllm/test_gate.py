@@ -31,13 +31,14 @@ def counted(server, samples):
     return server.client.counters().since(before).tokens_per_step
 
 
-@pytest.mark.parametrize(("kind", "chain"), [("eagle3", 4), ("dflash", 3)])
+@pytest.mark.parametrize(("method", "chain"), [("eagle3", 4), ("draftloop", 5), ("dflash", 3)])
 def test_the_gate_predicts_vllms_acceptance_length(
-    start_vllm, config, route, target, samples, tmp_path, kind, chain
+    start_vllm, config, route, target, samples, tmp_path, method, chain
 ):
-    """Neither chain has the length that its starter states."""
-    starter = write_starter(config, tmp_path / "starter", kind)
-    server = start_vllm(config.target, *drafting(starter, kind, chain))
+    """No chain has the length that its starter states."""
+    kind, format_name = ("eagle3", "vllm-plugin") if method == "draftloop" else (method, "vllm")
+    starter = write_starter(config, tmp_path / "starter", kind, format_name)
+    server = start_vllm(config.target, *drafting(starter, method, chain))
     record_upstreams(config := with_upstreams(config, server), route)
     runtime, held_out = runtime_of(route, target), samples[:12]
     save_drafter(trained_for(runtime, samples[12:], epochs=12), folder := tmp_path / "version")
@@ -47,7 +48,7 @@ def test_the_gate_predicts_vllms_acceptance_length(
 
     promotion.promote(config, version, pin=False)
     expected, found = tokens_per_step(scores.recent), counted(server, held_out)
-    print(f"{kind}: the gate has {expected:.3f} tokens per step, and vLLM {found:.3f}")
+    print(f"{method}: the gate has {expected:.3f} tokens per step, and vLLM {found:.3f}")
     assert found > 1.4 and expected == pytest.approx(found, rel=0.05)
 
     assert promotion.rollback(config) is None

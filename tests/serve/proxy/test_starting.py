@@ -1,12 +1,14 @@
 """What `serve` refuses before it starts a proxy, what it asks of Ray, and the real command."""
 
 import os
+import shlex
 import signal
 from contextlib import closing
 
 import openai
 import psutil
 import pytest
+from draftloop_vllm.refusals import version_refusal
 
 from draftloop.backends.upstream import connect
 from draftloop.config import load_config
@@ -110,6 +112,26 @@ def test_a_drafter_in_the_arguments_takes_the_starters_place(configured, tmp_pat
     with pytest.raises(UserError, match="It wrote") as caught:
         OwnVllm(configured(backend__kind="vllm", backend__python=str(python), backend__args=args))
     assert str(caught.value).count("--speculative-config") == starters
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        None,
+        f"Value error, {version_refusal('0.37.0')}",
+        "Value error, Unsupported speculative method: 'draftloop'",  # with an older plugin
+    ],
+)
+def test_its_own_vllm_copies_unless_that_is_refused(configured, tmp_path, refusal):
+    fake, python = fake_python(tmp_path), tmp_path / "picky"
+    refuse = f"echo {shlex.quote(refusal)}; exit 1" if refusal else ""
+    python.write_text(
+        f'#!/bin/sh\ncase "$*" in *\\"draftloop\\"*) {refuse};; esac\nexec {fake} "$@"\n'
+    )
+    python.chmod(0o755)
+    config = configured(backend__kind="vllm", backend__python=str(python))
+    with closing(OwnVllm(config)) as vllm, connect(vllm.process.url, vllm.process.key) as own:
+        assert own.drafter().copies == (refusal is None)
 
 
 def test_a_retired_replica_reports_its_vllms_last_counts(configured, tmp_path):
