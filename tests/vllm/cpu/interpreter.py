@@ -4,6 +4,7 @@ import dataclasses
 
 import plain_kernels
 from triton import next_power_of_2
+from triton.language import int1
 from triton.runtime import interpreter
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils import rejection_sample
@@ -26,6 +27,12 @@ def patch_once(function, patch=interpreter._patch_lang, patched=set()):  # noqa:
     return interpreter._LangPatchScope()
 
 
+def typed(self, left, right, operation, compute=interpreter.InterpreterBuilder.binary_op):
+    """It would give a comparison its operands' type, so that a scalar one could not mask a load."""
+    result = compute(self, left, right, operation)
+    return interpreter.TensorHandle(result.data, int1) if result.data.dtype == bool else result
+
+
 def run(self, *values, grid, warmup, interpret=interpreter.InterpretedFunction.run, **named):
     arguments = dict(zip(self.arg_names, values, strict=False))
     arguments |= {name: x for name, x in named.items() if name in self.arg_names}
@@ -39,5 +46,6 @@ def run(self, *values, grid, warmup, interpret=interpreter.InterpretedFunction.r
 widen_blocks(gumbel_sample)
 widen_blocks(rejection_sample)
 interpreter._patch_lang, interpreter.InterpretedFunction.run = patch_once, run
+interpreter.InterpreterBuilder.binary_op = typed
 builder = interpreter.interpreter_builder
 builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # as on a GPU
