@@ -2,15 +2,18 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import isclose
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from draftloop.drafters.base import Drafter, Sample
-from draftloop.drafters.tree import Budget
+from draftloop.drafters.parts.tree_policy import Search, Shortlisted, State
+from draftloop.drafters.tree import Budget, Tree
 from draftloop.engine.budget.buckets import SIZES
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.replay import Acceptance, replay
@@ -140,8 +143,29 @@ class ChainScorer(Scorer):
 
     def replay(self, drafter: Drafter, samples: Iterable[Sample]) -> list[Acceptance]:
         """vLLM counts the target's own token in every step, even if the answer ends before it."""
-        answers = super().replay(drafter, samples)
+        answers = []
+        for sample in samples:
+            cut: Any = _UntilWrong(drafter, sample.text) if drafter.trainable else drafter
+            answers += super().replay(cut, [sample])
         return [replace(x, tokens=len(x.accepted) + sum(x.accepted)) for x in answers]
+
+
+class _UntilWrong:
+    """Stands in for a drafter and its head, and saves drafting a chain beyond a wrong token."""
+
+    def __init__(self, drafter: Any, text: Sequence[int]) -> None:
+        self._drafter, self._text, self.head = drafter, text, self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._drafter, name)
+
+    def propose(self, states: Sequence[State], budgets: Sequence[Budget]) -> list[Tree]:
+        return self._drafter.tree_policy.grow(self, states, budgets)
+
+    def likeliest(self, searches: list[Search], outputs: Tensor) -> Iterator[Shortlisted]:
+        [search], [(tokens, shares)] = searches, self._drafter.head.likeliest(searches, outputs)
+        at = len(search.state.text) + len(search.paths()[0])
+        yield tokens, shares * (tokens[0, 0] in self._text[at : at + 1])
 
 
 class _Stopwatch:

@@ -26,8 +26,8 @@ CHAIN, BIAS = 5, "copy_head.bias"
 LAYOUTS = {
     # The KV cache holds about four of these requests, and short prompts fill a block.
     "crowded": ("--block-size", 32, "--num-gpu-blocks-override", 14, "--max-model-len", 192),
+    "sampled-drafts": ("--enable-lora",),  # which wraps the target's head
     "tensor-parallel": ("--tensor-parallel-size", 2),
-    "lora": ("--enable-lora",),
 }
 once = pytest.mark.parametrize("server", ["crowded"], indirect=True)
 
@@ -53,7 +53,9 @@ def exports(drafter, tmp_path_factory):
 
 @pytest.fixture(scope="module", params=LAYOUTS)
 def server(request, exports, target_folder):
-    with running(target_folder, *copying(exports[0]), *LAYOUTS[request.param]) as server:
+    drafts = "probabilistic" if request.param == "sampled-drafts" else "greedy"
+    drafting = copying(exports[0], draft_sample_method=drafts)
+    with running(target_folder, *drafting, *LAYOUTS[request.param]) as server:
         yield server
 
 
@@ -160,14 +162,12 @@ def test_a_plain_export_is_not_swapped_in(server, drafter, tmp_path):
         server.client.load(write_export(drafter, tmp_path / "plain"), "plain")
 
 
-@pytest.mark.parametrize("drafts", ["greedy", "probabilistic"])
-def test_sampled_text_has_the_targets_distribution(
-    start_vllm, exports, target_folder, samples, drafts
-):
+@pytest.mark.parametrize("server", ["crowded", "sampled-drafts"], indirect=True)
+def test_sampled_text_has_the_targets_distribution(server, exports, target_folder, samples):
     """Each token's rank under the target, made continuous, must be uniform."""
     from transformers import AutoModelForCausalLM
 
-    server = start_vllm(target_folder, *copying(exports[1], draft_sample_method=drafts))
+    server.client.load(exports[1], "trained")
     prompt, temperature = samples[0].text, 0.5
     with ThreadPoolExecutor(16) as pool:
         answers = list(
