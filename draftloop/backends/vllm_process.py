@@ -26,7 +26,9 @@ _GRACE_SECONDS = 15
 _LAST_LINES = 12
 _ERROR = re.compile(r"^(?!.* WARNING ).*([Ee]rror: |Exception: |Value error, )")
 # The plugin's own refusal, or vLLM's of a method that nothing has registered.
-_CANNOT_COPY = re.compile(rf"(speculative method:? |input_value=)'{COPYING_METHOD}'")
+_CANNOT_COPY = re.compile(
+    rf"'{COPYING_METHOD}' cannot run|(method: |input_value=)'{COPYING_METHOD}'"
+)
 
 # The shell becomes vLLM, and leaves a watchdog in its process group. That waits on a pipe that only
 # we hold, so the whole group ends even if we are killed. It also keeps the group's id from reuse.

@@ -134,6 +134,15 @@ def test_its_own_vllm_copies_unless_that_is_refused(configured, tmp_path, refusa
         assert own.drafter().copies == (refusal is None)
 
 
+def test_a_vllm_that_fails_for_another_reason_is_not_started_again(configured, tmp_path):
+    notice = "Using custom speculative method 'draftloop'. This is an experimental feature"
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\necho "{notice}" | tee -a "$0.log"\n')
+    python.chmod(0o755)
+    with pytest.raises(UserError, match="It wrote"):
+        OwnVllm(configured(backend__kind="vllm", backend__python=str(python)))
+    assert (tmp_path / "python.log").read_text().count(notice) == 1
+
+
 def test_a_retired_replica_reports_its_vllms_last_counts(configured, tmp_path):
     python = str(fake_python(tmp_path))
     config = configured(backend__kind="vllm", backend__python=python, drafter="none")
