@@ -136,10 +136,12 @@ class Retrainer:
         with open_run(self.route, "retrain", facts | settings, self._marker) as run:
             checkpoint = self._train(start, training_set, run)
             candidate = load_drafter(checkpoint, self.target)
+            first = first_answers(iter(self.samples(training_set.recent, candidate.taps)))
             ours, theirs = self._score(candidate, rival, training_set)
             decision = gate(ours, theirs, margins)
             if decision.passed:
-                facts |= self._chain_facts(checkpoint, training_set, ours)
+                unpacked, pause = load_drafter(checkpoint, self.target), self._courtesy.give_way
+                facts |= chain_facts(score_chains(unpacked, first, ours.recent, pause))
             self._stages.begin("registering")
 
             speed, rival_speed = tokens_per_step(ours.recent), tokens_per_step(theirs.recent)
@@ -260,13 +262,6 @@ class Retrainer:
             return self._compare(
                 *(Contender(x.drafter, counted(x.recent), counted(x.older)) for x in contenders)
             )
-
-    def _chain_facts(
-        self, checkpoint: Path, training_set: TrainingSet, scores: Scores
-    ) -> dict[str, object]:
-        drafter = load_drafter(checkpoint, self.target)
-        samples = first_answers(iter(self.samples(training_set.recent, drafter.taps)))
-        return chain_facts(score_chains(drafter, samples, scores.recent, self._courtesy.give_way))
 
     def _compare(self, *contenders: Contender) -> list[Scores]:
         scorer = self._runtime.scorer(self.config.engine, self._courtesy.give_way)
