@@ -1,13 +1,14 @@
 """Makes Triton's interpreter faster. vLLM's acceptance and sampling kernels run in it unchanged."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import plain_kernels
+import triton.language as tl
 from triton import next_power_of_2
-from triton.language import int1
 from triton.runtime import interpreter
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
-from vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils import rejection_sample
+from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
 
 WIDE = 2**18
 
@@ -30,7 +31,7 @@ def patch_once(function, patch=interpreter._patch_lang, patched=set()):  # noqa:
 def typed(self, left, right, operation, compute=interpreter.InterpreterBuilder.binary_op):
     """It would give a comparison its operands' type, so that a scalar one could not mask a load."""
     result = compute(self, left, right, operation)
-    return interpreter.TensorHandle(result.data, int1) if result.data.dtype == bool else result
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
 def run(self, *values, grid, warmup, interpret=interpreter.InterpretedFunction.run, **named):
@@ -43,8 +44,10 @@ def run(self, *values, grid, warmup, interpret=interpreter.InterpretedFunction.r
     return interpret(self, grid=grid, warmup=warmup, **arguments)
 
 
+# It has no libdevice, from which the rejection of a sampled draft takes this one function.
+rejection_sampler_utils.tldevice = SimpleNamespace(log1p=lambda x: tl.log(1 + x))
 widen_blocks(gumbel_sample)
-widen_blocks(rejection_sample)
+widen_blocks(rejection_sampler_utils.rejection_sample)
 interpreter._patch_lang, interpreter.InterpretedFunction.run = patch_once, run
 interpreter.InterpreterBuilder.binary_op = typed
 builder = interpreter.interpreter_builder
