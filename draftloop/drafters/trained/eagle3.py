@@ -80,6 +80,7 @@ class Eagle3(AutoregressiveDrafter):
     )
     plain_weight = 0.5
     head: FrozenHead
+    fuse: HiddenStateInput
 
     def __init__(self, target: Target, config: Config | None = None) -> None:
         config, hidden = config or self.Config(), target.shape.hidden
