@@ -15,6 +15,7 @@ import yaml
 from draftloop.cli import EXAMPLES, app
 from draftloop.errors import UserError, import_extra
 from tests import tiny
+from tests.drafters.mtp_heads import MTP_TARGETS, write_with_mtp
 from tests.fake_extractor import FakeExtractor
 from tests.fake_upstream import FakeUpstream
 from tests.processes import ROOT
@@ -40,7 +41,7 @@ def commands():
 
 
 @pytest.fixture
-def typed(config, route, checkpoint, target_folder, tmp_path, monkeypatch):
+def typed(config, empty_store, route, checkpoint, target_folder, tmp_path, monkeypatch):
     """The documented commands, with the files, model, versions and servers that they name."""
     monkeypatch.chdir(tmp_path)
     for name in "prompts.jsonl", "other_prompts.jsonl":
@@ -56,6 +57,8 @@ def typed(config, route, checkpoint, target_folder, tmp_path, monkeypatch):
         ("MODEL", "$MODEL", "M", "Qwen/Qwen3-8B", "Qwen/Qwen3-30B-A3B-FP8"), config.target
     )
     meant |= {"F": "prompts.jsonl", "OTHER": "other_prompts.jsonl", "DIR": "out/"}
+    meant["$QWEN"] = write_with_mtp(tmp_path / "qwen", **MTP_TARGETS["mtp"])
+    apart = ["--home", empty_store.copy_to(tmp_path / "qwen-home")]  # the others name no target
     assert len(commands()) > 30
     with (
         FakeUpstream(config.target) as server,
@@ -66,6 +69,7 @@ def typed(config, route, checkpoint, target_folder, tmp_path, monkeypatch):
         fakes = {"--upstream": server.url, "--extractor": extractor.url}
         yield [
             [fakes.get(flag) or meant.get(word, word) for flag, word in pairwise(["", *words])]
+            + (apart if "$QWEN" in words else [])
             for words in commands()
         ]
 
