@@ -14,7 +14,8 @@ def cli(config, monkeypatch, capsys):
     monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("long work has started"))
 
     def run(*arguments, status=0):
-        words = ["draftloop", *map(str, arguments), "--home", str(config.home)]
+        home = [] if "--home" in arguments else ["--home", config.home]
+        words = ["draftloop", *map(str, [*arguments, *home])]
         monkeypatch.setattr(sys, "argv", words)
         with pytest.raises(SystemExit) as stop:
             main()
