@@ -16,6 +16,7 @@ import argparse
 import json
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -38,13 +39,14 @@ from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.engine.replay import Acceptance, replay, tokens_per_step
 from draftloop.errors import UserError
+from draftloop.errors import UserError
 from draftloop.models.source import Source
 from draftloop.models.target import Target
 from draftloop.registry.checkpoint import load_drafter, save_drafter
 from draftloop.registry.portable import export_drafter, import_drafter
 from draftloop.train.trainer import Trainer, first_taps
 
-TRAINED = [name for name, kind in KINDS.items() if kind.trainable and name != "mtp"]
+TRAINED = [name for name, kind in KINDS.items() if kind.trainable]
 CHAIN = Budget(5, branches=1)
 SCHEDULE = "epochs", "batch_size", "learning_rate"
 TRAINING_FREE = [name for name, kind in KINDS.items() if not kind.trainable]
@@ -53,9 +55,11 @@ TRAINING_FREE = [name for name, kind in KINDS.items() if not kind.trainable]
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.target = args, Target(Source(args.target), EngineConfig())
-        self.taps = tuple(
-            sorted({t for kind in TRAINED for t in first_taps(recipe(kind), self.target)})
-        )
+        self.suited: dict[str, tuple[int, ...]] = {}  # the kinds that this target allows, with taps
+        for kind in TRAINED:
+            with suppress(UserError):
+                self.suited[kind] = first_taps(recipe(kind), self.target)
+        self.taps = tuple(sorted({tap for taps in self.suited.values() for tap in taps}))
 
     def samples(self, prompts: str) -> Samples:
         """The target answers once, and the work folder keeps that."""
@@ -203,14 +207,13 @@ def main() -> None:
     parser.add_argument("--seconds", type=float)
     parser.add_argument("--timed", type=int, default=6, help="prompts for the speed-up")
     args = parser.parse_args()
+    bench = Bench(args)
     if args.action == "train":
-        bench = Bench(args)
-        for name in args.kinds or TRAINED:
+        for name in args.kinds or bench.suited:
             bench.train(name)
     else:
-        Bench(args).measure(
-            args.kinds or [*TRAINED, *TRAINING_FREE, "medusa+suffix", "eagle3+suffix"]
-        )
+        pairs = "medusa+suffix", "eagle3+suffix"
+        bench.measure(args.kinds or [*bench.suited, *TRAINING_FREE, *pairs])
 
 
 if __name__ == "__main__":
