@@ -34,7 +34,10 @@ class MtpHead:
         if (layers := getattr(architecture.config, "mtp_num_hidden_layers", 1)) != 1:
             raise UserError(f"{source.name}: its MTP head has {layers} layers, and mtp runs one.")
         self._source, self._architecture = source, architecture
-        self.gain_offset = architecture.gain_offset
+
+    def offset(self, name: str) -> float:
+        """What is added to a stored tensor before it is used. Only the norms' gains have any."""
+        return self._architecture.gain_offset if "norm" in name else 0.0
 
     def layer(self) -> DecoderLayer:
         """Its decoder layer, with no weights yet."""

@@ -102,6 +102,14 @@ def test_experts_that_are_stored_apart_are_the_same_head(mtp_families, tmp_path)
     assert_drafts_as(Mtp.shipped(tiny.load(folder)), family.target.source.folder, family)
 
 
+def test_biases_do_not_get_the_offset_of_the_gains(tmp_path):
+    write_with_mtp(tmp_path, **MTP_TARGETS["mtp"] | {"attention_bias": True})
+    ours = Mtp.shipped(tiny.load(tmp_path)).state_dict()
+    stored = load_file(tmp_path / "model.safetensors")
+    for name, offset in ("layers.0.self_attn.k_proj.bias", 0), ("pre_fc_norm_hidden.weight", 1):
+        assert torch.equal(ours[name], stored[f"mtp.{name}"].float() + offset)
+
+
 @pytest.mark.parametrize("name", ["mtp"])
 def test_a_target_with_no_head_is_refused_before_any_training(family, name, target, tmp_path):
     with pytest.raises(UserError, match=r"MTP head of a Qwen3\.5 model, and this is a 'llama'"):

@@ -116,12 +116,11 @@ class Mtp(AutoregressiveDrafter):
         """The weights that the target ships, under its names and with its offset on the gains."""
         ours = "lm_head.", "copy_head.", "d2t", "t2d"
         named = ((name, x) for name, x in self.state_dict().items() if not name.startswith(ours))
-        return {name: x - self.shipped_head.gain_offset * (x.dim() == 1) for name, x in named}
+        return {name: x - self.shipped_head.offset(name) for name, x in named}
 
     def load_head(self, tensors: dict[str, Tensor]) -> None:
         """The inverse of `head_tensors`."""
-        offset = self.shipped_head.gain_offset
-        whole = {name: x.float() + offset * (x.dim() == 1) for name, x in tensors.items()}
+        whole = {name: x.float() + self.shipped_head.offset(name) for name, x in tensors.items()}
         self.load_state_dict(self.state_dict() | whole)
 
     def tensors(self) -> dict[str, Tensor]:
