@@ -272,6 +272,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "x"}}
         (pair("redacted-by-litellm"), "redacted"),
         (answered({"text": "redacted-by-litellm"}), "redacted"),
         (pair([part("What is it?"), IMAGE]), "incomplete_prompt"),
+        ({"prompt": "What is it?", "image": "a.png", "answer": "An owl."}, "incomplete_prompt"),
         (pair(previous_response_id="resp_1"), "incomplete_prompt"),
         (ASKING, "no_answer"),
         (pair(said=""), "no_answer"),

@@ -52,6 +52,20 @@ def test_each_layout_gives_the_same_turn(tmp_path):
     assert [prompt.messages for prompt in found] == [[asking(FILE, "What?")]] * len(LAYOUTS)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_image_that_is_left_out_is_warned_of(tmp_path, caplog, layout):
+    list(read_prompts(written(tmp_path / "a.jsonl", [LAYOUTS[layout]])))
+    assert "such as images are left out" in caplog.text
+
+
+@pytest.mark.parametrize("images", [False, True])
+def test_a_field_that_only_has_an_images_name_is_ignored(tmp_path, images):
+    records = [{"prompt": "Fix it.", "image": "python:3.11"}, {"prompt": "Fix it.", "images": 3}]
+    found = read_prompts(written(tmp_path / "a.jsonl", records), images=images)
+    plain = [{"role": "user", "content": "Fix it."}]
+    assert [(prompt.messages, prompt.left_out) for prompt in found] == [(plain, 0)] * 2
+
+
 def test_a_datasets_image_column_is_read(config, tmp_path):
     rows = [{"question": "What?", "image": {"bytes": FILE, "path": "a.png"}}]
     pq.write_table(pa.Table.from_pylist(rows), path := tmp_path / "a.parquet")

@@ -1,6 +1,7 @@
 """Images that a record keeps in a field of their own, as datasets, LLaVA and TRL do."""
 
 import base64
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,6 +9,20 @@ from draftloop.data.prompt_files.records import BadRecord
 
 _MARKER = "<image>"
 _ASKERS = "user", "human"
+# A URL, a file's name, or bare base64. Such a field may also name a container's image.
+_PICTURE = re.compile(
+    r"^\s*(data|https?|file):|\.(jpe?g|png|webp|gif|bmp|tiff?)$|^.{256}", re.I | re.S
+)
+
+
+def column_images(fields: Mapping[str, Any]) -> list[Any]:
+    """The values of a record's `images` or `image` that stand for a picture."""
+    given = fields.get("images") or fields.get("image") or []
+    return [
+        x
+        for x in (given if isinstance(given, list) else [given])
+        if isinstance(x, bytes | Mapping) or (isinstance(x, str) and _PICTURE.search(x))
+    ]
 
 
 def with_image_column(turns: list[Any], fields: Mapping[str, Any]) -> list[Any]:
@@ -15,8 +30,7 @@ def with_image_column(turns: list[Any], fields: Mapping[str, Any]) -> list[Any]:
 
     With no such places, the images open the user's first turn.
     """
-    given = fields.get("images") or fields.get("image") or []
-    images = [_part(x) for x in (given if isinstance(given, list) else [given])]
+    images = [*map(_part, column_images(fields))]
     asked = {at: [*_parts(turn)] for at, turn in enumerate(turns) if images and _is_asked(turn)}
     if not asked:
         return turns

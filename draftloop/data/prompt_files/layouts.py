@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 from draftloop.chat.messages import Tool, Turn, normalise
 from draftloop.chat.rendering import Effort, Rendering
-from draftloop.data.prompt_files.image_columns import with_image_column
+from draftloop.data.prompt_files.image_columns import column_images, with_image_column
 from draftloop.data.prompt_files.json_files import parse
 from draftloop.data.prompt_files.records import BadRecord
 from draftloop.errors import RequestError
@@ -63,6 +63,8 @@ def understand(record: Any, column: str | None, images: bool = False) -> Convers
         raise BadRecord(f"'{name}' must be a list of turns with role and content")
     if images:
         value = with_image_column(value, fields)
+    else:
+        left_out += ["an image"] * len(column_images(fields))
     try:
         chat = normalise(value, fields.get("tools") or fields.get("functions"), left_out, images)
         system = _system(fields, name, left_out)
