@@ -1,6 +1,8 @@
 """The plugin's drafting with copying, on tensors laid out as vLLM's are."""
 
+import tomllib
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -130,3 +132,12 @@ def test_an_untested_vllm_and_a_packed_head_are_refused_with_the_plain_export():
     for weight in None, torch.zeros(4, 32, dtype=torch.float8_e4m3fn), torch.zeros(32, 4):
         with pytest.raises(CannotCopy, match=r"lm_head.*export champion DIR --format vllm"):
             check_head(head(weight=weight), 32)
+
+
+def test_the_sdist_holds_each_linked_file_in_place_of_its_link():
+    plugin = Path(__file__).parents[2] / "plugin"
+    build = tomllib.loads((plugin / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
+    sdist = build["targets"]["sdist"]
+    links = {str(x.relative_to(plugin)): x.resolve() for x in plugin.rglob("*") if x.is_symlink()}
+    assert {name: (plugin / x).resolve() for x, name in sdist["force-include"].items()} == links
+    assert sdist["exclude"] == [f"/{name}" for name in links]
