@@ -1,5 +1,6 @@
 """Chooses the length of chain for a version's exports, and scores them at that length."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -12,6 +13,8 @@ from draftloop.pipelines.evaluation import ChainScorer, Contender
 from draftloop.registry.chains import FORMATS, Chain
 from draftloop.registry.portable import LAYOUTS
 from draftloop.registry.portable.fitting import can_copy, exported_part
+
+log = logging.getLogger(__name__)
 
 DRAFT_COST = 0.07  # assumed for drafting and verifying one more token, in steps with no drafts
 _LONGEST = 8
@@ -40,10 +43,23 @@ def score_chains(
     original: Sequence[Acceptance],
     pause: Callable[[], None] = lambda: None,
 ) -> dict[str, Chain]:
-    """The chain of each format that holds an unpacked drafter.
+    """The chain of each format that holds an unpacked drafter. There are none if scoring fails.
 
     `original` is how the gate scored it, on answers that begin with those samples.
     """
+    try:
+        return _chains(drafter, samples, original, pause)
+    except Exception as error:  # they are only advice, and the version is not yet registered
+        log.warning("The version's exports could not be scored: %r", error)
+        return {}
+
+
+def _chains(
+    drafter: Drafter,
+    samples: Sequence[Sample],
+    original: Sequence[Acceptance],
+    pause: Callable[[], None],
+) -> dict[str, Chain]:
     own = exported_part(drafter)
     if own is None or own.kind not in METHODS or own.taps != drafter.taps:
         return {}

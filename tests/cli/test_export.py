@@ -1,10 +1,12 @@
 import json
 
 import pytest
+import torch
 
 from draftloop.data.samples import Samples, write_samples
 from draftloop.engine.replay import tokens_per_step
 from draftloop.pipelines.chains import best_length, score_chains
+from draftloop.pipelines.evaluation import ChainScorer
 from draftloop.pipelines.verdict import score_and_gate
 from draftloop.registry.chains import chain_facts
 from tests import tiny
@@ -19,8 +21,22 @@ def test_a_chain_grows_while_its_next_token_pays_for_itself():
 
 
 @pytest.mark.parametrize("name", ["dflash:dspark", "medusa", "lookup"])
-def test_no_chain_is_chosen_for_what_no_server_can_swap(family, samples, name):
+def test_no_chain_is_chosen_for_what_no_server_can_swap(family, samples, name, caplog):
     assert score_chains(family.load(name), samples[:2], []) == {}
+    assert "could not be scored" not in caplog.text
+
+
+def test_a_failure_to_score_the_exports_does_not_lose_the_version(
+    config, checkpoint, eagle3, samples, tmp_path, monkeypatch, caplog
+):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("no room for another drafter")
+
+    monkeypatch.setattr(ChainScorer, "compare", exhausted)
+    write_samples(file := tmp_path / "held.safetensors", samples[:1])
+    verdict = score_and_gate(config, checkpoint, Samples([(file, 0)]), eagle3.taps, None)
+    assert verdict.answers and verdict.chains == {}
+    assert "no room for another drafter" in caplog.text
 
 
 def test_export_and_status_give_the_chain_and_what_it_accepts(
