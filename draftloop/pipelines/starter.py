@@ -27,6 +27,7 @@ from draftloop.registry.portable import Exported, export_drafter, vllm_arguments
 from draftloop.registry.portable.fitting import can_copy
 from draftloop.registry.portable.layout import Format
 from draftloop.registry.resolve import open_target, usable_version
+from draftloop.registry.versions import Route
 from draftloop.storage.scratch import scratch_folder
 from draftloop.train.trainer import drafter_kind
 
@@ -54,11 +55,21 @@ def starting_arguments(config: Config, folder: Path, copying: bool = False) -> l
     version = route.champion()
     drafter = None if version is None else usable_version(version, target, route)
     if drafter is None or drafter.kind not in METHODS:
-        drafter = _of_recipe(config.training, target, recipe_copies(config.training))
+        copy = recipe_copies(config.training) and not _serves_a_plain_version(route)
+        drafter = _of_recipe(config.training, target, copy)
     copying = copying and can_copy(drafter)
     exported = _write(drafter, folder, PLUGIN_FORMAT if copying else "vllm")
     method = COPYING_METHOD if copying else exported.kind
     return vllm_arguments(target.source, method, exported.folder, exported.draft_tokens)
+
+
+def _serves_a_plain_version(route: Route) -> bool:
+    """Whether the challenger or the inherited champion was made for a vLLM that does not copy."""
+    served = [(route, route.standing().challenger)]
+    if route.champion() is None:
+        served += [(owner, owner.champion()) for owner in route.with_fallback()[1:]]
+    facts = (owner.facts(version) for owner, version in served if version)
+    return any((x.get("kind"), x.get("export")) == ("eagle3", "vllm") for x in facts)
 
 
 def starter_slot(recipe: TrainingConfig, target: Target, format_name: Format) -> DrafterSlot:

@@ -37,6 +37,7 @@ from tests.backends.test_plugin_checks import put
 from tests.fake_upstream import FakeUpstream
 from tests.rollout.servers import (
     VOCABULARY,
+    add_version,
     ask,
     trained_for,
     version_in,
@@ -141,6 +142,26 @@ def test_the_starter_comes_with_its_command_and_takes_the_champions_shape(
     assert starting_arguments(config, tmp_path / "second")[0] == "--speculative-config"
     slot = DrafterSlot.of_export(tmp_path / "second", 3)
     assert slot.starter and ServerRuntime(route, target, slot).fits(1, route)
+
+
+@pytest.mark.parametrize("role", ["inherited champion", "challenger"])
+def test_a_vllm_of_our_own_does_not_copy_if_that_would_shut_out_its_only_version(
+    config, route, target, samples, tmp_path, role
+):
+    config = replace(config, training=TrainingConfig(options={"vocab_size": VOCABULARY}))
+    starting_arguments(config, tmp_path / "empty", copying=True)
+    assert DrafterSlot.of_export(tmp_path / "empty", 3).copies
+
+    record_slot(route, DrafterSlot.of_export(write_starter(config, tmp_path / "plain"), 3))
+    version = add_version(route, target, samples, tmp_path / "version")
+    if role == "challenger":
+        route.set_alias("challenger", version)
+    else:
+        route.promote(version)
+        config = replace(config, route="math")
+    starting_arguments(config, tmp_path / "own", copying=True)
+    slot = DrafterSlot.of_export(tmp_path / "own", 3)
+    assert ServerRuntime(route, target, slot).fits(version, route)
 
 
 def test_a_first_version_is_compared_with_a_champion_of_the_other_kind(
