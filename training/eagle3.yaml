@@ -11,7 +11,7 @@ training:
     unroll: 3 # how many draft steps are unrolled in training
     feature_noise: 0.0 # noise on the hidden states in training, relative to their size
     feature_loss: 0.0 # the weight of also predicting the target's last hidden state
-    copy: true # also draft tokens from the request's own text. Exports leave this out
+    copy: true # also draft tokens from the request's own text. Of the exports, only vllm-plugin keeps this
     longest_match: 6 # matches in that text count up to this length
     loss: kl # or ce, reverse_kl, tvd++, lk
     vocab_coverage: 0.97 # the draft vocabulary covers this share of the answers' tokens,

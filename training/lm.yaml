@@ -11,8 +11,8 @@ training:
     copy: true # also draft tokens from the request's own text. Exports leave this out
     longest_match: 6 # matches in that text count up to this length
     loss: kl # or ce, reverse_kl, tvd++, lk
-    vocab_coverage: 0.97 # the draft vocabulary covers this share of the answers' tokens (with a model, all),
-    vocab_size: 32000 # but is never larger than this
+    vocab_coverage: 0.97 # the draft vocabulary covers this share of the answers' tokens,
+    vocab_size: 32000 # but is never larger than this. A model ignores both, and keeps all its tokens
     unroll_decay: 0.8 # each depth's weight in the loss, relative to the one before
     teacher_temperature: 0.5 # sharpens the target's distribution; 1 suits sampled traffic
     min_gain: 0.1 # a tree stops growing when another pass would gain fewer tokens than this
