@@ -39,7 +39,6 @@ from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.engine.replay import Acceptance, replay, tokens_per_step
 from draftloop.errors import UserError
-from draftloop.errors import UserError
 from draftloop.models.source import Source
 from draftloop.models.target import Target
 from draftloop.registry.checkpoint import load_drafter, save_drafter
