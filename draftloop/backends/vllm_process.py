@@ -80,6 +80,7 @@ class VllmProcess:
         )
         self._stopping, self._stopped = threading.Lock(), False
         self._last_lines = deque[str](maxlen=200)
+        self._refusal = ""  # to copy, which the tracebacks of many workers may follow
         self._reader = threading.Thread(target=self._relay, args=(log or sys.stderr,), daemon=True)
         self._reader.start()
 
@@ -112,7 +113,7 @@ class VllmProcess:
             problem = f"cannot be run by {self._python}. Set backend.python to a Python that has it"
         else:
             problem = f"ended with status {status} before it answered. Check backend.args"
-        failure = CannotCopy if any(map(_CANNOT_COPY.search, self._last_lines)) else VllmFailed
+        failure = CannotCopy if self._refusal else VllmFailed
         raise failure(f"vLLM {problem}. It wrote:\n{self._excerpt()}".rstrip())
 
     def stop(self) -> None:
@@ -139,13 +140,16 @@ class VllmProcess:
         with self._process.stdout as output:
             for line in output:
                 self._last_lines.append(line)
+                if _CANNOT_COPY.search(line):
+                    self._refusal = line
                 with suppress(OSError, ValueError):  # a pipe that nobody empties would stall vLLM
                     print(line, end="", file=log, flush=True)
 
     def _excerpt(self) -> str:
         """The errors among its last lines: the cause is often far above the final traceback."""
         errors = [line for line in self._last_lines if _ERROR.search(line)]
-        return "".join(list(errors or self._last_lines)[-_LAST_LINES:])
+        lines = list(errors or self._last_lines)[-_LAST_LINES:]
+        return "".join(lines if self._refusal in lines else [self._refusal, *lines])
 
 
 def names_drafter(args: Sequence[str]) -> bool:

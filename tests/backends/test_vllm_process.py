@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from draftloop.backends.upstream import WrongKey, connect
-from draftloop.backends.vllm_process import VllmFailed, VllmProcess
+from draftloop.backends.vllm_process import CannotCopy, VllmFailed, VllmProcess
 from draftloop.errors import UserError
 from tests.fake_upstream import ROOT, fake_python
 from tests.processes import wait_until
@@ -94,3 +94,11 @@ def test_it_finds_the_programs_of_its_environment_which_may_be_under_the_home(
     with pytest.raises(VllmFailed) as caught:
         VllmProcess("~/python", "tiny", log=io.StringIO()).wait_ready(60)
     assert str(caught.value).splitlines()[-1] == str(tmp_path / "ninja")
+
+
+@pytest.mark.parametrize("later_lines", [0, 500])
+def test_a_refusal_to_copy_is_found_above_any_length_of_traceback(tmp_path, later_lines):
+    said = "CannotCopy: The speculative method 'draftloop' cannot run: its lm_head is quantized"
+    python = script(tmp_path, f'echo "{said}"; seq {later_lines}; echo OSError: no core; exit 1')
+    with pytest.raises(CannotCopy, match="lm_head is quantized"):
+        VllmProcess(python, "tiny", log=io.StringIO()).wait_ready(60)
