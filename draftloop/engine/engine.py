@@ -79,7 +79,10 @@ class Engine:
         elif target.layout.recurrent:
             recent = Snapshots(PrefixCache(*recent_pool))
             if target.device.type != "cpu":
-                log.warning("On a GPU, recurrent layers run a token at a time. Try --backend vllm.")
+                log.warning(
+                    "On a GPU, recurrent layers run a token at a time. Serve with --backend vllm, "
+                    "and take hidden states from an --extractor."
+                )
         self.scheduler = Scheduler(PrefixCache(*pool), self.context, *self.limits, recent)
         recorder = recorder or (CudaGraphs if target.graphable else None)
         stream = stream_of(target.device, clock)
