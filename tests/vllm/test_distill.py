@@ -73,13 +73,12 @@ def test_a_drafter_is_distilled_for_an_fp8_model_and_drafts_in_vllm(
     for server in upstream, extractor:
         server.process.stop()
 
-    command = shlex.split(
-        run("export", 1, tmp_path / "export", "--format", "vllm", *ours)["command"]
-    )
+    exported = run("export", 1, tmp_path / "export", "--format", "vllm", *ours)
+    command, held_out = shlex.split(exported["command"]), exported["tokens_per_step"]
     client = start(*command[command.index("--speculative-config") :]).client
     unseen = [tiny.encode(target, text) for text in tiny.sentences(32, seed=1)]
     list(concurrently(partial(client.complete, sampling=Sampling(max_tokens=32)), unseen, 16))
     speed = client.counters().tokens_per_step
-    print(f"Tokens per step: {result['tokens_per_step']:.2f} held out, and {speed:.2f} in vLLM.")
+    print(f"A chain of {exported['draft_tokens']}: {held_out:.2f} held out, {speed:.2f} in vLLM.")
     assert speed > 1.5
-    assert speed == pytest.approx(result["tokens_per_step"], rel=0.2)  # on other prompts
+    assert speed == pytest.approx(held_out, rel=0.2)  # on other prompts
