@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
+from draftloop.data.branches import branches_of
 from draftloop.drafters.base import Sample
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
@@ -72,4 +73,5 @@ def _sample(target: Target, request: Request, text: list[int], prompt_length: in
         text, states = [text[at] for at in kept], states[kept[:-1]]
     hidden = target.head_input(states[prompt_length - 1 :, -1])
     taps = states[:, :-1].to("cpu", torch.bfloat16).contiguous()
-    return Sample(text, prompt_length, taps, hidden.to("cpu", torch.bfloat16))
+    branches = branches_of(target, text[prompt_length:], request.nodes)
+    return Sample(text, prompt_length, taps, hidden.to("cpu", torch.bfloat16), branches)

@@ -1,6 +1,6 @@
 """Training samples on disk. They are a cache: a deleted file is rebuilt from its traces."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from draftloop.data.traces import Trace, read_traces, split_key
-from draftloop.drafters.base import Sample
+from draftloop.drafters.base import Branches, Sample
 from draftloop.storage import replacing
 
 _FORMAT = {"draftloop.lessons": "1"}
@@ -22,8 +22,14 @@ def write_samples(path: Path, samples: Sequence[Sample]) -> None:
     for row, sample in enumerate(samples):
         tensors[f"{row}.text"] = torch.tensor(sample.text, dtype=torch.int32)
         tensors[f"{row}.taps"], tensors[f"{row}.hidden"] = sample.taps, sample.hidden
+        if sample.branches:  # a reader that knows nothing of them finds the same format
+            tensors |= dict(zip(_branch_names(row), sample.branches, strict=True))
     with replacing(path) as scratch:
         save_file(tensors, scratch, _FORMAT)
+
+
+def _branch_names(row: int) -> list[str]:
+    return [f"{row}.branches.{name}" for name in Branches._fields]
 
 
 def holds_samples(path: Path) -> bool:
@@ -38,8 +44,9 @@ def holds_samples(path: Path) -> bool:
 class Samples:
     """Random access to samples, with one in memory at a time."""
 
-    def __init__(self, places: list[Place]) -> None:
-        self._places = places
+    def __init__(self, places: list[Place], branching: Container[Place] | None = None) -> None:
+        """If `branching` is given, only those samples are read with their branches."""
+        self._places, self._branching = places, branching
 
     def __len__(self) -> int:
         return len(self._places)
@@ -48,13 +55,18 @@ class Samples:
         return (self[index] for index in range(len(self)))
 
     def part(self, rows: slice) -> "Samples":
-        return Samples(self._places[rows])
+        return Samples(self._places[rows], self._branching)
 
     def __getitem__(self, index: int) -> Sample:
         path, row = self._places[index]
         with safe_open(path, "pt") as file:
             text, taps, hidden = (file.get_tensor(f"{row}.{k}") for k in ("text", "taps", "hidden"))
-            return Sample(text.tolist(), len(text) - len(hidden), taps.clone(), hidden.clone())
+            names, branches = _branch_names(row), None
+            wanted = self._branching is None or (path, row) in self._branching
+            if wanted and names[0] in file.keys():  # noqa: SIM118
+                branches = Branches._make(file.get_tensor(name).clone() for name in names)
+            states = taps.clone(), hidden.clone()
+            return Sample(text.tolist(), len(text) - len(hidden), *states, branches)
 
 
 class Texts:

@@ -52,6 +52,23 @@ class Verified:
     checked: Checked | None = None  # of the last pass, if the kind has `top_tokens`
 
 
+class Nodes(NamedTuple):
+    """The nodes of one verified tree, parents first, from which `Branches` are made."""
+
+    root: int  # its index in the answer
+    paths: list[list[int]]  # the tokens from below the root to each node, perhaps padded with -1
+    states: Tensor  # [nodes, hidden] after the target's last layer
+
+
+class Branches(NamedTuple):
+    """The draft tokens that the target verified along an answer and rejected, parents first."""
+
+    tokens: Tensor  # [nodes]
+    parents: Tensor  # [nodes]: a node, or -1 if it follows its fork
+    forks: Tensor  # [nodes]: the index in the answer of the last accepted token on its path
+    hidden: Tensor  # [nodes, hidden]: the head's input after each
+
+
 @dataclass(frozen=True)
 class Sample:
     """A training sample: one prompt and answer, with the target's hidden states."""
@@ -60,6 +77,7 @@ class Sample:
     prompt_length: int
     taps: Tensor  # [len(text) - 1, taps, hidden]
     hidden: Tensor  # [answer tokens, hidden]: the head's input that gave each of them
+    branches: Branches | None = None  # only a cache has them: a trace cannot bring them back
 
     def as_arrays(self) -> tuple[list[int], int, np.ndarray, np.ndarray]:
         """Its fields, with the tensors as int16 arrays of their bits: NumPy has no bfloat16."""
@@ -68,7 +86,8 @@ class Sample:
 
     @classmethod
     def from_arrays(cls, text: list[int], prompt_length: int, *bits: np.ndarray) -> "Sample":
-        return cls(text, prompt_length, *(torch.tensor(x).view(torch.bfloat16) for x in bits))
+        taps, hidden = (torch.tensor(x).view(torch.bfloat16) for x in bits)
+        return cls(text, prompt_length, taps, hidden)
 
 
 def answers_in(samples: Any) -> Iterable[list[int]]:

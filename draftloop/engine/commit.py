@@ -40,6 +40,8 @@ def commit(launched: Launched, launcher: Launcher, scheduler: Scheduler) -> list
             if launched.scores and (wanted := request.sampling.logprobs) is not None:
                 rows, new = launched.scored.searchsorted(kept[at]).tolist(), request.text[length:]
                 request.logprobs += logprobs_of(launched.scores, rows[: len(new)], new, wanted)
+        if launched.nodes:
+            launched.nodes.keep(request, length - 1)
         if length > request.prompt_length:
             request.drafted += batch.nodes[at]
             request.drafted_steps += batch.nodes[at] > 0

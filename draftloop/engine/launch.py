@@ -22,6 +22,7 @@ from draftloop.engine.config import EngineConfig
 from draftloop.engine.device_drafting import DeviceDrafting
 from draftloop.engine.graphs import Recorder, VerifyGraphs
 from draftloop.engine.images import ImageRows, image_rows
+from draftloop.engine.nodes import Downloaded, download
 from draftloop.engine.request import Request
 from draftloop.engine.scheduler import Scheduler
 from draftloop.engine.slots import PageTable, RequestSlots
@@ -70,6 +71,7 @@ class Launched:
     prompt_scores: dict[Request, tuple[range, Scores]] = field(default_factory=dict)
     walks: dict[Request, Walk] = field(default_factory=dict)
     states: StatePass | None = None
+    nodes: Downloaded | None = None
 
 
 class Launcher:
@@ -188,7 +190,7 @@ class Launcher:
         batch, stream = launched.batch, self.stream
         verified = self._verified(launched, images)
         self.taps.write(batch, verified)
-        launched.states = verified.states
+        launched.states, launched.nodes = verified.states, download(batch, verified, stream)
         launched.results = results = verified.kept, verified.emitted
         if isinstance(verified.kept, Tensor):
             launched.results = stream.download(torch.stack(results))

@@ -1,12 +1,12 @@
 """Score a drafter on texts that the target has already written, with no target pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from draftloop.drafters.base import Drafter, Origin, Sample, Verified
-from draftloop.drafters.tree import Budget
+from draftloop.drafters.tree import Budget, Tree
 
 
 @dataclass(frozen=True)
@@ -28,22 +28,29 @@ def acceptance_by_position(answers: Sequence[Acceptance]) -> list[float]:
     return [sum(run > at for run in runs) / len(runs) for at in range(max(runs, default=0))]
 
 
-@torch.no_grad()
 def replay(drafter: Drafter, sample: Sample, budget: Budget, route: str = "default") -> Acceptance:
     """Count the steps that the engine would take, with the sample's tokens as the target's.
 
     A kind with `top_tokens` does worse here than in the engine, since no node is verified.
     """
+    accepted = [run for _, _, run in replayed(drafter, sample, budget, route)]
+    return Acceptance(len(sample.text) - sample.prompt_length - 1, accepted)
+
+
+@torch.no_grad()
+def replayed(
+    drafter: Drafter, sample: Sample, budget: Budget, route: str = "default"
+) -> Iterator[tuple[int, Tree, int]]:
+    """For each step: the text's length, the tree drafted after it, and how much of that is kept."""
     target, text = drafter.target, sample.text
     target.kernels.claim_threads()
     taps = sample.taps.to(target.device)
-    state, accepted = drafter.new_state(Origin(route, store=False)), []
+    state = drafter.new_state(Origin(route, store=False))
     observed, length = 0, sample.prompt_length + 1
     while length < len(text):
         drafter.observe([state], [Verified(text[:length], taps[observed : length - 1])])
         nodes = max(0, min(budget.nodes, drafter.context - length))
         [tree] = drafter.propose([state], [budget._replace(nodes=nodes)])
-        accepted.append(run := len(tree.follow(text[length:])))
+        yield length, tree, (run := len(tree.follow(text[length:])))
         observed, length = length - 1, length + run + 1
     drafter.release(state)
-    return Acceptance(len(text) - sample.prompt_length - 1, accepted)

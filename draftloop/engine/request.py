@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from draftloop.drafters.base import Checked, Drafter, Origin
+from draftloop.drafters.base import Checked, Drafter, Nodes, Origin
 from draftloop.engine.grammar import Grammar
 from draftloop.engine.options import Sampling
 from draftloop.kernels.sampling import Scores, noise
@@ -49,6 +49,7 @@ class Request:
     call: Hashable = None  # the API call that it came in: the scheduler is fair between calls
     origin: Origin = field(default_factory=Origin)
     record: tuple[int, ...] = ()  # boundaries to hand over, in `recorded`, once it has finished
+    node_room: int = 0  # if it records, how many more draft nodes it may keep in `nodes`
     chat: bool = False  # its answer is a text of its own, with no leading space from the prompt's
     grammar: Grammar | None = None
     images: Sequence[ImageSpan] = ()  # in order. Text comes before the first and after the last
@@ -59,6 +60,7 @@ class Request:
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # from its second token on
     recorded: Tensor | None = None  # [len(text) - 1, record, hidden]
+    nodes: list[Nodes] = field(default_factory=list)
 
     arrival: int = 0  # its place in the scheduler's order of arrival
     cached: int = 0  # tokens of `text` whose KV and taps are in `pages`

@@ -40,6 +40,7 @@ class Verified(NamedTuple):
     kept: Array  # [requests, 1 + depth]: the root's row and the accepted ones, padded with -1
     emitted: Array  # likewise: the token that was drawn at each of them
     scores: Scores | None  # [scored]
+    drafts: Array  # [rows, depth]: the tokens from below the root to each node, padded with -1
     states: StatePass | None = None  # it stays valid, for the nodes that the host accepts
 
 
@@ -103,7 +104,9 @@ class Verifier:
         emitted = xp.where(kept >= 0, drawn[kept], -1)
         view_like(tokens, slots.cached)[inputs.slots] += inputs.texts
         slots.append(inputs.slots, emitted, counted=not greedy)
-        return Verified(logits, boundaries, rows.slots, moves, kept, emitted, scores, states)
+        return Verified(
+            logits, boundaries, rows.slots, moves, kept, emitted, scores, drafts, states
+        )
 
     def _with_recent(self, rows: Rows, table: Tensor, offsets: Tensor) -> Rows:
         if self._windowed is None:

@@ -131,11 +131,13 @@ class Backbone(Block):
         x: Tensor,
         deeper: Callable[[int, Tensor], Tensor] | None = None,
         rooted: bool = False,
+        branched: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> list[Tensor]:
         """The outputs that `TrainedDrafter.outputs` asks for, given the inputs of the text rows.
 
         `deeper` gives the inputs at a depth, from the outputs at the one before. With `rooted`, a
-        window ends at a row's root, and so the row sees its whole path.
+        window ends at a row's root, and so the row sees its whole path. `branched` gives the inputs
+        of the batch's branches, from their tokens and their parents' outputs.
         """
         rotations, texts = self.kv_cache.rotations, []
         rotation = rotations[batch.positions]
@@ -148,16 +150,26 @@ class Backbone(Block):
             assert tiles
             x = layer.finish(attend(queries[:, None], text, [], tiles, layer.window), x)
 
-        outputs, roots = [x], batch.positions[batch.roots]
-        paths: list[list[Heads]] = [[] for _ in texts]
-        for depth in range(1, len(batch.paths)):
-            assert deeper and batch.tiles
-            x = deeper(depth, x)
+        def drafted(x: Tensor, positions: Tensor, paths: list[list[Heads]], tiles: Any) -> Tensor:
             # Only a draft past the end of its text can lie past the table, and it is not scored.
-            rotation = rotations[(roots + depth).clamp(max=len(rotations) - 1)]
+            rotation = rotations[positions.clamp(max=len(rotations) - 1)]
             for layer, text, path in zip(self.layers, texts, paths, strict=True):
                 path.append(rotated(layer.project(x), self.shape, rotation))
                 queries = path[-1].queries[:, None]
-                x = layer.finish(attend(queries, text, path, batch.tiles, layer.window, rooted), x)
-            outputs.append(x)
+                x = layer.finish(attend(queries, text, path, tiles, layer.window, rooted), x)
+            return x
+
+        outputs, roots = [x], batch.positions[batch.roots]
+        paths: list[list[Heads]] = [[] for _ in texts]
+        for depth in range(1, len(batch.paths)):
+            assert deeper
+            outputs.append(x := drafted(deeper(depth, x), roots + depth, paths, batch.tiles))
+        if batch.branches:
+            assert branched
+            x, paths, nodes = outputs[0], [[] for _ in texts], []
+            for depth, level in enumerate(batch.branches.levels, 1):
+                paths = [list(map(level.inherited, path)) for path in paths]
+                x = branched(level.tokens, x.index_select(0, level.parents))
+                nodes.append(x := drafted(x, roots[level.forks] + depth, paths, level.tiles))
+            outputs.append(torch.cat(nodes))
         return outputs

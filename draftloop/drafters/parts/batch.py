@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -56,6 +56,7 @@ class Batch(NamedTuple):
     chunks: tuple[Chunk, ...]
     tiles: Tiles | None  # of the roots, if there are layers
     text_tiles: Tiles | None  # of all text rows, if there are several
+    branches: Any = None  # `BranchRows`, for a kind that trains on them
 
 
 def packed(
@@ -153,14 +154,21 @@ def copy_candidates(
     A piece is a text, and how many of its last tokens each end the text of one row.
     """
     seen = np.unique(np.concatenate([text for text, _ in pieces]))
+    tokens, columns = copy_columns(seen, vocabulary, alignment)
+    levels = [_levels(seen.searchsorted(x), rows, len(columns), longest) for x, rows in pieces]
+    return [tokens, columns, np.concatenate(levels)]
+
+
+def copy_columns(
+    seen: np.ndarray, vocabulary: np.ndarray, alignment: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """A chunk's `tokens` and `columns`, given the tokens of its texts in ascending order."""
     columns = vocabulary.searchsorted(seen)
     outside = vocabulary.take(columns, mode="clip") != seen
     padding = -(len(vocabulary) + outside.sum()) % alignment  # columns that no row has seen
     tokens = np.concatenate([vocabulary, seen[outside], np.zeros(padding, np.int64)])
     columns[outside] = np.arange(len(vocabulary), len(tokens) - padding)
-    columns = np.concatenate([columns, np.arange(len(tokens) - padding, len(tokens))])
-    levels = [_levels(seen.searchsorted(x), rows, len(columns), longest) for x, rows in pieces]
-    return [tokens, columns, np.concatenate(levels)]
+    return tokens, np.concatenate([columns, np.arange(len(tokens) - padding, len(tokens))])
 
 
 def _levels(text: np.ndarray, rows: int, width: int, longest: int) -> np.ndarray:
@@ -168,12 +176,18 @@ def _levels(text: np.ndarray, rows: int, width: int, longest: int) -> np.ndarray
     lasts, first_seen = np.arange(len(text) - rows, len(text)), np.full(width, len(text))
     np.minimum.at(first_seen, text, np.arange(len(text)))
     levels = (first_seen <= lasts[:, None]).astype(np.int16)
-    row, at = np.nonzero(text[lasts, None] == text)  # `at` is where a match of the row's end ends
+    mark_matches(levels, np.broadcast_to(text, (rows, len(text))), lasts, longest)
+    return levels
+
+
+def mark_matches(levels: np.ndarray, texts: np.ndarray, lasts: np.ndarray, longest: int) -> None:
+    """Raise the level of each token that continues a match. A row's text ends at its `lasts`."""
+    ends = texts[np.arange(len(texts)), lasts]
+    row, at = np.nonzero(texts == ends[:, None])  # `at` is where a match of the row's end ends
     matching = at < lasts[row]
     for length in range(1, longest + 1):
         row, at = row[matching], at[matching]
         if not len(row):
             break
-        levels[row, text[at + 1]] = length + 1
-        matching = (at >= length) & (text[at - length] == text[lasts[row] - length])
-    return levels
+        levels[row, texts[row, at + 1]] = length + 1
+        matching = (at >= length) & (texts[row, at - length] == texts[row, lasts[row] - length])

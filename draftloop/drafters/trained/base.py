@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from draftloop.drafters.base import Drafter, Loss, Origin, Sample, Verified
@@ -99,7 +100,8 @@ class TrainedDrafter(Drafter):
         """By depth, the outputs along each true answer: [rows, hidden].
 
         Row i of depth d drafts from answer token i, and predicts token i + d + 1. Where the answer
-        has no such token, the output only has to be finite.
+        has no such token, the output only has to be finite. If the batch has `branches`, their
+        outputs follow the last depth's.
         """
         raise NotImplementedError
 
@@ -203,12 +205,17 @@ class TrainedDrafter(Drafter):
         return packed(samples, self.layout, self.vocabulary, longest_match, device)
 
     def forward(self, batch: Batch, focus: float = 0.0) -> Loss:
+        by_depth = self.outputs(batch)
+        nodes = by_depth.pop() if batch.branches else None
         # Each output moves to the row whose next token it predicts, so all depths share a teacher.
-        outputs = torch.stack([x.roll(depth, 0) for depth, x in enumerate(self.outputs(batch))])
+        outputs = torch.stack([x.roll(depth, 0) for depth, x in enumerate(by_depth)])
         config = self.config
         objective = Objective(config.loss, config.teacher_temperature, focus, self.plain_weight)
         sums, shares, right = self.head(outputs, batch, objective)
         sums = sums + (self.side_loss(outputs, batch.hidden, right) * shares).sum(1)
+        if nodes is not None:
+            rejected = self.head(nodes[None], batch.branches.scored(batch), objective)[0]
+            sums = sums + F.pad(config.branch_weight * rejected, (0, len(sums) - 1))
         # Over all workers' rows, so that the gradient is the same however a batch is divided.
         weight, hits, rows = pooled(torch.stack([shares, right, batch.counted.float()]).sum(2))
         decay = self.config.unroll_decay ** torch.arange(len(sums), device=sums.device)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from draftloop.drafters.base import Export, Sample
 from draftloop.drafters.parts.backbone import Backbone
 from draftloop.drafters.parts.batch import Batch, Layout
+from draftloop.drafters.parts.branches import branch_rows
 from draftloop.drafters.parts.heads import CopyOptions, FrozenHead, frozen_head
 from draftloop.drafters.parts.induction import start_induction
 from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput, checked_taps
@@ -65,6 +66,7 @@ class Eagle3(AutoregressiveDrafter):
         unroll: int = limited(default=3, gt=0)  # draft steps trained
         feature_noise: float = limited(default=0.0, ge=0)  # relative to a feature's size
         feature_loss: float = limited(default=0.0, ge=0)
+        branch_weight: float = limited(default=1.0, ge=0)  # of a rejected node, in the loss
         # These are for imported checkpoints.
         shape: Shape | None = None
         rope: dict[str, Any] | None = None  # its `rope_parameters`, if they scale, for an export
@@ -151,16 +153,26 @@ class Eagle3(AutoregressiveDrafter):
     def layout(self) -> Layout:
         return Layout(self.config.unroll, layers=len(self.backbone.layers))
 
+    def prepare(self, samples: Sequence[Sample]) -> Batch:
+        batch, head = super().prepare(samples), self.head
+        if not self.config.branch_weight:
+            return batch
+        rows = branch_rows(batch, samples, head.vocabulary, head.longest_match, self.target.device)
+        return batch._replace(branches=rows)
+
     def outputs(self, batch: Batch) -> list[Tensor]:
+        def branched(tokens: Tensor, outputs: Tensor) -> Tensor:
+            return self._rows(tokens, self._fed_back(outputs))
+
         def deeper(depth: int, outputs: Tensor) -> Tensor:
-            return self._rows(batch.paths[depth], self._fed_back(outputs))
+            return branched(batch.paths[depth], outputs)
 
         features = self.fuse(batch.taps)
         if self.config.feature_noise and torch.is_grad_enabled():
             size = features.detach().square().mean(1, keepdim=True).sqrt()
             features = features + self.config.feature_noise * size * torch.randn_like(features)
         rows = self._rows(batch.tokens, features)
-        return self.backbone.unroll(batch, rows, deeper, self.config.rooted_window)
+        return self.backbone.unroll(batch, rows, deeper, self.config.rooted_window, branched)
 
     def side_loss(self, outputs: Tensor, hidden: Tensor, right: Tensor) -> Tensor | float:
         """The feature loss. It has a linear map of its own, so it does not bind the logits."""
