@@ -85,7 +85,7 @@ def _stub_the_device(engine: Engine) -> None:
             (roots >= 0) & (levels < TOKENS_PER_STEP) & (node.take(kept, mode="clip") == levels - 1)
         )
         rows, tokens = (torch.from_numpy(x) for x in ((kept + 1) * real - 1, 2 * real - 1))
-        return Verified(*outputs(bucket.rows), None, rows, tokens, None)
+        return Verified(*outputs(bucket.rows), None, rows, tokens, None, tokens)
 
     vars(launcher.graphs).update(run=verify)
     vars(launcher.on_device).update(_grow=lambda *_: None, record=None)
