@@ -1,6 +1,6 @@
 """What a drafter is asked for, and the tokens that it proposes, in one step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import index
 from typing import NamedTuple
@@ -23,6 +23,7 @@ class Budget(NamedTuple):
     floor: float = 0.0  # a node with a lower chance is not worth any work
     branches: int | None = None  # children per node: 1 makes a chain
     draw: Draw | None = None
+    until: Callable[["Tree"], bool] | None = None  # it alone says when a chain is long enough
 
     @property
     def children(self) -> int:

@@ -65,7 +65,7 @@ class Batch:
         self.nodes = [nodes.get(r) or len(trees.get(r, ())) for r in work]
         # These need the host between two tokens, so the device accepts nothing for them.
         self.walked = [
-            emits and (r.grammar is not None or (r in trees and bool(trees[r].proposals)))
+            emits and (r.grammar is not None or (r in trees and bool(r.rule or trees[r].proposals)))
             for r, emits in zip(work, self.emitting, strict=True)
         ]
         self._texts = np.array([len(text) for text in work.values()])

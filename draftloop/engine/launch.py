@@ -163,7 +163,7 @@ class Launcher:
                 request.slot, request.recent_pages[request.cached // PAGE_SIZE - 1]
             )
         on_host = request.grammar or draws_drafts(request, self._config.rule == "rejection")
-        if self.on_device and not (on_host or request.images):
+        if self.on_device and not (on_host or request.images or request.rule):
             self.on_device.join(request)
             self.slots.pages.update([request.slot], [request.pages])  # it may draft at once
 
@@ -201,7 +201,7 @@ class Launcher:
             tokens = self.slots.text[request.slot, positions.start + 1 : positions.stop + 1]
             scores = Scores(*map(stream.download, self.kernels.score(logits, tokens)))
             launched.prompt_scores[request] = positions, scores
-        self._start_walks(launched, verified.logits)
+        self._start_walks(launched, verified)
         launched.done = stream.mark()
 
     def _verified(self, launched: Launched, images: ImageRows | None) -> Verified:
@@ -222,9 +222,9 @@ class Launcher:
         lazily = on_cpu and (batch.depth > 0 or bool(batch.prompts))
         return self._verify(inputs, trees, greedy, lazily, forwarded, images)
 
-    def _start_walks(self, launched: Launched, logits: Tensor) -> None:
+    def _start_walks(self, launched: Launched, verified: Verified) -> None:
         """Follow each request that the host drafts or accepts for, and keep the logits it needs."""
-        batch = launched.batch
+        batch, logits = launched.batch, verified.logits
         for at, request in enumerate(batch.requests):
             drafter = None if request.weight_slot else request.drafter
             if batch.walked[at] or (drafter is not None and batch.emitting[at]):
@@ -233,6 +233,9 @@ class Launcher:
                     root = launched.scored.searchsorted(batch.roots[at])
                     own = logits[root : root + 1 + len(walk.tree)]
                     walk.logits = own.clone() if self.graphs else own
+                if request.rule and request.rule.reads_hidden:
+                    nodes = verified.boundaries[-1][batch.roots[at] + 1 :][: len(walk.tree)]
+                    walk.hidden = nodes.to(torch.float32, copy=True)
 
     # Drafting
 
@@ -278,7 +281,8 @@ class Launcher:
         candidates = groups(theirs, rejection=self._config.rule == "rejection")
         if self.on_device and not candidates:
             return {}
-        wanted = self.budget.ask(work, candidates)
+        wanted = self.budget.ask(work, {g: x for g, x in candidates.items() if g.mode != "relaxed"})
+        wanted |= {r: r.rule.budget(r) for r in theirs if r.rule and r.decoding}
         trees: dict[Request, Tree] = {}
         for group, requests in candidates.items():
             asked = filter(wanted.__contains__, requests)
@@ -291,6 +295,10 @@ class Launcher:
                 tree = request.grammar.force(trees.get(request) or Tree())
                 room = self._scheduler.reserve(request, min(len(tree), MOST_NODES // len(work)))
                 trees[request] = tree.pruned(room)
+            if request.rule and request in trees:
+                chain = request.rule.arrange(request, trees[request])
+                room = self._scheduler.reserve(request, min(len(chain), MOST_NODES // len(work)))
+                trees[request] = chain if room == len(chain) else Tree()
         return trees
 
     def _propose(
@@ -311,6 +319,8 @@ class Launcher:
 
     def _fit(self, request: Request, budget: Budget, group: Group, sharing: int) -> Budget:
         nodes = self._scheduler.reserve(request, min(budget.nodes, MOST_NODES // sharing))
+        if request.rule:
+            return budget._replace(nodes=nodes)
         sampling, draw = request.sampling, None
         if group.mode == "rejection":
             draw = Draw(sampling.temperature, sampling.top_k, request.draft_noise)

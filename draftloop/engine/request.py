@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -15,6 +15,9 @@ from draftloop.engine.options import Sampling
 from draftloop.kernels.sampling import Scores, noise
 from draftloop.models.text import TextStream
 from draftloop.models.vision.spans import ImageSpan
+
+if TYPE_CHECKING:
+    from draftloop.engine.relaxed.base import RelaxedRule
 
 
 class Logprob(NamedTuple):
@@ -52,6 +55,7 @@ class Request:
     node_room: int = 0  # if it records, how many more draft nodes it may keep in `nodes`
     chat: bool = False  # its answer is a text of its own, with no leading space from the prompt's
     grammar: Grammar | None = None
+    rule: "RelaxedRule | None" = None  # fixed for its life, as the drafter is. None is exact
     images: Sequence[ImageSpan] = ()  # in order. Text comes before the first and after the last
 
     finish_reason: Literal["stop", "length", "cancelled", "error"] | None = None
@@ -85,9 +89,12 @@ class Request:
     batched: int = 0  # the requests in the batch, added up over its steps
     drafting_passes: float = 0.0  # what its drafts cost, in plain passes of the target
     accepted: list[int] = field(default_factory=list)  # drafts kept, per pass after the prefill
+    relaxed: int = 0  # drafts that its rule kept in place of the target's own token
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.text)
+        if self.drafter is None or self.sampling.adjusts:  # no rule looks at a bias or a penalty
+            self.rule = None
         self.taps = tuple(sorted({*self.record, *(self.drafter.taps if self.drafter else ())}))
         seed = self.sampling.seed
         self.seed = secrets.randbits(64) if seed is None else seed % 2**64
@@ -190,12 +197,15 @@ class Request:
     def speculation(self) -> dict[str, Any]:
         """What speculation did for this request, as the API reports it."""
         drafter = self.drafter
+        relaxed = {"rule": str(self.rule), "relaxed": self.relaxed} if self.rule else {}
         return {
             "drafter": "none" if drafter is None else drafter.kind,
             "version": None if drafter is None else drafter.version,
             "steps": self.steps,
             "drafted": self.drafted,
             "accepted": sum(self.accepted),
+            "exact": self.rule is None,
+            **relaxed,
         }
 
 

@@ -2,10 +2,13 @@
 
 A grammar's mask depends on the tokens before it. *Rejection*, where the children were themselves
 drawn, judges them first, and draws from what that leaves. Tokens are drawn as on the device.
+The rules that are not exact are in `engine.relaxed`.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +32,8 @@ class Walk:
     tree: Tree
     logits: Tensor | None = None  # [1 + nodes, vocab], if the host needs them
     path: list[int] = field(default_factory=list)  # the accepted nodes
+    hidden: Tensor | None = None  # [nodes, hidden]: the last layer's, if its rule reads them
+    approved: Sequence[bool] | None = None  # by node, once a relaxed rule has been asked
 
     def __post_init__(self) -> None:
         self.root = len(self.request.text) - 1  # its position
@@ -37,17 +42,74 @@ class Walk:
     def node(self) -> int:
         return self.path[-1] if self.path else ROOT
 
+    @property
+    def rule(self) -> "AcceptanceRule":
+        return self.request.rule or (REJECTION if self.node in self.tree.proposals else MATCH)
+
     def row(self) -> Tensor:
         """The logits of the token after the last accepted one."""
         assert self.logits is not None
         return self.logits[1 + self.node]
 
 
+class Level(NamedTuple):
+    """Walks that each need their next token, and what draws it."""
+
+    walks: Sequence[Walk]
+    logits: Tensor  # [walks, vocab]
+    kernels: Kernels
+    samplers: Samplers
+    stream: Stream
+
+    def part(self, chosen: list[int]) -> "Level":
+        return self._replace(walks=[self.walks[at] for at in chosen], logits=self.logits[chosen])
+
+    def rows(self) -> SampledRows:
+        return _rows(self.walks, self.logits.shape[1], self.stream)
+
+    def weights(self) -> Tensor:
+        """[walks, vocab]: what each token is drawn from. No request may be greedy."""
+        requests = (walk.request for walk in self.walks)
+        options = np.stack([r.sampling.columns(r.prompt_length) for r in requests])
+        return sampling.weights(
+            sampling.adjusted(self.logits, self.samplers, self.rows(), options), options
+        )
+
+
+class AcceptanceRule(ABC):
+    """Decides the token after each walk's node. A child that holds that token is accepted."""
+
+    @abstractmethod
+    def next_tokens(self, level: Level) -> list[int]: ...
+
+
+class Match(AcceptanceRule):
+    """Draws the target's own token, whatever was drafted. `accepted_rows` is its fast path."""
+
+    def next_tokens(self, level: Level) -> list[int]:
+        return level.kernels.sample(level.logits, level.samplers, level.rows()).tokens.tolist()
+
+
+class Rejection(AcceptanceRule):
+    """Judges children that were drawn, and draws from the weight that is left."""
+
+    def next_tokens(self, level: Level) -> list[int]:
+        chances = level.weights()
+        for walk, row in zip(level.walks, chances, strict=True):
+            drafts = [walk.tree.tokens[child] for child in walk.tree.children(walk.node)]
+            judge(row, walk.tree.proposals[walk.node], drafts, walk.request.draft_noise)
+        noise = np.array([walk.request.position_noise() for walk in level.walks])
+        return sampling.draw(chances, noise).tolist()
+
+
+MATCH, REJECTION = Match(), Rejection()
+
+
 def walk_down(walks: Sequence[Walk], kernels: Kernels, samplers: Samplers, stream: Stream) -> None:
     """Accept or reject each request's draft tokens, and emit its new tokens."""
     while walks:
         logits = torch.stack([walk.row() for walk in walks])
-        tokens = _next_tokens(walks, logits, kernels, samplers, stream)
+        tokens = _next_tokens(Level(walks, logits, kernels, samplers, stream))
         if any(walk.request.sampling.logprobs is not None for walk in walks):
             scores = kernels.score(logits, stream.integers(tokens))
             for row, (walk, token) in enumerate(zip(walks, tokens, strict=True)):
@@ -64,28 +126,11 @@ def walk_down(walks: Sequence[Walk], kernels: Kernels, samplers: Samplers, strea
         walks = going_on
 
 
-def _next_tokens(
-    walks: Sequence[Walk], logits: Tensor, kernels: Kernels, samplers: Samplers, stream: Stream
-) -> list[int]:
-    tokens = [0] * len(walks)
-    judged = [at for at, walk in enumerate(walks) if walk.node in walk.tree.proposals]
-    if matched := [at for at, walk in enumerate(walks) if walk.node not in walk.tree.proposals]:
-        rows = _rows([walks[at] for at in matched], logits.shape[1], stream)
-        drawn = kernels.sample(logits[matched], samplers, rows).tokens
-        for at, token in zip(matched, drawn.tolist(), strict=True):
-            tokens[at] = token
-    if judged:
-        theirs = [walks[at] for at in judged]
-        options = np.stack([w.request.sampling.columns(w.request.prompt_length) for w in theirs])
-        rows = _rows(theirs, logits.shape[1], stream)
-        chances = sampling.weights(
-            sampling.adjusted(logits[judged], samplers, rows, options), options
-        )
-        for walk, row in zip(theirs, chances, strict=True):
-            drafts = [walk.tree.tokens[child] for child in walk.tree.children(walk.node)]
-            judge(row, walk.tree.proposals[walk.node], drafts, walk.request.draft_noise)
-        noise = np.array([walk.request.position_noise() for walk in theirs])
-        for at, token in zip(judged, sampling.draw(chances, noise).tolist(), strict=True):
+def _next_tokens(level: Level) -> list[int]:
+    rules, tokens = [walk.rule for walk in level.walks], [0] * len(level.walks)
+    for rule in dict.fromkeys(rules):
+        theirs = [at for at, own in enumerate(rules) if own is rule]
+        for at, token in zip(theirs, rule.next_tokens(level.part(theirs)), strict=True):
             tokens[at] = token
     return tokens
 

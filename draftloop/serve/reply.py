@@ -139,7 +139,8 @@ class Answers:
 
     def speculation(self) -> Json:
         each = [request.speculation() for request in self._requests]
-        sums = {key: sum(one[key] for one in each) for key in ("steps", "drafted", "accepted")}
+        counts = each[0].keys() & {"steps", "drafted", "accepted", "relaxed"}
+        sums = {key: sum(one[key] for one in each) for key in counts}
         return each[0] | sums
 
 

@@ -43,7 +43,7 @@ def test_a_chat_answer_is_the_engines_and_reports_its_speculation(server, target
         assert response.usage.completion_tokens == len(plain.answer)
         assert response.usage.prompt_tokens == plain.prompt_length
     idle = {"drafter": "none", "version": None, "steps": plain.steps, "drafted": 0, "accepted": 0}
-    assert slow.speculation == idle
+    assert slow.speculation == idle | {"exact": True}
     assert (fast.speculation["drafter"], fast.speculation["version"]) == ("lookup", None)
     assert 0 < fast.speculation["accepted"] <= fast.speculation["drafted"]
     assert fast.speculation["steps"] < plain.steps

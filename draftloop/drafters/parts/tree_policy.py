@@ -60,6 +60,9 @@ class Growth:
         if len(best) == self._budget.nodes:
             self._cutoff = tree.chances[best[-1]]
         self.frontier = self._promising_alone(best) if draw else self._promising_together(best)
+        if until := self._budget.until:
+            ends = len(best) == self._budget.nodes or until(tree)
+            self.frontier = [] if ends else [node for node in best if node not in self._expanded]
 
     def result(self) -> Tree:
         return self.tree.pruned(self._budget.nodes)

@@ -11,7 +11,7 @@ from draftloop.engine.batch import Work
 from draftloop.engine.request import Request
 from draftloop.engine.walk import Walk
 
-Mode = Literal["greedy", "match", "rejection"]
+Mode = Literal["greedy", "match", "rejection", "relaxed"]
 
 
 class Group(NamedTuple):
@@ -58,7 +58,7 @@ def groups(
             mode: Mode = "greedy"
             if not request.sampling.greedy:
                 mode = "rejection" if draws_drafts(request, rejection) else "match"
-            found[request.drafter, mode].append(request)
+            found[request.drafter, "relaxed" if request.rule else mode].append(request)
     return {Group(*key, on_device): requests for key, requests in found.items()}
 
 

@@ -123,7 +123,7 @@ class Exchange:
         if found := self._generated.acceptance:
             steps = len(_per_step(found, self._used("completion_tokens")))
             counts = {"steps": steps, "drafted": found.drafted, "accepted": found.accepted}
-        return {"drafter": drafter, "version": version, **counts}
+        return {"drafter": drafter, "version": version, **counts, "exact": True}
 
     def answers(self) -> list[Answer]:
         """One for each choice. Where the server gave no token ids, they share its usage evenly."""

@@ -84,7 +84,8 @@ def test_responses_and_metrics_say_what_speculation_did(upstream, proxy):
         untold = ask(front, max_tokens=9).json()["speculation"]
         ask(front, model="other")
         found = metrics(front.port)
-    assert whole == {"drafter": "eagle3", "version": None, "steps": 4, "drafted": 12, "accepted": 4}
+    counts = {"steps": 4, "drafted": 12, "accepted": 4}
+    assert whole == {"drafter": "eagle3", "version": None, "exact": True} | counts
     assert events(streamed.text)[-2]["speculation"] == whole
     assert untold == whole | {"steps": None, "drafted": None, "accepted": None}
     expected = {
