@@ -99,6 +99,8 @@ class DistillConfig(Settings):
     limit: int | None = limited(default=None, gt=0)
     max_tokens: int = limited(default=256, ge=2)
     temperature: float = limited(default=0.0, ge=0)
+    extra_answers: int = limited(default=0, ge=0)
+    extra_temperature: float = limited(default=0.7, gt=0)
     keep_answers: bool = False
     held_out: float = limited(default=0.04, gt=0, lt=1)
     lesson_cache_gib: float = limited(default=20.0, ge=0)
@@ -115,6 +117,8 @@ class TrainingConfig(Settings):
     steps: int | None = limited(default=None, gt=0)
     batch_size: int = limited(default=4, gt=0)
     learning_rate: float | None = limited(default=None, gt=0)
+    average: float = limited(default=0.0, ge=0, le=1)
+    validation: int = limited(default=0, ge=0)
     seed: int = limited(default=0, ge=0)
     checkpoint_seconds: float = limited(default=60.0, ge=0)
     optimizer: Literal["shampoo", "adamw"] | None = None

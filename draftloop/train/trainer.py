@@ -29,6 +29,7 @@ from draftloop.registry.checkpoint import load_drafter, save_drafter
 from draftloop.train.allocator import keep_freed_memory, return_freed_memory
 from draftloop.train.prefetch import prefetched
 from draftloop.train.readback import Readback
+from draftloop.train.selection import Selection
 from draftloop.train.stepping import Stepper, rank_and_size, under
 
 if TYPE_CHECKING:
@@ -73,7 +74,17 @@ def _continued_options(start: Drafter, config: TrainingConfig) -> Drafter.Config
 
 
 def total_steps(samples: Sized, config: TrainingConfig) -> int:
-    return config.steps or config.epochs * math.ceil(len(samples) / config.batch_size)
+    """The most steps that a run takes."""
+    return config.steps or config.epochs * _epoch_steps(samples, config)
+
+
+def _epoch_steps(samples: Sized, config: TrainingConfig) -> int:
+    return math.ceil((len(samples) - _set_aside(samples, config)) / config.batch_size)
+
+
+def _set_aside(samples: Sized, config: TrainingConfig) -> int:
+    """How many of the first samples are for validation, and not trained on."""
+    return min(config.validation, len(samples) // 2)
 
 
 class Diverged(UserError):
@@ -107,6 +118,10 @@ class Trainer:
         self.drafter = drafter.to(target.device)
         self._stepper = stepper
         self._unreported: Callable[[], None] | None = None
+        self._selection: Selection | None = None
+        if config.average or config.validation:
+            validation = [samples[at] for at in range(_set_aside(samples, config))]
+            self._selection = Selection(self.drafter, config.average * self.steps, validation)
 
     @cached_property
     def stepper(self) -> Stepper:
@@ -116,10 +131,11 @@ class Trainer:
     def batches(self) -> Iterator[list[int]]:
         """This worker's part of each batch that is left. One too small to divide goes to all."""
         step, size, (rank, workers) = self.step, self.config.batch_size, rank_and_size()
-        per_epoch = math.ceil(len(self.samples) / size)
+        first = _set_aside(self.samples, self.config)
         while step < self.steps:
-            epoch, done = divmod(step, per_epoch)
-            order = np.random.default_rng([self.config.seed, epoch]).permutation(len(self.samples))
+            epoch, done = divmod(step, _epoch_steps(self.samples, self.config))
+            shuffler = np.random.default_rng([self.config.seed, epoch])
+            order = first + shuffler.permutation(len(self.samples) - first)
             for start in range(done * size, len(order), size)[: self.steps - step]:
                 batch, step = order[start : start + size].tolist(), step + 1
                 yield batch if len(batch) < workers else batch[rank::workers]
@@ -130,14 +146,31 @@ class Trainer:
         `on_step` is given them after the next step is launched, so the device never waits for it.
         """
         keep_freed_memory()
+        if self._selection and self.config.validation and not self.step:
+            self._selection.improved()  # the run will not end below its start
         with closing(prefetched(self.drafter, self.samples, self.batches())) as batches:
             for batch in batches:
                 metrics = Readback(*self.train_on(batch))
                 self._catch_up()
                 self._unreported = partial(_report, on_step, self.step, metrics)
+                if self._selection:
+                    self._select(self._selection)
                 yield metrics
+                if self.step >= self.steps:
+                    break
         return_freed_memory()
         self._catch_up()
+
+    def _select(self, selection: Selection) -> None:
+        """Average. End the run after an epoch with no gain, and end it with the best weights."""
+        selection.update(self.step)
+        due = self.config.validation and self.step % _epoch_steps(self.samples, self.config) == 0
+        if due or self.step >= self.steps:
+            self._catch_up()  # weights that diverged are reported, and not scored
+            if not selection.improved():
+                self.steps = self.step
+        if self.step >= self.steps:
+            selection.finish()
 
     def _catch_up(self) -> None:
         """Wait for the step that is not yet reported, check it, and report it."""
@@ -165,15 +198,20 @@ class Trainer:
         with self.stepper.whole():
             if rank_and_size()[0] == 0:
                 weights = {f"drafter/{name}": x for name, x in self.drafter.state_dict().items()}
-                _write(
-                    weights | {"step": torch.tensor(self.step)} | ({} if sharded else state), path
-                )
+                counts = {"step": torch.tensor(self.step), "steps": torch.tensor(self.steps)}
+                _write(weights | counts | self._selected() | ({} if sharded else state), path)
 
     def restore(self, path: Path) -> None:
         tensors = _read(path)
-        self.step = int(tensors["step"])
+        self.step, self.steps = int(tensors["step"]), int(tensors["steps"])
+        for name, kept in self._selected().items():
+            kept.copy_(tensors[name])
         self.drafter.load_state_dict(under("drafter/", tensors))
         self.stepper.restore(_read(_shard(path)) if self.stepper.sharded else tensors)
+
+    def _selected(self) -> dict[str, Tensor]:
+        state = self._selection.state() if self._selection else {}
+        return {f"selection/{name}": x for name, x in state.items()}
 
 
 def _report(on_step: OnStep, step: int, metrics: Metrics) -> None:

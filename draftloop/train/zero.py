@@ -29,6 +29,9 @@ def read_deepspeed_config(config: TrainingConfig) -> dict[str, Any] | None:
     where = f"{_SETTING}: {config.deepspeed}"
     if config.optimizer == "shampoo":
         raise UserError(f"training.optimizer: with {_SETTING}, it can only be adamw.")
+    for name in "average", "validation":
+        if getattr(config, name):
+            raise UserError(f"training.{name}: it needs whole weights, which {_SETTING} divides.")
     try:
         deepspeed_config = json.loads(own_or_shipped(config.deepspeed).read_bytes())
         stage = deepspeed_config["zero_optimization"]["stage"]
