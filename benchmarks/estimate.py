@@ -39,7 +39,7 @@ def distilled(config: Config) -> dict[str, Any]:
     training, held_out = (part.stored(files) for part in split(files, corpus.held_out_key))
     candidate = train(target, Job(training, recipe, home / "train"), lambda step, metrics: None)
     verdict = score_and_gate(config, candidate, held_out, taps, None)
-    return {"prompts": corpus.size, **verdict.scores}
+    return {"prompts": corpus.prompts, **verdict.scores}
 
 
 def estimated(config: Config) -> dict[str, Any]:

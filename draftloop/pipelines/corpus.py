@@ -107,6 +107,7 @@ class Task:
 @dataclass(frozen=True)
 class Shard:
     size: int
+    sampling: Sampling
     prompts: Path  # its tasks, as JSON
     traces: Path
     samples: Path | None  # None if they are streamed
@@ -123,13 +124,14 @@ class Shard:
 class Corpus:
     route: str
     shards: list[Shard]
-    sampling: Sampling
+    prompts: int
     taps: tuple[int, ...]
     held_out_key: float  # prompts with a split key up to this are never trained on
     missing_bytes: int  # at most, for the samples that have yet to be written
 
     @property
     def size(self) -> int:
+        """How many tasks there are: one for each prompt, and one for each extra answer."""
         return sum(shard.size for shard in self.shards)
 
     @property
@@ -144,8 +146,8 @@ class Corpus:
         """The corpus for a stage that writes only traces."""
         return replace(self, shards=[replace(shard, samples=None) for shard in self.shards])
 
-    def trace(self, text: list[int], prompt_length: int) -> Trace:
-        return Trace(text, prompt_length, json.dumps(asdict(self.sampling)), self.route)
+    def trace(self, text: list[int], prompt_length: int, sampling: Sampling) -> Trace:
+        return Trace(text, prompt_length, json.dumps(asdict(sampling)), self.route)
 
 
 def digest(*parts: Any) -> str:
@@ -188,15 +190,15 @@ def prepare(
 
     Training samples go to the folder `cache`. Without one they are streamed.
     """
-    source = target.source
-    sampling = Sampling(max_tokens=settings.max_tokens, temperature=settings.temperature)
-    shards, lowest, highest, missing_tokens = [], 1.0, 0.0, 0
-    while tasks := list(islice(all_tasks, SHARD_PROMPTS)):
-        keys, prompts = [split_key(task.prompt) for task in tasks], [task.stored for task in tasks]
-        lowest, highest = min(lowest, *keys), max(highest, *keys)
-        name = digest(source.fingerprint, settings.max_tokens, settings.temperature, prompts)
+    missing_tokens = 0
+
+    def shard_of(tasks: list[Task], temperature: float, *repeat: int) -> Shard:
+        nonlocal missing_tokens
+        longest, prompts = settings.max_tokens, [task.stored for task in tasks]
+        name = digest(target.source.fingerprint, longest, temperature, prompts, *repeat)
         shard = Shard(
             size=len(prompts),
+            sampling=Sampling(max_tokens=longest, temperature=temperature),
             prompts=scratch / f"{name}.json",
             traces=route.store.root / "traces" / route.name / f"{name}.parquet",
             samples=cache / f"{digest(name, taps)}.safetensors" if cache else None,
@@ -208,10 +210,22 @@ def prepare(
         if not shard.ready:
             write_text(shard.prompts, json.dumps(prompts))
             missing_tokens += sum(
-                (len(task.prompt) + settings.max_tokens) * (1 + len(task.follow_ups)) ** 2
-                for task in tasks
+                (len(task.prompt) + longest) * (1 + len(task.follow_ups)) ** 2 for task in tasks
             )
-        shards.append(shard)
+        return shard
+
+    shards: list[Shard] = []
+    extras: list[Shard] = []
+    lowest, highest = 1.0, 0.0
+    while tasks := list(islice(all_tasks, SHARD_PROMPTS)):
+        keys = [split_key(task.prompt) for task in tasks]
+        lowest, highest = min(lowest, *keys), max(highest, *keys)
+        shards.append(shard_of(tasks, settings.temperature))
+        for repeat in range(settings.extra_answers):
+            # Not for a prompt that may be held out, whose score is for `temperature` alone.
+            least = max(settings.held_out, lowest)
+            if again := [Task(x.prompt) for x, key in zip(tasks, keys, strict=True) if key > least]:
+                extras.append(shard_of(again, settings.extra_temperature, repeat))
 
     held_out_key = max(settings.held_out, lowest)  # a small file still gives one to score on
     if highest <= held_out_key or (settings.keep_answers and lowest > settings.held_out):
@@ -220,4 +234,5 @@ def prepare(
             "Give more, or change distill.held_out."
         )
     missing_bytes = missing_tokens * token_bytes(target, taps, streamed=cache is None)
-    return Corpus(route.route, shards, sampling, taps, held_out_key, missing_bytes)
+    prompts = sum(shard.size for shard in shards)
+    return Corpus(route.route, shards + extras, prompts, taps, held_out_key, missing_bytes)

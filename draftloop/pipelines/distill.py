@@ -133,7 +133,7 @@ def generate_only(config: Config) -> Generated:
         else:
             with _connected(config, "generate") as private:
                 _answer(config, corpus, suppliers, *_needs(config, private, ["generate"]))
-    return Generated(route.target, route.route, corpus.size, str(corpus.shards[0].traces.parent))
+    return Generated(route.target, route.route, corpus.prompts, str(corpus.shards[0].traces.parent))
 
 
 def _answer(config: Config, corpus: Corpus, suppliers: Suppliers, needs: list[Need]) -> None:
@@ -310,7 +310,7 @@ def _parameters(
             "revision": target.source.revision,
             "fingerprint": target.source.fingerprint,
         },
-        "data": {"prompts": corpus.size, "digest": corpus.digest},
+        "data": {"prompts": corpus.prompts, "digest": corpus.digest},
         "distill": asdict(settings),
         "training": _without(recipe, "options"),
         "training.options": options | {"taps": corpus.taps},

@@ -12,6 +12,7 @@ from draftloop.cluster.remote import delegate
 from draftloop.config import Config, TrainingConfig
 from draftloop.data.hidden_states import hidden_states
 from draftloop.data.recorder import answer
+from draftloop.data.traces import split_key
 from draftloop.engine.capacity import batch_limits, device_bytes
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
@@ -60,7 +61,7 @@ def distillation_cost(config: Config) -> Cost:
     ours = batch_limits(config.engine, device_bytes(target.device)).max_requests
     at_once = AT_ONCE * len(config.backend.upstreams) or ours
     timed: list[list[int]] = []
-    prompts = prefilled = written = 0
+    prompts = extras = prefilled = written = 0
     tasks = read_tasks(
         settings,
         config.reading,
@@ -75,11 +76,16 @@ def distillation_cost(config: Config) -> Cost:
             prompts += turns
             prefilled += turns * len(task.prompt) + len(task.kept)
             written += 0 if task.kept else turns * settings.max_tokens
+            if split_key(task.prompt) > settings.held_out:
+                extras += settings.extra_answers
+                prefilled += settings.extra_answers * len(task.prompt)
+                written += settings.extra_answers * settings.max_tokens
             if len(timed) < at_once:
                 timed.append(task.prompt)
     pace = delegate(config, "evaluate", _time_stages, timed, taps)
-    tokens, samples = prefilled + written, range(math.ceil(prompts * (1 - settings.held_out)))
-    epochs = total_steps(samples, config.training) * config.training.batch_size / prompts
+    tokens = prefilled + written
+    samples = range(math.ceil(prompts * (1 - settings.held_out)) + extras)
+    epochs = total_steps(samples, config.training) * config.training.batch_size / (prompts + extras)
     states = pace.states_token / stages.taps.workers
     streaming = states if config.streams_taps else 0.0
     answering = prefilled * pace.prompt_token + written * pace.answer_token

@@ -108,8 +108,9 @@ def _estimate(config: Config, prompts: list[list[int]], total: int) -> Estimated
 
         def outcome(count: int) -> Outcome:
             trained = max(1, round(count * (1 - config.distill.held_out)))
-            answering = count * answers.seconds / config.stages.generate.workers
-            steps = total_steps(range(trained), recipe) / config.stages.train.workers
+            extras = trained * config.distill.extra_answers  # their time counts, but not their gain
+            answering = (count + extras) * answers.seconds / config.stages.generate.workers
+            steps = total_steps(range(trained + extras), recipe) / config.stages.train.workers
             return Outcome(count, (answering + steps * trial.step_seconds) / 60, *law.at(trained))
 
         expected = outcome(total)

@@ -53,7 +53,7 @@ class Answerer:
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         corpus = self.corpus
-        shard, sampling, taps = corpus.shards[row["shard"]], corpus.sampling, corpus.taps
+        shard, taps = corpus.shards[row["shard"]], corpus.taps
         if shard.ready:  # by an actor that was lost before it could say so
             return {"shard": row["shard"]}
         update = partial(self.report, row["shard"])
@@ -61,10 +61,10 @@ class Answerer:
             texts = ((trace.text, trace.prompt_length) for trace in read_traces(shard.traces))
             samples = list(counted(reread(self.engine, texts, taps), update))
         else:
-            performed = perform(shard.tasks(), self.engine, sampling, taps, update)
+            performed = perform(shard.tasks(), self.engine, shard.sampling, taps, update)
             # A sample leaves out the image positions, which its trace needs.
             texts = ((asked + x.text[x.prompt_length :], len(asked)) for asked, x in performed)
-            write_traces(shard.traces, [corpus.trace(*text) for text in texts])
+            write_traces(shard.traces, [corpus.trace(*text, shard.sampling) for text in texts])
             samples = [sample for _, sample in performed]
         if shard.samples:
             write_samples(shard.samples, samples)

@@ -6,6 +6,7 @@ from itertools import chain, islice
 
 from draftloop.backends.pool import Pool, concurrently
 from draftloop.data.traces import Trace, write_traces
+from draftloop.engine.options import Sampling
 from draftloop.models.source import Source
 from draftloop.pipelines.corpus import Corpus, Task
 from draftloop.pipelines.progress import progress
@@ -20,12 +21,12 @@ def answer_on_servers(
     """Answer the shards that have no traces. Each is written whole, so a stopped run resumes."""
     corpus, at_once = corpus.without_samples(), AT_ONCE * workers * len(servers.clients)
     shards = [corpus.shards[index] for index in corpus.pending()]
-    tasks = chain.from_iterable(shard.tasks() for shard in shards)
+    tasks = ((task, shard.sampling) for shard in shards for task in shard.tasks())
     done, lock = corpus.size - sum(shard.size for shard in shards), threading.Lock()
 
-    def ask(task: Task) -> list[Trace]:
+    def ask(work: tuple[Task, Sampling]) -> list[Trace]:
         nonlocal done
-        traces = _converse(servers, source, corpus, context, task)
+        traces = _converse(servers, source, corpus, context, *work)
         with lock:
             update(done := done + 1)
         return traces
@@ -40,14 +41,14 @@ def answer_on_servers(
 
 
 def _converse(
-    servers: Pool, source: Source, corpus: Corpus, context: int, task: Task
+    servers: Pool, source: Source, corpus: Corpus, context: int, task: Task, sampling: Sampling
 ) -> list[Trace]:
     """The task's trace, and then one for each follow-up."""
-    prompt, sampling = task.prompt, corpus.sampling
+    prompt = task.prompt
     answer = task.kept or servers.call(lambda server: server.complete(prompt, sampling))
-    trace = corpus.trace(prompt + answer, len(prompt))
+    trace = corpus.trace(prompt + answer, len(prompt), sampling)
     later = task.followed(trace, source) if task.follow_ups else None
     # An answer can take a few more tokens when it is read back as text.
     if later and len(later.prompt) + (sampling.max_tokens or 1) <= context:
-        return [trace, *_converse(servers, source, corpus, context, later)]
+        return [trace, *_converse(servers, source, corpus, context, later, sampling)]
     return [trace]
