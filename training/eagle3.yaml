@@ -12,6 +12,7 @@ training:
     feature_noise: 0.0 # noise on the hidden states in training, relative to their size
     feature_loss: 0.0 # the weight of also predicting the target's last hidden state
     branch_weight: 1.0 # the weight of a rejected draft token that a sample holds, relative to a token of its answer
+    warm_start: false # start the MLP from the target's last layer
     copy: true # also draft tokens from the request's own text. Of the exports, only vllm-plugin keeps this
     longest_match: 6 # matches in that text count up to this length
     loss: kl # or ce, reverse_kl, tvd++, lk

@@ -22,9 +22,11 @@ from draftloop.drafters.parts.branches import branch_rows
 from draftloop.drafters.parts.heads import CopyOptions, FrozenHead, frozen_head
 from draftloop.drafters.parts.induction import start_induction
 from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput, checked_taps
+from draftloop.drafters.parts.warm_start import start_from_target
 from draftloop.drafters.settings import limited
 from draftloop.drafters.trained.autoregressive import AutoregressiveDrafter
 from draftloop.drafters.trained.base import TrainedDrafter
+from draftloop.errors import UserError
 from draftloop.kernels.reference import LayerWeights
 from draftloop.kernels.rows import Rows, Segment
 from draftloop.models.layers.attention import Attention
@@ -67,6 +69,7 @@ class Eagle3(AutoregressiveDrafter):
         feature_noise: float = limited(default=0.0, ge=0)  # relative to a feature's size
         feature_loss: float = limited(default=0.0, ge=0)
         branch_weight: float = limited(default=1.0, ge=0)  # of a rejected node, in the loss
+        warm_start: bool = False  # from the target's last layer
         # These are for imported checkpoints.
         shape: Shape | None = None
         rope: dict[str, Any] | None = None  # its `rope_parameters`, if they scale, for an export
@@ -106,6 +109,13 @@ class Eagle3(AutoregressiveDrafter):
 
     @classmethod
     def settled(cls, target: Target, config: Config) -> Config:
+        if config.warm_start:
+            target.source.need_native("warm_start copies the target's last layer")
+            if (
+                config.tap_norm != "none"
+                or (config.shape or target.shape).hidden != target.shape.hidden
+            ):
+                raise UserError("warm_start: it needs the target's width, and no tap_norm.")
         own = target.shape.plain(config.layers, config.mlp_ratio * target.shape.hidden)
         if own.hidden % own.heads and not config.shape:  # no export's Llama config could state it
             fewer = (n for n in range(own.heads, 0, -own.kv_heads) if own.hidden % n == 0)
@@ -121,6 +131,10 @@ class Eagle3(AutoregressiveDrafter):
         if first and drafter.shape.hidden == target.shape.hidden and config.tap_norm == "none":
             attention, head = drafter.backbone.layers[0].self_attn, drafter.head
             with torch.no_grad():
+                if config.warm_start:
+                    start_from_target(
+                        drafter.backbone.layers[-1], drafter.fuse, target.source, first
+                    )
                 rows = head.lm_head.weight * head.norm.weight
                 start_induction(attention, drafter.fuse, target.embedding, tokens, rows, first)
         return drafter
