@@ -12,8 +12,9 @@ from tests import tiny
 VARIANTS = {
     name: {} for name in (*KINDS, "medusa+suffix", "recycle+lookahead", "hydra+kangaroo")
 } | {
-    "eagle3:deep": {"layers": 2, "feature_noise": 0.1, "feature_loss": 0.5, "copy": False},
     "eagle3:warm": {"warm_start": True},
+    "eagle3:deep": {"layers": 2, "feature_noise": 0.1, "feature_loss": 0.5, "copy": False}
+    | {"window": 9},
     "dflash:dspark": {"layers": 2, "correction_rank": 16, "confidence": True},
     "dflash:causal": {"causal_layers": [0]},
     "lm:parallel": {"parallel": 3},

@@ -9,6 +9,7 @@ training:
     layers: 1
     mlp_ratio: 1 # the MLP's width, in hidden sizes
     unroll: 3 # how many draft steps are unrolled in training
+    window: null # how many positions a layer attends to, or 0 for all; null is 256
     feature_noise: 0.0 # noise on the hidden states in training, relative to their size
     feature_loss: 0.0 # the weight of also predicting the target's last hidden state
     branch_weight: 1.0 # the weight of a rejected draft token that a sample holds, relative to a token of its answer

@@ -52,6 +52,13 @@ class DrafterSlot:
         return COPY_HEAD in self.tensors
 
     @property
+    def window(self) -> int:
+        """How many positions its drafter's layers see, or 0 for all."""
+        settings = _flattened(self.config)
+        sliding = "sliding_attention" in (settings.get("layer_types") or ())
+        return settings.get("sliding_window") or 0 if sliding else 0
+
+    @property
     def format(self) -> Literal["vllm", "vllm-plugin", "sglang"]:
         """The format of the exports that it takes."""
         return PLUGIN_FORMAT if self.copies else self.engine

@@ -154,6 +154,11 @@ class Drafter(Block):
         self.context = target.shape.context  # a longer text is decoded with no drafts
         self.config: Any = config or self.Config()
 
+    @property
+    def lookback(self) -> int:
+        """How many of a text's newest hidden states it needs. 0 is all; else it may get no more."""
+        return 0
+
     def new_state(self, origin: Origin) -> Any:
         """What the drafter keeps for one request."""
         raise NotImplementedError

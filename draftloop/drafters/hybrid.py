@@ -77,6 +77,11 @@ class Hybrid(Drafter):
 
     # Drafting
 
+    @property
+    def lookback(self) -> int:
+        needs = [part.lookback for part in self._parts if part.taps]
+        return max(needs, default=0) if all(needs) else 0
+
     def new_state(self, origin: Origin) -> State:
         states = [part.new_state(origin) for part in self._parts]
         return State(states, self._fits.read(origin.route).copy())

@@ -15,6 +15,7 @@ from torch import Tensor
 from draftloop.drafters.device.copying import COPY_WINDOW
 from draftloop.drafters.device.growth import TreeShape, grow
 from draftloop.drafters.device.texts import Positions, Texts, text_rows
+from draftloop.drafters.parts.backbone import DraftKVCache
 from draftloop.engine.budget.buckets import SIZES, request_bucket
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.graphs import Recorder
@@ -23,10 +24,10 @@ from draftloop.engine.slots import PageTable, RequestSlots
 from draftloop.engine.stream import Stream
 from draftloop.engine.taps import TapStore
 from draftloop.engine.verify import DEEPEST, DeviceTrees
-from draftloop.engine.weight_slots import SPARE_PAGE, WeightSlot, WeightSlots
+from draftloop.engine.weight_slots import WeightSlot, WeightSlots
 from draftloop.errors import describe
 from draftloop.kernels.rows import PAGE_SIZE, kv_slots
-from draftloop.models.cache.pages import pages_for
+from draftloop.models.cache.pages import SPARE_PAGE, pages_for
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class DeviceDrafting:
         table = partial(torch.zeros, dtype=torch.int64, device=stream.device)
         self.trees = DeviceTrees(table(size), table(*size, DEEPEST))
         self.pages = PageTable(slots.spare + 1, reach, SPARE_PAGE, stream)
-        self.weights = WeightSlots(pages, pages_for(reach), stream)
+        self.weights = WeightSlots(partial(_draft_pages, pages, slots.spare, slots.context), stream)
         self.record: Recorder | None = None
         self.failure: str | None = None  # why its graphs were switched off
 
@@ -72,6 +73,10 @@ class DeviceDrafting:
         roomy = []
         for request in requests:
             length, pages = len(request.text) + request.ahead, request.draft_pages
+            if slot.kv and slot.kv.lookback:  # the text's true end is no earlier than the host's
+                oldest = len(request.text) - 1 - slot.kv.lookback
+                slot.kv.pool.slide(pages, oldest, oldest)
+                request.unobserved = min(request.unobserved, slot.kv.lookback)
             held = slot.kv is None or length + beyond <= len(pages) * PAGE_SIZE
             if length <= longest and (held or slot.kv.pool.extend(pages, length + beyond)):
                 roomy.append(request)
@@ -171,6 +176,12 @@ class DeviceDrafting:
         hidden = self._taps.gather(kv_slots(slots.pages.tensor, owners, at), planes)
         rows = text_rows(self.pages.tensor, owners, at, ranks)
         return Positions(slots.text[owners, at + 1], hidden, rows)
+
+
+def _draft_pages(pages: int, requests: int, context: int, cache: DraftKVCache) -> int:
+    """The target's `pages` shared among the layers, but no more than a full batch's windows."""
+    shared = max(pages_for(context + _BEYOND), pages // len(cache.tensor))
+    return min(shared, requests * pages_for(cache.lookback + _BEYOND)) if cache.lookback else shared
 
 
 def _span(slot: WeightSlot, shape: TreeShape) -> int:

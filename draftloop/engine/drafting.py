@@ -25,6 +25,8 @@ def catch_up(drafter: Drafter, requests: Sequence[Request], store: TapStore) -> 
         for request in requests:
             if request.draft_state is None:
                 request.draft_state = drafter.new_state(request.origin)
+            if drafter.lookback and not request.images:  # whose positions a drafter does not count
+                request.observed = max(request.observed, request.cached - drafter.lookback)
         while behind := [request for request in requests if request.observed < request.cached]:
             verified = []
             for request in behind:

@@ -17,14 +17,13 @@ from draftloop.drafters.parts.backbone import DraftKVCache
 from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.engine.stream import Stream
 from draftloop.kernels.reference import Kernels, PlainMatrix
-from draftloop.models.cache.pages import PagePool, new_cache
+from draftloop.models.cache.pages import DraftPool, new_cache
 from draftloop.models.layers.block import Projection
 from draftloop.models.target import Target
 
 log = logging.getLogger(__name__)
 
 SLOTS = 3  # for the champion, the challenger and the previous champion
-SPARE_PAGE = 0  # of every draft KV cache here
 _VOCABULARY = 32000  # a slot has room for this many draft tokens, since retrains add some
 _PATIENCE = 256  # requests that a slot must miss before it is rebuilt, which costs its graphs
 
@@ -53,8 +52,7 @@ class DraftPages:
 
     def __init__(self, cache: DraftKVCache, pages: int) -> None:
         self.tensor = new_cache(cache.shape, len(cache.tensor), pages + 1, cache.kernels)
-        self.pool = PagePool(pages + 1)
-        self.pool.extend([], 1)  # `SPARE_PAGE`
+        self.pool, self.lookback = DraftPool(pages), cache.lookback
 
 
 class WeightSlot:
@@ -89,9 +87,9 @@ class WeightSlot:
 
 
 class WeightSlots:
-    def __init__(self, pages: int, least_pages: int, stream: Stream) -> None:
-        """A drafter gets `pages` of draft KV over all its layers, and `least_pages` in each."""
-        self._pages, self._least_pages, self._stream = pages, least_pages, stream
+    def __init__(self, pages: Callable[[DraftKVCache], int], stream: Stream) -> None:
+        """`pages` says how many a drafter gets in each layer of its draft KV."""
+        self._pages, self._stream = pages, stream
         self.slots: list[WeightSlot] = []
         self._weights: WeakKeyDictionary[Drafter, Weights | None] = WeakKeyDictionary()
         self._clock = count()
@@ -132,7 +130,7 @@ class WeightSlots:
             self.slots.remove(free.pop(0))
         kv = next((x.kv for x in self.slots if x.signature == weights.signature), None)
         if kv is None and (cache := drafter.kv_cache):
-            kv = DraftPages(cache, max(self._least_pages, self._pages // len(cache.tensor)))
+            kv = DraftPages(cache, self._pages(cache))
         self.slots.append(WeightSlot(drafter, weights, kv, self._stream))
         return self.slots[-1]
 

@@ -18,7 +18,7 @@ from draftloop.errors import UserError
 from draftloop.models.target import Target
 from draftloop.pipelines.evaluation import ChainScorer, Scorer
 from draftloop.registry.checkpoint import load_drafter
-from draftloop.registry.portable.fitting import as_served, export_for, slot_options
+from draftloop.registry.portable.fitting import as_in_slot, export_for, slot_options
 from draftloop.registry.resolve import FALLBACK, usable_version
 from draftloop.registry.slots import recorded_slot
 from draftloop.registry.versions import Route
@@ -98,11 +98,7 @@ class ServerRuntime(Runtime):
             log.warning("%s", reason)
             return None
         drafter = super().usable(version, route)
-        return (
-            None
-            if drafter is None
-            else as_served(drafter, self.slot.draft_tokens, self.slot.copies)
-        )
+        return None if drafter is None else as_in_slot(drafter, self.slot)
 
     def untrained(self) -> Drafter:
         return _Blank(self.target)

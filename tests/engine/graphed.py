@@ -100,5 +100,5 @@ def is_empty(engine):
     return (
         pool.free == pool.size
         and len(launcher.slots._free) == engine.limits.max_requests
-        and not any(x.users or (x.kv and x.kv.pool.free < x.kv.pool.size - 1) for x in slots)
+        and not any(x.users or (x.kv and x.kv.pool.free < x.kv.pool.size) for x in slots)
     )

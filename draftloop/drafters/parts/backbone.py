@@ -11,7 +11,7 @@ from draftloop.drafters.parts.attention import Heads, attend, rotated
 from draftloop.drafters.parts.batch import Batch
 from draftloop.drafters.parts.tree_policy import Search, State
 from draftloop.kernels.rows import Rows, Segment
-from draftloop.models.cache.pages import PagePool, new_cache
+from draftloop.models.cache.pages import DraftPool, new_cache
 from draftloop.models.layers.block import Block
 from draftloop.models.layers.shape import Shape
 
@@ -21,27 +21,34 @@ _LONG = 16  # new rows per request
 class DraftKVCache(Block):
     """The keys and values of a drafter's own layers, in pages, and attention over them.
 
-    It doubles when it is full, since a drafter's few layers cost little.
+    It doubles when it is full, since a drafter's few layers cost little. If every layer has a
+    window, a request holds only the pages within it, however long its text is.
     """
 
     rotations: Tensor
 
-    def __init__(self, shape: Shape, layers: int, positions: int) -> None:
+    def __init__(self, shape: Shape, windows: Sequence[int], positions: int) -> None:
+        """`windows` has one for each layer."""
         super().__init__()
-        self.shape, self.pool = shape, PagePool()
-        self.tensor = torch.empty(layers, 2, shape.kv_heads, 0, shape.head_dim)
+        self.shape, self.pool = shape, DraftPool()
+        self.window = max(windows, default=0) if all(windows) else 0
+        # The newest positions of a text, on which alone its drafts depend. 0 is all.
+        self.lookback = sum(windows) if self.window else 0
+        self.tensor = torch.empty(len(windows), 2, shape.kv_heads, 0, shape.head_dim)
         self.register_buffer("rotations", shape.rotary.table(positions), persistent=False)
 
     def _extend(self, pages: list[int], tokens: int) -> None:
         while not self.pool.extend(pages, tokens):
             size = max(32, 2 * self.pool.size)
-            larger = new_cache(self.shape, len(self.tensor), size, self.kernels)
+            larger = new_cache(self.shape, len(self.tensor), size + 1, self.kernels)
             larger[:, :, :, : self.tensor.shape[3]] = self.tensor
             self.tensor = larger
             self.pool.enlarge(size)  # last, so that no page lies beyond a failed allocation
 
     def text(self, state: State, rows: range) -> Segment:
         """Rows for those positions of the request's text."""
+        if self.window:
+            self.pool.slide(state.pages, rows.start - self.window, rows.start)
         self._extend(state.pages, rows.stop)
         return Segment(state.pages, rows)
 
@@ -100,7 +107,8 @@ class Backbone(Block):
         super().__init__()
         self.shape, self.first = shape, first
         self.layers: Any = nn.ModuleList(layers)
-        self.kv_cache = DraftKVCache(shape, first + len(self.layers), positions)
+        windows = [0] * first + [layer.window for layer in self.layers]
+        self.kv_cache = DraftKVCache(shape, windows, positions)
 
     def forward(self, x: Tensor, segments: list[Segment] | Rows) -> Tensor:
         return self.kv_cache.run(self.layers, x, segments, self.first)

@@ -35,13 +35,17 @@ class AutoregressiveDrafter(TrainedDrafter):
 
     # Drafting
 
+    @property
+    def lookback(self) -> int:
+        return self.backbone.kv_cache.lookback
+
     def roots(self, states: Sequence[State], verified: Sequence[Verified]) -> Tensor:
-        tokens, segments = [], []
-        for state, news in zip(states, verified, strict=True):
+        tokens, segments, needed = [], [], [news.taps[-self.lookback :] for news in verified]
+        for state, news, taps in zip(states, verified, needed, strict=True):
             end = len(news.text) - 1
-            tokens += news.text[-len(news.taps) :]
-            segments.append(self.backbone.kv_cache.text(state, range(end - len(news.taps), end)))
-        rows = self._rows(tokens, self.fuse(torch.cat([news.taps for news in verified])))
+            tokens += news.text[-len(taps) :]
+            segments.append(self.backbone.kv_cache.text(state, range(end - len(taps), end)))
+        rows = self._rows(tokens, self.fuse(torch.cat(needed)))
         return self.backbone.prefill(rows, segments)[:, None]
 
     def advance(self, searches: Sequence[Search]) -> Tensor:

@@ -3,7 +3,8 @@
 Ours differs in its head, which `CopyHead` describes. It trains with and without copying at once, so
 an export drafts well too, and some of its heads start as induction heads. `feature_noise` and
 `feature_loss` follow FSPAD (Gui et al., 2024), but the noise is plain, and not drawn along the
-token's embedding.
+token's embedding. The `window` keeps the draft KV constant, as in LongSpec (Yang et al., 2025), but
+older text is reached by copying, and not by attention to the target's KV.
 """
 
 from collections.abc import Iterable, Sequence
@@ -34,6 +35,8 @@ from draftloop.models.layers.decoder_layer import DecoderLayer
 from draftloop.models.layers.norm import RMSNorm
 from draftloop.models.layers.shape import Shape
 from draftloop.models.target import Target
+
+_WINDOW = 256
 
 
 class FirstLayer(DecoderLayer):
@@ -66,6 +69,7 @@ class Eagle3(AutoregressiveDrafter):
         layers: int = limited(default=1, gt=0)
         mlp_ratio: int = limited(default=1, gt=0)  # the MLP's width, in hidden sizes
         unroll: int = limited(default=3, gt=0)  # draft steps trained
+        window: int | None = limited(default=None, ge=0)  # 0: none. None: `_WINDOW`, if it is new
         feature_noise: float = limited(default=0.0, ge=0)  # relative to a feature's size
         feature_loss: float = limited(default=0.0, ge=0)
         branch_weight: float = limited(default=1.0, ge=0)  # of a rejected node, in the loss
@@ -90,6 +94,8 @@ class Eagle3(AutoregressiveDrafter):
     def __init__(self, target: Target, config: Config | None = None) -> None:
         config, hidden = config or self.Config(), target.shape.hidden
         shape = config.shape or target.shape.plain(config.layers, config.mlp_ratio * hidden)
+        if config.window:
+            shape = replace(shape, windows=(config.window,) * shape.layers)
         super().__init__(target, config, shape)
         self.head = frozen_head(target, config, shape)
         table = torch.zeros(target.shape.vocab, shape.hidden) if config.own_embedding else None
@@ -117,6 +123,8 @@ class Eagle3(AutoregressiveDrafter):
             ):
                 raise UserError("warm_start: it needs the target's width, and no tap_norm.")
         own = target.shape.plain(config.layers, config.mlp_ratio * target.shape.hidden)
+        if config.window is None and not config.shape:
+            config = replace(config, window=_WINDOW)
         if own.hidden % own.heads and not config.shape:  # no export's Llama config could state it
             fewer = (n for n in range(own.heads, 0, -own.kv_heads) if own.hidden % n == 0)
             config = replace(config, shape=replace(own, heads=next(fewer, own.heads)))

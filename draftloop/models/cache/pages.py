@@ -10,6 +10,8 @@ from draftloop.kernels.reference import Kernels
 from draftloop.kernels.rows import PAGE_SIZE
 from draftloop.models.layers.shape import Shape
 
+SPARE_PAGE = 0  # of every draft KV cache
+
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
@@ -70,3 +72,28 @@ class PagePool:
 
     def _put_back(self, page: int) -> None:
         self._blank.append(page)
+
+
+class DraftPool(PagePool):
+    """The allocator of a draft KV cache, in which a request may give up its oldest pages.
+
+    `SPARE_PAGE` stands in its list for those, and takes writes that nothing will read. So the cache
+    has a page more than the pool.
+    """
+
+    def slide(self, pages: list[int], oldest: int, start: int) -> None:
+        """Free the pages before the position `oldest`, and take no new ones before `start`."""
+        if behind := pages[: max(0, oldest) // PAGE_SIZE]:
+            pages[: len(behind)] = [SPARE_PAGE] * len(behind)
+            self.release(behind)
+        pages += [SPARE_PAGE] * (start // PAGE_SIZE - len(pages))
+
+    def release(self, pages: list[int], tokens: int = 0) -> None:
+        super().release([page for page in pages[pages_for(tokens) :] if page != SPARE_PAGE])
+        del pages[pages_for(tokens) :]
+
+    def _take(self) -> int:
+        return super()._take() + 1
+
+    def _put_back(self, page: int) -> None:
+        super()._put_back(page - 1)

@@ -6,6 +6,7 @@ from typing import Literal
 from draftloop.backends.slot import COPYING_METHOD, PLUGIN_FORMAT
 from draftloop.drafters.trained.base import TrainedDrafter
 from draftloop.drafters.trained.eagle3 import Eagle3
+from draftloop.models.architectures import FULL
 from draftloop.registry.portable.layers import read_layers
 from draftloop.registry.portable.layout import (
     IMPORTED_PACE,
@@ -27,6 +28,7 @@ _TAP_KEYS = {
     "target_layer_ids": 1,
 }
 _LONGEST_MATCH = "draftloop_longest_match"
+_NO_WINDOW = {"layer_types": [FULL], "sliding_window": None, "use_sliding_window": False}
 _OLDER_NORMS = {f"aux_norm_{x}.": f"fc_norm.{n}." for n, x in enumerate(("low", "mid", "high"))}
 
 
@@ -51,7 +53,7 @@ def write(drafter: Eagle3, format_name: Format) -> Written:
             "layers": shape.layers > 1,
             "shape (Qwen3's layers)": shape.head_norms,
             "shape (biases)": shape.qkv_bias or shape.mlp_bias,
-            "shape (a sliding window)": any(shape.windows),
+            "shape (a sliding window)": any(shape.windows) and not options.window,
             "own_embedding (embed_tokens)": options.own_embedding and shape.hidden == width,
         }
         refuse_options(format_name, unheld)
@@ -86,6 +88,12 @@ def write(drafter: Eagle3, format_name: Format) -> Written:
         ]
         if shape.layers == 1 and not shape.head_norms:  # the only name that older SGLang knows
             del names["midlayer."]
+        if format_name == "sglang" and options.window:
+            config |= _NO_WINDOW
+            del config["rooted_window"]
+            notes.append(
+                "SGLang runs it with no window, so long prompts get fewer drafts accepted."
+            )
         if format_name == "sglang" and drafter.taps[0] != 2:
             notes.append("Some of SGLang's models misread taps that do not begin at boundary 2.")
     method = COPYING_METHOD if copies else "eagle3"

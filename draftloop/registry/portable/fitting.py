@@ -17,7 +17,7 @@ from draftloop.registry.portable.layout import Found
 
 _LAYER_TRAITS = "shape", "rope", "layers", "taps", "vocab_size"
 _SHAPING = {
-    "eagle3": (*_LAYER_TRAITS, "tap_norm", "norm_before_residual", "norm_output"),
+    "eagle3": (*_LAYER_TRAITS, "window", "tap_norm", "norm_before_residual", "norm_output"),
     "dflash": (*_LAYER_TRAITS, "mask_token", "causal_layers"),
 }
 _NOT_EXPORTED = {"eagle3": {}, "dflash": {"correction_rank": 0, "confidence": False}}
@@ -74,6 +74,13 @@ def as_served(drafter: Drafter, length: int, copies: bool, **options: Any) -> Dr
     tensors = own.tensors()
     copy.load_tensors({name: tensors[name] for name in copy.tensors()})
     return copy
+
+
+def as_in_slot(drafter: Drafter, slot: DrafterSlot) -> Drafter:
+    """`as_served` by that server, which keeps the window that it was started with."""
+    own_window = getattr(exported_part(drafter).config, "window", None)
+    options = {"window": slot.window} if own_window else {}
+    return as_served(drafter, slot.draft_tokens, slot.copies, **options)
 
 
 def export_for(drafter: Drafter, slot: DrafterSlot, folder: Path) -> None:

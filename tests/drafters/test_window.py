@@ -1,0 +1,98 @@
+"""A drafter with a window keeps a draft KV of constant size, and drafts as if it kept it all."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from draftloop.backends.slot import DrafterSlot
+from draftloop.drafters.hybrid import hybrid_of
+from draftloop.drafters.trained.eagle3 import Eagle3
+from draftloop.drafters.training_free.lookup import Lookup
+from draftloop.engine.config import EngineConfig
+from draftloop.engine.engine import Engine
+from draftloop.registry.checkpoint import load_drafter
+from draftloop.registry.portable import export_drafter
+from draftloop.registry.portable.fitting import as_in_slot, slot_options
+from tests import tiny
+from tests.engine.graphed import for_slots, graphed, is_empty
+
+pytestmark = pytest.mark.xdist_group("family")
+
+
+def with_window(family, name, window):
+    trained = family.load(name)
+    drafter = Eagle3(family.target, replace(trained.config, window=window))
+    drafter.load_tensors(trained.tensors())
+    return drafter
+
+
+def prompt_of(target, length):
+    return tiny.encode(target, " ".join(tiny.sentences(30)))[-length:]
+
+
+def watched(engine, drafter, length, pool):
+    """The drafts accepted at each step, and the most pages of draft KV that were held."""
+    engine.add(
+        request := engine.request(prompt_of(engine.target, length), tiny.greedy(50), drafter)
+    )
+    most = 0
+    while engine.busy:
+        engine.step()
+        most = max(most, pool().size - pool().free)
+    assert pool().free == pool().size
+    return request.accepted, most
+
+
+@pytest.mark.parametrize("name", ["eagle3", "eagle3:deep"])
+@pytest.mark.parametrize("on_device", [False, True])
+def test_it_drafts_as_with_all_its_pages_and_holds_no_more_for_a_long_text(family, name, on_device):
+    def drafted(length, frees=True):
+        drafter = for_slots(with_window(family, name, 17))
+        if not frees:
+            drafter.kv_cache.window = drafter.kv_cache.lookback = 0
+        if not on_device:
+            engine = Engine(family.target, EngineConfig(budget=7))
+            return watched(engine, drafter, length, lambda: drafter.kv_cache.pool)
+        engine = graphed(family.target, budget=7)
+        slots = engine.launcher.on_device.weights.slots
+        found = watched(engine, drafter, length, lambda: slots[0].kv.pool)
+        assert is_empty(engine)
+        return found
+
+    (_, short), (accepted, long), (expected, whole) = drafted(64), drafted(192), drafted(192, False)
+    assert accepted == expected and sum(accepted) > 5
+    assert long <= short + 1 <= 7 and whole >= 15
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_its_prefill_takes_only_the_hidden_states_of_its_window(family, monkeypatch, paired):
+    drafter = own = with_window(family, "eagle3", 20)
+    if paired:
+        drafter = hybrid_of(Eagle3, Lookup)(family.target, None, [own, Lookup(family.target)])
+    drafter.pack(family.target.kernels)
+    seen, observe = [], own.observe
+    monkeypatch.setattr(own, "observe", lambda *x: (seen.extend(x[1]), observe(*x)))
+    prompt = prompt_of(family.target, 200)
+    [request] = tiny.run(family.target, [prompt], tiny.greedy(8), drafter, budget=3)
+    assert len(seen[0].taps) == 20 and seen[0].text[:200] == prompt and request.drafted
+
+
+def test_a_new_drafter_has_a_window_and_a_stored_one_without_it_has_none(family):
+    stored = load_drafter(Path(__file__).parents[1] / "fixtures" / "checkpoint-1", family.target)
+    assert (stored.lookback, family.load("eagle3").lookback) == (0, 256)
+
+
+@pytest.mark.parametrize(("format_name", "window"), [("vllm", 256), ("sglang", 0)])
+def test_a_server_has_the_window_if_it_can_and_the_gate_scores_as_it_runs(
+    family, format_name, window, tmp_path
+):
+    drafter = family.load("eagle3")
+    exported = export_drafter(drafter, tmp_path, format_name)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert (config["sliding_window"] or 0) == window
+    assert any("no window" in note for note in exported.notes) == (not window)
+    slot = DrafterSlot.of_export(tmp_path, 3)
+    new = Eagle3.settled(family.target, Eagle3.Config(**slot_options(slot, family.target)))
+    assert Eagle3(family.target, new).lookback == as_in_slot(drafter, slot).lookback == window
