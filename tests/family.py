@@ -17,6 +17,8 @@ VARIANTS = {
     | {"window": 9},
     "dflash:dspark": {"layers": 2, "correction_rank": 16, "confidence": True},
     "dflash:causal": {"causal_layers": [0]},
+    "ppd:transfer": {"transfer_layers": 2},
+    "sparse": {"best_pages": 1, "recent_pages": 1},
     "lm:parallel": {"parallel": 3},
     "lm:existing": {"model": "small"},
     "mtp": {"pace": 1},
@@ -56,7 +58,8 @@ class Family:
     def load(self, name):
         if name in TRAINED:
             return load_drafter(self.checkpoint(name), self.target)
-        return kind_named(name)(self.target)
+        kind = kind_named(name.partition(":")[0])
+        return kind(self.target, kind.Config(**VARIANTS[name]))
 
     def packed(self, name):
         drafter = self.load(name)

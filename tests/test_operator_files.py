@@ -90,6 +90,7 @@ RECIPES = {
     "dflash": "training/dflash.yaml",
     "medusa": "training/medusa.yaml",
     "kangaroo": "training/kangaroo.yaml",
+    "ppd": "training/ppd.yaml",
     "mtp": "training/mtp.yaml",
     "lm": "training/lm.yaml",
 }

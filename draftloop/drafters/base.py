@@ -43,6 +43,18 @@ class Checked(NamedTuple):
     shares: list[list[float]]  # of those tokens' total
 
 
+class TargetKV(NamedTuple):
+    """One request's keys and values in the target's own cache. They are only to be read.
+
+    During `propose`, `pages` also has `1 + budget.nodes` free slots from offset `length` on. A
+    drafter may write to those: the next pass overwrites each one before any row sees it.
+    """
+
+    cache: Tensor  # as `new_cache` makes it
+    pages: Sequence[int]  # the request's own list, which grows
+    length: int  # the newest token's position, counting images
+
+
 @dataclass(frozen=True)
 class Verified:
     """The tokens that one request has accepted since its drafter last observed it."""
@@ -50,6 +62,9 @@ class Verified:
     text: list[int]  # from its first token; the target has run over all but the last
     taps: Tensor  # [new, taps, hidden] for the new positions, ending at len(text) - 2
     checked: Checked | None = None  # of the last pass, if the kind has `top_tokens`
+    kv: TargetKV | None = None  # a kind that `reads_kv` always gets it
+    # [rows, hidden]: the last layer's output for the prompt tokens below the last accepted node.
+    prompted: Tensor | None = None
 
 
 class Nodes(NamedTuple):
@@ -145,6 +160,7 @@ class Drafter(Block):
     export: ClassVar[Export | None] = None
     taps: tuple[int, ...] = ()  # the target's layer boundaries whose hidden states it takes
     top_tokens = 0  # how many of the target's likeliest tokens it wants at each verified node
+    reads_kv = False  # it attends to `Verified.kv`
     pace = 1.0  # its learning rate, as a share of the recipe's
     version: int | None = None  # set if it came from the registry
 
@@ -158,6 +174,11 @@ class Drafter(Block):
     def lookback(self) -> int:
         """How many of a text's newest hidden states it needs. 0 is all; else it may get no more."""
         return 0
+
+    @property
+    def prompt_embeddings(self) -> Tensor | None:
+        """[prompt tokens, hidden], if its trees have any: the target's inputs for those nodes."""
+        return None
 
     def new_state(self, origin: Origin) -> Any:
         """What the drafter keeps for one request."""

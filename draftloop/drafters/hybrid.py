@@ -17,6 +17,7 @@ from draftloop.drafters.base import Drafter, Loss, Narrowed, Origin, Sample, Ver
 from draftloop.drafters.parts.tree_policy import best_first
 from draftloop.drafters.training_free.routes import ByRoute
 from draftloop.drafters.tree import ROOT, Budget, Tree
+from draftloop.errors import UserError
 from draftloop.models.layers.shape import Shape
 from draftloop.models.target import Target
 
@@ -52,6 +53,9 @@ class Hybrid(Drafter):
         self.parts, self._parts = nn.ModuleList(parts), list(parts)
         self.taps = tuple(sorted({tap for part in self._parts for tap in part.taps}))
         self.top_tokens = max(part.top_tokens for part in self._parts)
+        self.reads_kv = any(part.reads_kv for part in self._parts)
+        if all(part.prompt_embeddings is not None for part in self._parts):
+            raise UserError(f"{self.kind}: only one of the two may have prompt tokens.")
         self.context = min(part.context for part in self._parts)
         self.pace = min(part.pace for part in self._parts)
         self._fits = ByRoute(_PRIOR.copy)
@@ -81,6 +85,11 @@ class Hybrid(Drafter):
     def lookback(self) -> int:
         needs = [part.lookback for part in self._parts if part.taps]
         return max(needs, default=0) if all(needs) else 0
+
+    @property
+    def prompt_embeddings(self) -> Tensor | None:
+        first, second = (part.prompt_embeddings for part in self._parts)
+        return second if first is None else first
 
     def new_state(self, origin: Origin) -> State:
         states = [part.new_state(origin) for part in self._parts]

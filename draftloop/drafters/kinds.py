@@ -9,14 +9,16 @@ from draftloop.drafters.trained.kangaroo import Kangaroo
 from draftloop.drafters.trained.lm import LanguageModel
 from draftloop.drafters.trained.medusa import Medusa
 from draftloop.drafters.trained.mtp import Mtp
+from draftloop.drafters.trained.ppd import Ppd
 from draftloop.drafters.training_free.lookahead import Lookahead
 from draftloop.drafters.training_free.lookup import Lookup
 from draftloop.drafters.training_free.recycle import Recycle
+from draftloop.drafters.training_free.sparse import Sparse
 from draftloop.drafters.training_free.suffix import Suffix
 
 _ALL = (
-    *(Eagle3, Hydra, DFlash, Medusa, Kangaroo, Mtp, LanguageModel),
-    *(Lookup, Suffix, Recycle, Lookahead),
+    *(Eagle3, Hydra, DFlash, Medusa, Kangaroo, Ppd, Mtp, LanguageModel),
+    *(Lookup, Suffix, Recycle, Lookahead, Sparse),
 )
 KINDS: dict[str, type[Drafter]] = {kind.kind: kind for kind in _ALL}
 

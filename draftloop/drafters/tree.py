@@ -43,6 +43,8 @@ class Tree:
     """Draft tokens as nodes, with parents before children. It may be a chain, or empty.
 
     A drawn node's chance must not depend on its own token, or pruning would bias the output.
+    A node whose token is `~k`, and so negative, is the drafter's k-th learned *prompt token*. The
+    target runs it as any other node, but can never draw it, so it is never accepted.
     """
 
     tokens: list[int] = field(default_factory=list)
@@ -84,6 +86,13 @@ class Tree:
             nodes.append(child)
         return nodes[1:]
 
+    def prompts(self, node: int) -> list[int]:
+        """The chain of prompt tokens below a node."""
+        nodes = [node]
+        while (child := self.child(nodes[-1], -len(nodes))) is not None:
+            nodes.append(child)
+        return nodes[1:]
+
     def likeliest(self, count: int) -> list[int]:
         """The `count` best nodes. No child outranks its parent, so they are connected."""
         return sorted(range(len(self)), key=lambda node: -self.chances[node])[:count]
@@ -102,14 +111,16 @@ class Tree:
         tree.probes = {renamed[node] for node in self.probes if node in renamed}
         return tree
 
-    def check(self, budget: Budget, vocab: int) -> None:
+    def check(self, budget: Budget, vocab: int, prompt_tokens: int = 0) -> None:
         """Raise unless the engine can safely prune and verify this tree."""
         if len(self) > budget.nodes:
             raise ValueError(f"{len(self)} nodes were proposed for a budget of {budget.nodes}")
         nodes = zip(self.tokens, self.parents, self.chances, strict=True)
         for node, (token, parent, chance) in enumerate(nodes):
-            if not (ROOT <= index(parent) < node and 0 <= index(token) < vocab):
+            if not (ROOT <= index(parent) < node and -prompt_tokens <= index(token) < vocab):
                 raise ValueError(f"node {node} has token {token} and parent {parent}")
+            if token >= 0 and parent != ROOT and self.tokens[parent] < 0:
+                raise ValueError(f"node {node} is a draft below a prompt token")
             if not 0 <= chance <= (1 if parent == ROOT else self.chances[parent]):
                 raise ValueError(f"node {node} has a chance of {chance}")
         if self.proposals and budget.draw is None:

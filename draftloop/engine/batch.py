@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from draftloop.drafters.tree import Tree
 from draftloop.engine.arrays import Array
@@ -40,7 +41,7 @@ class Inputs(NamedTuple):
     rank: Array  # [rows] how many rows of its request come before it
     step: Array  # [rows] its offset, beyond the request's cached tokens
     root: Array  # [rows] a node's root, and a text row itself
-    draft: Array  # [rows] the token of a node from the host
+    draft: Array  # [rows] the token of a node from the host, or -1 for a prompt token
     node: Array  # [rows] its index in a tree that was drafted on the device, or -1
     path: Array  # [rows, depth] the rows from below the root to a host's node, padded with -1
     scored: Array  # [scored] rows
@@ -101,6 +102,18 @@ class Batch:
         """The rows of the chosen requests."""
         return np.flatnonzero(np.repeat(chosen, self._sizes))
 
+    def prompt_tokens(self) -> tuple[list[int], list[Tensor]]:
+        """The rows that are drafters' prompt tokens, and the embedding of each."""
+        rows, embeddings = [], []
+        for request, root in zip(self.requests, self.roots.tolist(), strict=True):
+            drafter = request.drafter if request in self.trees else None
+            if drafter is not None and (table := drafter.prompt_embeddings) is not None:
+                for row, token in enumerate(self.trees[request].tokens, root + 1):
+                    if token < 0:
+                        rows.append(row)
+                        embeddings.append(table[~token])
+        return rows, embeddings
+
     def packed(self, bucket: Bucket, scored: np.ndarray, spare: int) -> np.ndarray:
         """`Inputs` as one array, padded to the bucket with rows of the `spare` slot."""
         flat, count, used = np.empty(bucket.size, np.int64), len(self.requests), self.rows
@@ -125,6 +138,7 @@ class Batch:
         draft[:], path[:] = 0, -1
         if self.trees:
             self._add_trees(draft, node, path)
+            sampler[draft < 0], draft[draft < 0] = spare, -1
         return flat
 
     def _add_trees(self, draft: np.ndarray, node: np.ndarray, path: np.ndarray) -> None:

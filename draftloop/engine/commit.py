@@ -42,6 +42,7 @@ def commit(launched: Launched, launcher: Launcher, scheduler: Scheduler) -> list
                 request.logprobs += logprobs_of(launched.scores, rows[: len(new)], new, wanted)
         if launched.nodes:
             launched.nodes.keep(request, length - 1)
+        request.prompted = walk.prompted() if walk else None
         if length > request.prompt_length:
             request.drafted += batch.nodes[at]
             request.drafted_steps += batch.nodes[at] > 0

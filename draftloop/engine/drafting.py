@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
-from draftloop.drafters.base import Checked, Drafter, Verified
+from draftloop.drafters.base import Checked, Drafter, TargetKV, Verified
 from draftloop.drafters.tree import Budget, Tree
 from draftloop.engine.request import Request
 from draftloop.engine.taps import TapStore
@@ -19,7 +21,7 @@ log = logging.getLogger(__name__)
 _MOST_ROWS = 1024  # per call to `observe`, which bounds the memory that catching up takes
 
 
-def catch_up(drafter: Drafter, requests: Sequence[Request], store: TapStore) -> None:
+def catch_up(drafter: Drafter, requests: Sequence[Request], store: TapStore, cache: Tensor) -> None:
     """Give the drafter the accepted tokens and hidden states that it has not yet observed."""
     with guarded(drafter, requests):
         for request in requests:
@@ -34,8 +36,10 @@ def catch_up(drafter: Drafter, requests: Sequence[Request], store: TapStore) -> 
                 end = min(request.cached, start + max(16, _MOST_ROWS // len(behind)))
                 end = past_span(request.images, end)
                 taps = store.read(request, range(start, end), drafter.taps)
-                checked = request.checked if end == request.cached else None
-                news = Verified(request.text[: end + 1], taps, checked)
+                kv = TargetKV(cache, request.pages, end)
+                news = Verified(request.text[: end + 1], taps, kv=kv)
+                if end == request.cached:
+                    news = replace(news, checked=request.checked, prompted=request.prompted)
                 verified.append(_without_images(news, request) if request.images else news)
                 request.observed = end
             drafter.observe([request.draft_state for request in behind], verified)
@@ -47,7 +51,8 @@ def _without_images(news: Verified, request: Request) -> Verified:
     rows = torch.from_numpy(kept[kept.searchsorted(first) : -1] - first).to(news.taps.device)
     skipped = len(news.text) - len(kept)
     checked = news.checked and news.checked._replace(root=news.checked.root - skipped)
-    return Verified([news.text[at] for at in kept.tolist()], news.taps[rows], checked)
+    text = [news.text[at] for at in kept.tolist()]
+    return replace(news, text=text, taps=news.taps[rows], checked=checked)
 
 
 def propose(drafter: Drafter, budgets: Mapping[Request, Budget]) -> dict[Request, Tree]:
@@ -56,8 +61,9 @@ def propose(drafter: Drafter, budgets: Mapping[Request, Budget]) -> dict[Request
         with guarded(drafter, list(budgets)):
             states = [request.draft_state for request in budgets]
             trees = dict(zip(budgets, drafter.propose(states, list(budgets.values())), strict=True))
+            prompts = 0 if drafter.prompt_embeddings is None else len(drafter.prompt_embeddings)
             for request, tree in trees.items():
-                tree.check(budgets[request], drafter.target.shape.vocab)
+                tree.check(budgets[request], drafter.target.shape.vocab, prompts)
             return trees
     return {}
 

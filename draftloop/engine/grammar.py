@@ -173,10 +173,10 @@ class CompiledGrammar(Grammar):
         return matcher.is_accepting()
 
     def allowed(self, tree: Tree) -> list[int]:
-        """The nodes whose path from the root the grammar allows."""
+        """The nodes whose path from the root the grammar allows, apart from its prompt tokens."""
         kept = {ROOT}
         for node, parent in enumerate(() if self._matcher.is_stopped() else tree.parents):
-            path = [tree.tokens[n] for n in tree.path(node)]
+            path = [tree.tokens[n] for n in tree.path(node) if tree.tokens[n] >= 0]
             if parent in kept and self._matcher.validate_tokens(path) == len(path):
                 kept.add(node)
         return sorted(kept - {ROOT})

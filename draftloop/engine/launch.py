@@ -206,9 +206,12 @@ class Launcher:
 
     def _verified(self, launched: Launched, images: ImageRows | None) -> Verified:
         batch, spare, upload = launched.batch, self.slots.spare, self.stream.upload
-        if self.graphs and not images and (bucket := self.graphs.bucket(batch.rows, batch.depth)):
+        rows, embeddings = batch.prompt_tokens()
+        prompts = (self.stream.integers(rows), torch.stack(embeddings)) if rows else None
+        graphs = None if images or prompts else self.graphs  # a graph's rows are all tokens
+        if graphs and (bucket := graphs.bucket(batch.rows, batch.depth)):
             launched.scored = np.arange(bucket.rows)
-            return self.graphs.run(bucket, upload(batch.packed(bucket, launched.scored, spare)))
+            return graphs.run(bucket, upload(batch.packed(bucket, launched.scored, spare)))
 
         def forwarded() -> None:
             launched.forwarded = self.stream.mark()
@@ -220,7 +223,7 @@ class Launcher:
         trees = self.on_device.trees if self.on_device and batch.on_device else None
         greedy = all(request.sampling.plain for request in batch.requests)
         lazily = on_cpu and (batch.depth > 0 or bool(batch.prompts))
-        return self._verify(inputs, trees, greedy, lazily, forwarded, images)
+        return self._verify(inputs, trees, greedy, lazily, forwarded, images, prompts)
 
     def _start_walks(self, launched: Launched, verified: Verified) -> None:
         """Follow each request that the host drafts or accepts for, and keep the logits it needs."""
@@ -233,7 +236,8 @@ class Launcher:
                     root = launched.scored.searchsorted(batch.roots[at])
                     own = logits[root : root + 1 + len(walk.tree)]
                     walk.logits = own.clone() if self.graphs else own
-                if request.rule and request.rule.reads_hidden:
+                prompted = min(walk.tree.tokens, default=0) < 0
+                if prompted or (request.rule and request.rule.reads_hidden):
                     nodes = verified.boundaries[-1][batch.roots[at] + 1 :][: len(walk.tree)]
                     walk.hidden = nodes.to(torch.float32, copy=True)
 
@@ -306,10 +310,10 @@ class Launcher:
     ) -> dict[Request, Tree]:
         start = self.stream.mark()
         if far := [r for r in budgets if not r.observed or r.cached - r.observed > _RECENT]:
-            drafting.catch_up(group.drafter, far, self.taps)
+            drafting.catch_up(group.drafter, far, self.taps, self.cache)
         caught_up = self.stream.mark()
         sound = [request for request in budgets if not request.drafter_failed]
-        drafting.catch_up(group.drafter, sound, self.taps)
+        drafting.catch_up(group.drafter, sound, self.taps, self.cache)
         trees = drafting.propose(group.drafter, budgets)
         trees |= {
             r: tree.subtree(r.grammar.allowed(tree)) for r, tree in trees.items() if r.grammar

@@ -83,6 +83,7 @@ class Request:
     draft_state: Any = None  # what a drafter on the host keeps for it
     observed: int = 0  # positions whose taps `draft_state` has seen
     checked: Checked | None = None  # the last pass, until the drafter has seen it
+    prompted: Tensor | None = None  # likewise, as in `Verified`
     drafter_failed: bool = False
     drafted: int = 0
     drafted_steps: int = 0

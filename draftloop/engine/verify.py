@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from draftloop.engine.acceptance import accepted_rows, sample_reached
@@ -64,16 +65,23 @@ class Verifier:
         lazily: bool = False,
         forwarded: Callable[[], None] = lambda: None,
         images: ImageRows | None = None,
+        prompts: tuple[Tensor, Tensor] | None = None,
     ) -> Verified:
-        """`greedy` promises that no request has any option. `lazily` uses `sample_reached`."""
+        """`greedy` promises that no request has any option. `lazily` uses `sample_reached`.
+
+        `prompts` are the rows of prompt tokens, and their embeddings.
+        """
         slots, kernels, scored, xp = self._slots, self._kernels, inputs.scored, library(inputs.slot)
         tokens, path, positions, offsets, own, rows = self._place(inputs, trees)
         if images:
             prefix = rows.prefix.index_copy(0, images.rows, images.prefix)
             rows = replace(rows, prefix=prefix, embedded=(images.rows, images.embeddings))
+        ids = tensor_of(tokens)
+        if prompts:
+            ids, rows = ids.clamp(min=0), replace(rows, embedded=_joined(rows.embedded, prompts))
         if slots.recent:
             rows = self._with_recent(rows, slots.recent.tensor, tensor_of(offsets))
-        logits, boundaries, states = self._runner.run(tensor_of(tokens), rows, tensor_of(scored))
+        logits, boundaries, states = self._runner.run(ids, rows, tensor_of(scored))
         forwarded()
 
         drafts = xp.where(path >= 0, tokens[path], -1) if path.shape[1] else path
@@ -137,3 +145,10 @@ class Verifier:
             positions, end, branch = offsets, offsets, xp.full_like(offsets[:, None], -1)
         places = map(tensor_of, (positions, own, end + 1, branch, slot, inputs.rank, pages))
         return tokens, path, positions, offsets, own, Rows(*places)
+
+
+def _joined(
+    one: tuple[Tensor, Tensor] | None, other: tuple[Tensor, Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Two sets of embedded rows, as one."""
+    return (torch.cat([one[0], other[0]]), torch.cat([one[1], other[1]])) if one else other

@@ -32,7 +32,7 @@ class Walk:
     tree: Tree
     logits: Tensor | None = None  # [1 + nodes, vocab], if the host needs them
     path: list[int] = field(default_factory=list)  # the accepted nodes
-    hidden: Tensor | None = None  # [nodes, hidden]: the last layer's, if its rule reads them
+    hidden: Tensor | None = None  # [nodes, hidden]: the last layer's, for a rule or prompt tokens
     approved: Sequence[bool] | None = None  # by node, once a relaxed rule has been asked
 
     def __post_init__(self) -> None:
@@ -50,6 +50,10 @@ class Walk:
         """The logits of the token after the last accepted one."""
         assert self.logits is not None
         return self.logits[1 + self.node]
+
+    def prompted(self) -> Tensor | None:
+        """The hidden states of the prompt tokens below the last accepted node."""
+        return None if self.hidden is None else self.hidden[self.tree.prompts(self.node)]
 
 
 class Level(NamedTuple):

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from math import isclose
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -115,9 +114,8 @@ class Scorer:
         start = replace(sample, text=sample.text[: sample.prompt_length + _TIMED_TOKENS])
         stopwatch: Any = _Stopwatch(drafter)
         replay(stopwatch, start, self.budget)
-        steps = [end - begin for begin, end in pairwise([*stopwatch.begun, time.perf_counter()])]
         self.pause()
-        return steps[1:] or steps
+        return stopwatch.steps[1:] or stopwatch.steps
 
 
 @dataclass(kw_only=True)
@@ -169,18 +167,23 @@ class _UntilWrong:
 
 
 class _Stopwatch:
-    """Stands in for a drafter, and notes when each of its steps begins."""
+    """Stands in for a drafter, and times its steps, without any pass of the target between them."""
 
     def __init__(self, drafter: Drafter) -> None:
-        self._drafter, self.begun = drafter, list[float]()
+        self._drafter, self._begun, self.steps = drafter, 0.0, list[float]()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._drafter, name)
 
     def observe(self, *arguments: Any) -> None:
         self._drafter.target.kernels.wait()
-        self.begun.append(time.perf_counter())
+        self._begun = time.perf_counter()
         self._drafter.observe(*arguments)
+
+    def propose(self, *arguments: Any) -> list[Tree]:
+        trees = self._drafter.propose(*arguments)  # which are on the host, so the device is done
+        self.steps.append(time.perf_counter() - self._begun)
+        return trees
 
 
 def _same_shape(one: Drafter, other: Drafter) -> bool:

@@ -12,7 +12,7 @@ from draftloop.drafters.tree import ROOT, Budget
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
-from draftloop.engine.replay import replay
+from draftloop.engine.replay import Passes, replay
 from draftloop.registry.checkpoint import load_drafter, save_drafter
 from draftloop.train.trainer import Trainer
 from tests import tiny
@@ -102,7 +102,9 @@ def test_its_trees_keep_to_the_budget_and_their_chances_add_up(drafter, prompts,
     trees, propose = [], drafter.propose
     monkeypatch.setattr(drafter, "propose", lambda *a: trees.extend(made := propose(*a)) or made)
     run(drafter, prompts[:2], budget=3, branches=1)
-    assert all(tree.parents == list(range(ROOT, len(tree) - 1)) for tree in trees)
+    for tree in trees:
+        chain = tree.subtree([node for node, token in enumerate(tree.tokens) if token >= 0])
+        assert chain.parents == list(range(ROOT, len(chain) - 1))
     assert max(map(len, trees)) == 3
     run(drafter, prompts[:2], budget=7)
     assert max(map(len, trees)) == 7
@@ -135,16 +137,21 @@ def test_training_and_drafting_give_the_same_logits(drafter, family, name):
         confident = trained.confident(shares, outputs)
         chances.append(torch.empty_like(shares).scatter(1, order, confident))
     drafter.tree_policy = replace(drafter.tree_policy, min_gain=0)
+    passes = Passes(drafter, len(sample.text) + 32) if Passes.needed(drafter) else None
+    # Training makes the target's KV again, from hidden states that a sample has rounded.
+    tolerance = 3e-2 if drafter.reads_kv else 1e-3
     for row in range(30):
         length, state = sample.prompt_length + 1 + row, drafter.new_state(UNSTORED)
-        drafter.observe([state], [Verified(sample.text[:length], sample.taps[: length - 1])])
+        news = Verified(sample.text[:length], sample.taps[: length - 1])
+        prompts = 0 if drafter.prompt_embeddings is None else len(drafter.prompt_embeddings)
+        drafter.observe([state], [passes.complete(news, prompts) if passes else news])
         [tree] = drafter.propose([state], [Budget(32)])
         expected = 1.0
         for depth, node in enumerate(tree.follow(sample.text[length : length + 3])):
             # A kind that reads only tokens trains on one depth, which stands for all.
             own = chances[depth][row] if len(chances) > 1 else chances[0][row + depth]
             expected *= own[tree.tokens[node]].item()
-            assert tree.chances[node] == pytest.approx(expected, rel=1e-3)
+            assert tree.chances[node] == pytest.approx(expected, rel=tolerance)
             depths.add(depth)
     assert depths == {0, 1, 2}
 

@@ -27,6 +27,8 @@ CASES = {
     "dflash:window": {"shape": WINDOWED, "causal_layers": (1,)},
     "dflash:rooted": {"shape": WINDOWED, "causal_layers": (0,), "rooted_window": True},
     "kangaroo": {},
+    "ppd": {},
+    "ppd:transfer": {"transfer_layers": 2},
     "lm": {},
     "lm:parallel": {"parallel": 3},
     "hydra+kangaroo": {},

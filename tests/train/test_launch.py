@@ -29,6 +29,7 @@ from tests.train.gradients import (
 )
 
 MORE = "eagle3:deep", "eagle3:lk", "eagle3:rooted", "medusa:tvd++", "dflash:dspark", "lm:parallel"
+MORE += ("ppd:transfer",)
 NO_CUDA = pytest.mark.skipif(
     not torch.backends.cuda.is_built(), reason="a CPU build of PyTorch cannot fake CUDA"
 )
@@ -107,6 +108,7 @@ def launch(target_folder, monkeypatch):
         with FakeTensorMode(allow_non_fake_inputs=True) if device == "cuda" else nullcontext():
             target.embedding, target.head_weight, target.final_gain = (x.to(device) for x in tables)
             drafter.to(device)
+            getattr(drafter, "frozen", None)  # the target's layers, which are uploaded only once
             steps = []
             for batch in tree_map_only(torch.Tensor, lambda x: x.to(device), prepared):
                 with NoLiterals(), Operations() as operations:

@@ -25,11 +25,20 @@ class Forecast:
 
     @classmethod
     def of(
-        cls, chances: np.ndarray, scale: float, requests: int, weight: float, cost: Curve
+        cls,
+        chances: np.ndarray,
+        scale: float,
+        requests: int,
+        weight: float,
+        cost: Curve,
+        barren: int = 0,
     ) -> "Forecast":
-        """Forecast from recent nodes' `chances`. `scale` turns their number into one step's."""
+        """Forecast from recent nodes' `chances`. `scale` turns their number into one step's.
+
+        `barren` more nodes took a row and could give no token.
+        """
         verified = chances / weight >= THRESHOLDS[:, None]
-        nodes = scale * verified.sum(1)
+        nodes = scale * (verified.sum(1) + barren)
         return cls(scale * (verified @ chances), nodes, weight * nodes, cost(requests + nodes))
 
 

@@ -24,6 +24,7 @@ class Record:
     calibration: Calibration = field(default_factory=Calibration)
     costs: Costs = field(default_factory=lambda: Costs(cheap_size=2))  # of requests + nodes
     claims: deque[list[float]] = field(default_factory=lambda: deque(maxlen=48))  # per tree
+    prompt_rows: deque[int] = field(default_factory=lambda: deque(maxlen=48))  # likewise
     budget: Budget | None = None  # None while it rests
     credit: float = 0.0  # seconds that probes may take
 
@@ -63,7 +64,8 @@ class History:
         reached = sorted(at for at in self._aside if at >= level - (record.budget is None))
         earlier = [self._aside.pop(at) for at in reached]
         if earlier and record.budget:
-            record.claims = earlier[0].claims  # dear rows have kept its recent trees small
+            # Dear rows have kept its recent trees small.
+            record.claims, record.prompt_rows = earlier[0].claims, earlier[0].prompt_rows
         elif earlier:
             self.record, self._burst = earlier[0], record
         elif level < self._lightest and not record.budget and record.calibration.hits > _LUCK:

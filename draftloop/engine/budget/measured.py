@@ -101,12 +101,15 @@ class MeasuredBudget:
         for group, requests in step.groups.items():
             record = self._record(group)
             for request in filter(trees.__contains__, requests):
-                record.claims.append(trees[request].chances)
                 if record.budget:
                     chances[request] = list(map(record.calibration, trees[request].chances))
         weights = [step.weights[request] for request in chances]
         counts = allot(list(chances.values()), weights, step.load, allocation.prices)
-        return trees | {r: trees[r].pruned(count) for r, count in zip(chances, counts, strict=True)}
+        kept = trees | {r: trees[r].pruned(count) for r, count in zip(chances, counts, strict=True)}
+        for group, requests in step.groups.items():
+            for request in filter(trees.__contains__, requests):
+                _note(self._record(group), trees[request], kept[request])
+        return kept
 
     def launched(self, other_nodes: int) -> Step | None:
         step, self._step = self._step, None  # or an idle engine would keep a drafter alive
@@ -186,7 +189,18 @@ class MeasuredBudget:
     def _forecast(self, record: Record, weights: list[float]) -> Forecast:
         chances = np.array([record.calibration(claim) for tree in record.claims for claim in tree])
         scale, cost = len(weights) / max(1, len(record.claims)), record.costs.sample(self._noise)
-        return Forecast.of(chances, scale, len(weights), sum(weights) / len(weights), cost)
+        weight = sum(weights) / len(weights)
+        return Forecast.of(chances, scale, len(weights), weight, cost, sum(record.prompt_rows))
+
+
+def _note(record: Record, tree: Tree, kept: Tree) -> None:
+    """Keep a tree's claims. What prompt tokens gain is in the next tree's, so they are only a cost.
+
+    A resting drafter is asked for no next tree, and so its prompt tokens are taken at their word.
+    """
+    nodes = zip(tree.tokens, tree.chances, strict=True)
+    record.claims.append([claim for token, claim in nodes if token >= 0 or not record.budget])
+    record.prompt_rows.append(sum(token < 0 for token in kept.tokens) if record.budget else 0)
 
 
 def _calibrate(calibration: Calibration, walks: list[Walk]) -> None:

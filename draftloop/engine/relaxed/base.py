@@ -57,7 +57,7 @@ class RelaxedRule(AcceptanceRule):
 
     def arrange(self, request: Request, tree: Tree) -> Tree:
         """The chain to verify: the tree's likeliest path as far as it should go, then the probe."""
-        chain, node = Tree(), ROOT
+        tree, chain, node = tree.drafts(), Tree(), ROOT
         while (children := tree.children(node)) and not self._over(request, chain):
             node = max(children, key=lambda child: (child not in tree.probes, tree.chances[child]))
             chain.add(len(chain) - 1, tree.tokens[node], tree.chances[node])
@@ -122,5 +122,10 @@ def check_drafter(drafter: Drafter | None) -> Drafter:
             f"A relaxed rule cannot be used with {drafter.kind}, whose drafts depend on earlier "
             "requests: no gate can measure them, and one client's text could reach another. "
             "Use a single trained drafter, or lookup."
+        )
+    if drafter.prompt_embeddings is not None:
+        raise UserError(
+            f"A relaxed rule cannot be used with {drafter.kind}: its chain has no place for prompt "
+            "tokens. Train it with transfer_layers, or use another kind."
         )
     return drafter

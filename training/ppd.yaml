@@ -1,0 +1,17 @@
+# The ppd recipe, with its default values. Copy it, edit it, and pass it with --config.
+training:
+  kind: ppd
+  epochs: 2
+  batch_size: 4 # answers per step
+  learning_rate: null # 1.75 over the target's hidden size, and 0.003 at most
+  options:
+    tokens: 3 # learned prompt tokens, and so the depth of a tree
+    transfer_layers: 0 # above 0, Hidden Transfer through so many of the last layers, with no prompt tokens
+    copy: true # also draft tokens from the request's own text
+    longest_match: 6 # matches in that text count up to this length
+    loss: kl # or ce, reverse_kl, tvd++, lk
+    vocab_coverage: 0.97 # the draft vocabulary covers this share of the answers' tokens,
+    vocab_size: 32000 # but is never larger than this
+    unroll_decay: 0.8 # each depth's weight in the loss, relative to the one before
+    teacher_temperature: 0.5 # sharpens the target's distribution; 1 suits sampled traffic
+    min_gain: 0.1 # a tree stops growing when another pass would gain fewer tokens than this
