@@ -123,7 +123,9 @@ def test_a_sample_has_no_image_position_and_is_computed_again_only_with_the_pixe
         list(reread(engine, [([*text], len(prompt))], (1,)))
 
 
-@pytest.mark.parametrize("kind", ["lookup", "suffix", "recycle", "lookahead", "eagle3"])
+@pytest.mark.parametrize(
+    "kind", ["lookup", "suffix", "recycle", "lookahead", "eagle3", "sparse", "ppd"]
+)
 def test_a_drafter_is_never_shown_a_placeholder(load, kind):
     target = load("idefics3")
     drafter, shown = KINDS[kind](target), set()

@@ -109,7 +109,7 @@ class Sparse(Drafter):
     ) -> Tensor:
         """The logits of one pass. The first has each root, and fills the layers' page `tables`."""
         target, cache, config = self.target, asked[0].state.kv.cache, self.config
-        window = (1 + config.best_pages + config.recent_pages) * PAGE_SIZE
+        window = (2 + config.best_pages + config.recent_pages) * PAGE_SIZE  # with first and newest
         x = target.embedding[tokens].to(cache.dtype) * target.source.scaling.embedding
         layers: Any = target.decoder.layers
         for at, (layer, rotations) in enumerate(zip(layers, target.decoder.rotations, strict=True)):
@@ -127,7 +127,7 @@ class Sparse(Drafter):
     def _choose(self, state: State, layer: int, queries: Tensor, table: Tensor) -> None:
         """Put a layer's best pages before the recent ones in `table`, with the weakest farthest."""
         older = state.kv.length // PAGE_SIZE - self.config.recent_pages
-        if state.bounds is None or older < self.config.best_pages:  # the window holds all
+        if state.bounds is None or older <= self.config.best_pages:  # the window holds all
             return
         bounds = state.bounds[layer, :, 1:older]
         signed = torch.cat([queries.clamp(min=0), queries.clamp(max=0)], 1)
