@@ -56,7 +56,8 @@ def with_own_drafts(
 ) -> Iterator[Sample]:
     """The samples, with the branches that the packed `drafter` would have been refused on them."""
     for sample in samples:
-        trees = [(length, tree) for length, tree, _ in replayed(drafter, sample, budget) if tree]
+        steps = replayed(drafter, sample, budget)
+        trees = [(length, drafts) for length, tree, _ in steps if (drafts := tree.drafts())]
         answer = sample.text[sample.prompt_length :]
         nodes = _verified(drafter.target, sample, trees) if trees else []
         yield replace(sample, branches=branches_of(drafter.target, answer, nodes))

@@ -100,6 +100,10 @@ class Tree:
     def pruned(self, count: int) -> "Tree":
         return self.subtree(self.likeliest(count))
 
+    def drafts(self) -> "Tree":
+        """The tree without its prompt tokens."""
+        return self.subtree([node for node, token in enumerate(self.tokens) if token >= 0])
+
     def subtree(self, nodes: Sequence[int]) -> "Tree":
         """A tree of only those nodes, each of which must come after its parent."""
         tree, renamed = Tree(), {ROOT: ROOT}

@@ -8,7 +8,7 @@ import torch
 
 from draftloop.drafters.base import Origin, Sample, Verified
 from draftloop.drafters.parts.backbone import DraftKVCache
-from draftloop.drafters.tree import ROOT, Budget
+from draftloop.drafters.tree import ROOT, Budget, Tree
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
@@ -102,8 +102,7 @@ def test_its_trees_keep_to_the_budget_and_their_chances_add_up(drafter, prompts,
     trees, propose = [], drafter.propose
     monkeypatch.setattr(drafter, "propose", lambda *a: trees.extend(made := propose(*a)) or made)
     run(drafter, prompts[:2], budget=3, branches=1)
-    for tree in trees:
-        chain = tree.subtree([node for node, token in enumerate(tree.tokens) if token >= 0])
+    for chain in map(Tree.drafts, trees):
         assert chain.parents == list(range(ROOT, len(chain) - 1))
     assert max(map(len, trees)) == 3
     run(drafter, prompts[:2], budget=7)
