@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from llguidance import LLMatcher
 
 from draftloop.config import TrainingConfig
 from draftloop.drafters.base import Origin, TargetKV, Verified
@@ -90,7 +89,7 @@ def test_prompt_tokens_ride_in_the_one_pass_of_a_step_and_within_its_budget(
 
 def test_prompt_tokens_go_on_under_a_grammar_and_in_a_hybrid(family, prompts):
     target, ppd = family.target, family.packed("ppd")
-    grammar = Grammars(target.source).compile(LLMatcher.grammar_from_regex("[a-f]+"))
+    grammar = Grammars(target.source).compile("/[a-f]+/")
     pair = hybrid_of(Lookup, Ppd)(target, None, [Lookup(target), ppd])
     engine, observe, prompted = Engine(target, EngineConfig(budget=7)), ppd.observe, []
     ppd.observe = lambda states, news: prompted.extend(news) or observe(states, news)
