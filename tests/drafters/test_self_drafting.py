@@ -14,6 +14,7 @@ from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.grammar import Grammars
 from draftloop.engine.options import Sampling
+from draftloop.engine.relaxed.base import check_drafter
 from draftloop.errors import UserError
 from draftloop.kernels.rows import PAGE_SIZE, slot
 from draftloop.train.trainer import first_taps
@@ -99,8 +100,13 @@ def test_prompt_tokens_go_on_under_a_grammar_and_in_a_hybrid(family, prompts):
         request = tiny.finish(engine, prompts[0], tiny.greedy(30), drafter, grammar=grammar)
         assert request.text == plain.text and kept([request])
         assert sum(x.prompted is not None and len(x.prompted) > 0 for x in prompted) > 3
+
+
+def test_prompt_tokens_are_refused_beside_others_and_under_a_relaxed_rule(target):
     with pytest.raises(UserError, match=r"ppd\+ppd: only one"):
         hybrid_of(Ppd, Ppd)(target)
+    with pytest.raises(UserError, match="with ppd: its chain has no place for prompt tokens"):
+        check_drafter(Ppd(target))
 
 
 def test_broken_prompt_tokens_spoil_no_other_row(target_folder, prompts):
