@@ -14,6 +14,7 @@ that can be exported, it gives both again for what a stock vLLM would load.
 
 import argparse
 import json
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -168,7 +169,8 @@ class Bench:
 
 def recipe(name: str) -> TrainingConfig:
     kind, _, options = name.partition(":")
-    stated = dict(x.split("=") for x in options.split(",") if x)
+    pairs = (x.split("=") for x in re.split(r",(?=\w+=)", options) if x)
+    stated = {key: json.loads(x) if x.startswith("[") else x for key, x in pairs}
     schedule = {key: stated.pop(key) for key in SCHEDULE if key in stated}
     return TrainingConfig.checked({"kind": kind, "options": stated} | schedule)
 

@@ -19,6 +19,11 @@ VARIANTS = {
     "dflash:causal": {"causal_layers": [0]},
     "ppd:transfer": {"transfer_layers": 2},
     "sparse": {"best_pages": 1, "recent_pages": 1},
+    "medusa:amphista": {"adapter": True, "attention_layers": 1},
+    "medusa:ngram": {"ngram": 4},
+    "hydra:chimera": {"short_range": 3, "copy": False},
+    "kangaroo:exits": {"deeper_exits": [3, 6]},
+    "gumiho": {"serial": 1},  # so that three depths reach a second parallel head
     "lm:parallel": {"parallel": 3},
     "lm:existing": {"model": "small"},
     "mtp": {"pace": 1},

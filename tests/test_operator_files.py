@@ -91,6 +91,7 @@ RECIPES = {
     "medusa": "training/medusa.yaml",
     "kangaroo": "training/kangaroo.yaml",
     "ppd": "training/ppd.yaml",
+    "gumiho": "training/gumiho.yaml",
     "mtp": "training/mtp.yaml",
     "lm": "training/lm.yaml",
 }

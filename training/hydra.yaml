@@ -6,6 +6,7 @@ training:
   learning_rate: null # 1.75 over the target's hidden size, and 0.003 at most
   options:
     heads: 4 # which is also the depth of a draft tree
+    short_range: 0 # the heads share an encoder of this many of the newest tokens, up to 8
     mlp_ratio: 1 # the MLP's width, in hidden sizes
     copy: true # also draft tokens from the request's own text. Exports leave this out
     longest_match: 6 # matches in that text count up to this length

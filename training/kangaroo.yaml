@@ -6,6 +6,8 @@ training:
   learning_rate: null # 1.75 over the target's hidden size, and 0.003 at most
   options:
     exit_layer: 2 # how many of the target's layers it runs
+    deeper_exits: [] # more exits to train with it, such as [4, 8]
+    fixed_exit: null # the exit that drafts. With null, each request chooses as it runs
     mlp_ratio: 1 # the MLP's width, in hidden sizes
     copy: true # also draft tokens from the request's own text. Exports leave this out
     longest_match: 6 # matches in that text count up to this length

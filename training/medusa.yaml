@@ -7,6 +7,9 @@ training:
   options:
     heads: 3 # which is also the depth of a draft tree
     layers: 1 # per head
+    adapter: false # the heads also see the newest token. No export holds this,
+    attention_layers: 0 # or these layers, in which the heads attend to each other
+    ngram: 0 # rescore drafts with n-grams up to this length, from the route's past answers
     loss: kl # or ce, reverse_kl, tvd++, lk
     vocab_coverage: 0.97 # the draft vocabulary covers this share of the answers' tokens,
     vocab_size: 32000 # but is never larger than this

@@ -4,6 +4,7 @@ from draftloop.drafters.base import Drafter
 from draftloop.drafters.hybrid import hybrid_of
 from draftloop.drafters.trained.dflash import DFlash
 from draftloop.drafters.trained.eagle3 import Eagle3
+from draftloop.drafters.trained.gumiho import Gumiho
 from draftloop.drafters.trained.hydra import Hydra
 from draftloop.drafters.trained.kangaroo import Kangaroo
 from draftloop.drafters.trained.lm import LanguageModel
@@ -17,7 +18,7 @@ from draftloop.drafters.training_free.sparse import Sparse
 from draftloop.drafters.training_free.suffix import Suffix
 
 _ALL = (
-    *(Eagle3, Hydra, DFlash, Medusa, Kangaroo, Ppd, Mtp, LanguageModel),
+    *(Eagle3, Hydra, DFlash, Medusa, Kangaroo, Gumiho, Ppd, Mtp, LanguageModel),
     *(Lookup, Suffix, Recycle, Lookahead, Sparse),
 )
 KINDS: dict[str, type[Drafter]] = {kind.kind: kind for kind in _ALL}

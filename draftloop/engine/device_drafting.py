@@ -14,7 +14,7 @@ from torch import Tensor
 
 from draftloop.drafters.device.copying import COPY_WINDOW
 from draftloop.drafters.device.growth import TreeShape, grow
-from draftloop.drafters.device.texts import Positions, Texts, text_rows
+from draftloop.drafters.device.texts import LEAST_WINDOW, Positions, Texts, text_rows
 from draftloop.drafters.parts.backbone import DraftKVCache
 from draftloop.engine.budget.buckets import SIZES, request_bucket
 from draftloop.engine.config import EngineConfig
@@ -158,7 +158,8 @@ class DeviceDrafting:
         ranks = torch.arange(span, device=device).repeat(len(batch))
         each = owners.expand(-1, span).contiguous().flatten()
         newest = self._positions(slot, taps, each, span - ranks, ranks)
-        window = min(COPY_WINDOW, slots.context) if slot.drafter.head.longest_match else 1
+        copies = slot.drafter.head.longest_match
+        window = max(LEAST_WINDOW, min(COPY_WINDOW, slots.context) if copies else 0)
         at = ends[:, None] + torch.arange(1 - window, 1, device=device)
         text = slots.text[owners, at.clamp(min=0)].where(at >= 0, -1)
         texts = Texts(batch, ends, self.pages.tensor, text, newest)

@@ -23,6 +23,8 @@ from draftloop.storage.home import private_file, private_folder
 FORMAT = 2
 # What format 2 adds. A checkpoint that uses none is saved as format 1, which older replicas read.
 _ADDED_OPTIONS = {"rope", "own_embedding", "rooted_window", "window"}
+_ADDED_OPTIONS |= {"adapter", "attention_layers", "ngram", "short_range"}
+_ADDED_OPTIONS |= {"deeper_exits", "fixed_exit"}
 MANIFEST, WEIGHTS = "config.json", "model.safetensors"
 
 

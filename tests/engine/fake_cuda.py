@@ -36,8 +36,9 @@ OPTIONS = {"temperature": 0.7, "top_p": 0.9, "presence_penalty": 1, "logit_bias"
 GRAPHED = {
     "eagle3": {"layers": 2},
     "dflash": {"correction_rank": 16, "confidence": True},
-    "hydra": {"copy": False},
-    "medusa": {},
+    "hydra": {"copy": False, "short_range": 3},
+    "medusa": {"adapter": True, "attention_layers": 1},
+    "gumiho": {},
 }
 
 

@@ -23,6 +23,7 @@ from tests import tiny
 from tests.engine.graphed import Tape, TapedKernels, for_slots, graphed, is_empty
 
 GRAPHED = ["eagle3", "eagle3:deep", "dflash", "dflash:dspark", "dflash:causal", "hydra", "medusa"]
+GRAPHED += ["medusa:amphista", "hydra:chimera", "gumiho"]
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +63,7 @@ def test_a_chain_on_the_device_is_the_chain_that_the_host_drafts(target, family,
     assert engine.launcher.on_device.weights.slots[0].graphs and is_empty(engine)
 
 
-@pytest.mark.parametrize("name", ["eagle3", "dflash:dspark", "hydra", "medusa"])
+@pytest.mark.parametrize("name", ["eagle3", "dflash:dspark", "hydra", "medusa", "gumiho"])
 def test_a_tree_on_the_device_accepts_as_much_as_the_hosts(target, family, texts, name):
     drafter = for_slots(family.load(name))
 

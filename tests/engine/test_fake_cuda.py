@@ -22,7 +22,8 @@ def found():
 def test_every_graphed_kind_launches_with_no_host_read_and_no_shape_from_data(found, target):
     trained = {name: kind for name, kind in KINDS.items() if kind.trainable and name != "mtp"}
     graphed = {name for name, kind in trained.items() if kind(target).on_device}
-    assert graphed == found.keys() - {"refused"} == {"eagle3", "dflash", "hydra", "medusa"}
+    assert graphed == found.keys() - {"refused"}
+    assert graphed == {"eagle3", "dflash", "hydra", "medusa", "gumiho"}
     for name in graphed:
         drafting, verifying = found[name]["drafting"], found[name]["verifying"]
         assert found[name]["nodes"] == [[0, 0], [7, 7]] * 2

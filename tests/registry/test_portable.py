@@ -219,6 +219,7 @@ def test_the_plain_layouts_have_the_engines_names_and_both_numberings(family, tm
         ("hydra", "vllm", "No format holds hydra"),
         ("suffix", "vllm", "No format holds suffix"),
         ("medusa", "sglang", "sglang has no layout for it. Use vllm"),
+        ("medusa:amphista", "vllm", "adapter or attention_layers"),
         ("lm", "speculators", "no layout"),
         ("lm:parallel", "vllm", "option parallel"),
         ("eagle3:deep", "sglang", "option layers"),

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from draftloop.kernels.rows import Rows, kv_slots
 
+LEAST_WINDOW = 8  # of `Texts.tokens`
+
 
 class Positions(NamedTuple):
     """Positions of accepted text that a drafter takes in. Each sequence's are adjacent."""

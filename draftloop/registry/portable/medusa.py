@@ -10,6 +10,7 @@ from draftloop.drafters.trained.medusa import Medusa
 from draftloop.registry.portable.layout import IMPORTED_PACE, Format, Found, Written, renamed
 
 _RELEASES = "vLLM 0.32 is the last release that loads Medusa: 0.33 to 0.36 have no loader for it."
+_NO_RESCORING = "vLLM does no n-gram rescoring, so this is the heads without the option ngram."
 
 
 def recognises(names: Collection[str]) -> bool:
@@ -18,6 +19,8 @@ def recognises(names: Collection[str]) -> bool:
 
 def write(drafter: Medusa, format_name: Format) -> Written:
     options, shape = drafter.config, drafter.target.shape
+    if options.adapter or options.attention_layers:
+        raise ValueError("vLLM's Medusa has no place for the option adapter or attention_layers")
     tensors = renamed(drafter.tensors(), _names(options.heads, options.layers))
     del tensors["d2t"], tensors["t2d"]
     config = {
@@ -37,7 +40,8 @@ def write(drafter: Medusa, format_name: Format) -> Written:
             rows = tensors[name].cpu()
             mean = rows.mean(0).bfloat16().to(rows)
             tensors[name] = mean.repeat(shape.vocab, 1).index_copy_(0, tokens, rows)
-    return Written(config, tensors, "medusa", options.heads, [_RELEASES])
+    notes = [_RELEASES, _NO_RESCORING] if options.ngram else [_RELEASES]
+    return Written(config, tensors, "medusa", options.heads, notes)
 
 
 def read(found: Found) -> TrainedDrafter:
