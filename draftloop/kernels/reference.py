@@ -106,6 +106,9 @@ class Kernels:
     def claim_threads(self) -> None:
         """Size the calling thread's own thread pool, before it runs a forward pass."""
 
+    def claim_one_thread(self) -> None:
+        """Likewise for a thread that works beside the engine's, and must leave it its cores."""
+
     def wait(self) -> None:
         """Block until the device has done all that it was given."""
         if self.device.type == "cuda":

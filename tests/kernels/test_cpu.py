@@ -13,7 +13,7 @@ from llvmlite import binding
 
 from draftloop.drafters.trained.eagle3 import FirstLayer
 from draftloop.kernels.choose import choose_kernels
-from draftloop.kernels.cpu import CpuKernels, huge_pages, linear, simd
+from draftloop.kernels.cpu import CpuKernels, attention, huge_pages, linear, simd
 from draftloop.kernels.cpu.experts import PackedExperts
 from draftloop.kernels.cpu.linear import PackedMatrix
 from draftloop.kernels.cpu.stack import FusedStack
@@ -213,6 +213,48 @@ def test_a_tree_node_gets_the_bits_that_plain_text_would():
     tree = attend(TUNED, qkv, [Segment([2, 6], range(15), [[15], [16], [15, 17], [16, 18]])])
     path = [*range(15), 16, 18]
     assert torch.equal(tree[path], attend(TUNED, qkv[path], [Segment([0, 1], range(17))]))
+
+
+def sharing_requests():
+    """Two system prompts, taking turns, a request with neither, a tree and a prefill."""
+    first, second = list(range(20, 0, -1)), list(range(21, 33))
+    tree = [[331], [332], [331, 333]]
+    return [
+        Segment([*first, 40], range(325, 326)),
+        Segment([*second, 41], range(200, 201)),
+        Segment([42, 43], range(20, 21)),
+        Segment([*first[:17], 44, 45], range(280, 300)),
+        Segment([*second, 46], range(192, 193)),
+        Segment([*first, 47], range(330, 331), tree),
+    ]
+
+
+def test_requests_with_the_same_first_pages_read_them_in_one_tile():
+    rows = Rows.of(sharing_requests(), CPU).arrays
+    scratch = numba.njit(lambda rows: attention.new_scratch(rows, 1, 16, 48))(rows)
+    tiles = [(set(rows.owner[scratch.order[a:b]]), shared) for a, b, shared in scratch.tiles]
+    assert tiles == [({0, 3, 5}, 272), ({1, 4}, 192), ({2}, 0)]
+
+
+@pytest.mark.parametrize("window", [0, 100, 310])
+@pytest.mark.parametrize(("group", "dim"), [(1, 64), (3, 16), (4, 20)])
+def test_sharing_a_prefix_changes_no_bit(group, dim, window, monkeypatch):
+    rows, cache = Rows.of(sharing_requests(), CPU), noise(2, 2, 48 * 16, dim, seed=1)
+    inputs = noise(len(rows.slots), (2 * group + 4) * dim), noise(400, dim, seed=9) / 2, cache, rows
+    shared = TUNED.attend_with_sinks(*inputs, window, sinks := noise(2 * group))
+    expected = REFERENCE.attend_with_sinks(*inputs, window, sinks)
+    torch.testing.assert_close(shared, expected, atol=1e-4, rtol=1e-4)
+    monkeypatch.setattr(attention, "TILE_QUERIES", 1)
+    assert torch.equal(shared, TUNED.attend_with_sinks(*inputs, window, sinks))
+
+
+def test_a_batch_with_one_system_prompt_gets_the_logprobs_of_each_request_alone(target):
+    system = tiny.encode(target, " ".join(tiny.sentences(20)))[:170]
+    prompts = [system + tiny.encode(target, text) for text in tiny.sentences(4, seed=1)]
+    together = tiny.run(target, prompts, sampling := tiny.greedy(6, logprobs=2))
+    alone = tiny.run(target, prompts, sampling, max_requests=1, prefill_rows=1, prefix_gib=0)
+    assert [x.logprobs for x in together] == [x.logprobs for x in alone]
+    assert [x.reused for x in together] == [0, 160, 160, 160]
 
 
 def test_a_wrong_kernel_is_switched_off_with_a_warning(monkeypatch, caplog):

@@ -62,6 +62,9 @@ class CpuKernels(Kernels):
     def claim_threads(self) -> None:
         numba.set_num_threads(self._threads)
 
+    def claim_one_thread(self) -> None:
+        numba.set_num_threads(1)
+
     def for_drafter(self) -> Kernels:
         kernels = copy.copy(self)
         kernels._quantizes = True
@@ -150,5 +153,7 @@ class CpuKernels(Kernels):
         kv = cache.numpy()
         dim = kv.shape[-1]
         heads = qkv.numpy().reshape(qkv.shape[0], -1, dim)
-        arguments = rotations.numpy(), kv, window, sinks, self._threads, rows.arrays
+        kv_heads, threads = kv.shape[1], self._threads
+        height = attention.tile_rows(len(heads), heads.shape[1] - 2 * kv_heads, kv_heads, threads)
+        arguments = rotations.numpy(), kv, window, sinks, threads, height, rows.arrays
         return torch.from_numpy(attention.attend(heads, *arguments))

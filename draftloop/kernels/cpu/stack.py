@@ -69,11 +69,13 @@ def _attend(
             gain = layer["q_norm"] if head < heads else layer["k_norm"]
             scale_row(own[head], norm_scale(own[head], eps), simd.floats_at(gain, dim), own[head])
         attention.place(own, rotation, rows.slots[row], buffers.queries[row], kv)
-    for task in team.tasks(member, kv_heads * count):
-        row, first = attention.attend_task(
+    for task in team.tasks(member, kv_heads * len(scratch.tiles)):
+        first, end, column = attention.attend_task(
             task, buffers.queries, kv, rows, layer["window"], layer["sinks"], scratch
         )
-        put(buffers.attended, row, first, scratch.mixed)
+        for at in range(end - first):
+            mixed = attention.mixed_of(scratch, at, heads // kv_heads)
+            put(buffers.attended, scratch.order[first + at], column, mixed)
 
 
 @inner()
@@ -111,13 +113,15 @@ def _share(
     rotations: np.ndarray,
     cache: np.ndarray,
     rows: RowArrays,
+    height: int,
     buffers: Buffers,
     work: experts.Work,
     out: np.ndarray,
 ) -> None:
     qkv, queries, attended, middle, normed, gate_up, activated = buffers
     hidden, nothing, one = middle.shape[1], np.int64(0), np.float32(1)
-    scratch = attention.new_scratch(rows, queries.shape[1] // cache.shape[2], queries.shape[2])
+    group = queries.shape[1] // cache.shape[2]
+    scratch = attention.new_scratch(rows, group, queries.shape[2], height)
     for at in range(len(layers)):
         layer, before, between = layers[at], simd.address(residual), simd.address(middle)
         inputs, scale = normed if at else wide, np.float32(layer["branch_scale"])
@@ -148,6 +152,7 @@ def _run(
     heads: int,
     intermediate: int,
     threads: int,
+    height: int,
     x: np.ndarray,
     residual: np.ndarray,
     rotations: np.ndarray,
@@ -168,7 +173,21 @@ def _run(
         work = experts.Work(*room)
         own = max(wide.size, attended.size, activated.size, experts.largest_tiles(work))
         member = team.join(board, thread, own)
-        _share(member, layers, eps, x, residual, wide, rotations, cache, rows, buffers, work, out)
+        _share(
+            member,
+            layers,
+            eps,
+            x,
+            residual,
+            wide,
+            rotations,
+            cache,
+            rows,
+            height,
+            buffers,
+            work,
+            out,
+        )
 
 
 def _entry(part: object) -> float:
@@ -197,7 +216,9 @@ class FusedStack:
         if inputs.shape != expected or len(kv) != len(self._table):
             raise ValueError(f"rows of {inputs.shape} and a cache of {kv.shape} do not fit")
         out = torch.empty(len(kv), len(inputs), hidden, dtype=torch.float32)
-        sizes = self._out.inputs // kv.shape[-1], self._intermediate, self._threads
+        heads = self._out.inputs // kv.shape[-1]
+        height = attention.tile_rows(len(inputs), heads, kv.shape[2], self._threads)
+        sizes = heads, self._intermediate, self._threads, height
         residual = np.ascontiguousarray(inputs[:, -hidden:])
         arrays = inputs, residual, rotations.numpy(), kv, out.numpy(), rows.arrays
         _run(self._table, self._eps, *sizes, *arrays)
