@@ -12,7 +12,7 @@ from typer import Option
 from draftloop.config import Config, given, parse_assignment, stated
 from draftloop.pipelines.retention import expire
 
-DRAFTER_HELP = "champion (the default), a version number, a folder, a kind, A+B, or none."
+DRAFTER_HELP = "champion (the default), a version number, a folder, a kind, A+B, A@B, or none."
 
 Target = Annotated[str | None, Option("--target", help="The model: a hub name or a folder.")]
 Revision = Annotated[

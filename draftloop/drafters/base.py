@@ -204,6 +204,10 @@ class Drafter(Block):
     def propose_one(self, state: Any, budget: Budget) -> Tree:
         raise NotImplementedError
 
+    def draft_ahead(self, states: Sequence[Any]) -> Iterator[None]:
+        """Work toward the next trees while the target verifies. It may be stopped at any yield."""
+        return iter(())
+
     @classmethod
     def taps_for(cls, shape: Shape, config: Any) -> tuple[int, ...]:
         """The taps that samples for this kind must hold."""

@@ -5,7 +5,7 @@ or both claim for a token into its chance.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -129,6 +129,10 @@ class Hybrid(Drafter):
             state.claims = _claims(pair)
             trees.append(_merged(state, budget, pair))
         return trees
+
+    def draft_ahead(self, states: Sequence[State]) -> Iterator[None]:
+        for at, part in enumerate(self._parts):
+            yield from part.draft_ahead([state.parts[at] for state in states])
 
     # Training
 

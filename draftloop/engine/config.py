@@ -15,6 +15,7 @@ class EngineConfig(Settings):
     budget: int | None = limited(default=None, ge=0, le=256)
     branches: int | None = limited(default=None, gt=0)
     rule: Literal["match", "rejection"] = "match"
+    draft_ahead: bool = False
     max_requests: int | None = limited(default=None, gt=0)  # None: from the device
     prefill_rows: int | None = limited(default=None, gt=0)
     kv_gib: float | None = limited(default=None, gt=0)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from draftloop.drafters.tree import Budget, Draw, Tree
 from draftloop.engine import drafting
+from draftloop.engine.ahead import DraftAhead
 from draftloop.engine.arrays import Array
 from draftloop.engine.batch import Batch, Bucket, Inputs, Work
 from draftloop.engine.budget.base import FixedBudget, Group, draws_drafts, groups
@@ -111,6 +112,7 @@ class Launcher:
         if config.budget is not None:
             self.budget = FixedBudget(config.budget)
         self.measured = config.budget is None
+        self._ahead = DraftAhead(config.draft_ahead, kernels)
         self.buckets = BucketBudget(kernels.cheap_rows)
         self.on_device: DeviceDrafting | None = None
         self.graphs: VerifyGraphs | None = None
@@ -147,7 +149,8 @@ class Launcher:
         step = self.budget.launched(sum(nodes.values()))
         launched = Launched(batch, [r.stay for r in work], most, drafted, step, started)
         chunks = zip([r.images for r in work], work.values(), batch.firsts.tolist(), strict=True)
-        self._run(launched, image_rows(chunks, self.stream))
+        with self._ahead.during(list(trees)):
+            self._run(launched, image_rows(chunks, self.stream))
         for (request, text), tokens in zip(work.items(), most, strict=True):
             request.unobserved += len(text) + max(0, tokens - 1)
             if not request.ahead and not request.decoding:

@@ -21,7 +21,7 @@ def export_named(config: Config, name: str, folder: Path, format_name: Format) -
     if name == CHAMPION:
         route = next((owner for owner in route.with_fallback() if owner.champion()), route)
     drafter = find_drafter(name, target, route)
-    version = None if "+" in name else drafter.version
+    version = None if {"+", "@"} & set(name) else drafter.version
     chains = recorded_chains(route.facts(version)) if version else {}
     chain = chains.get(format_name if format_name in FORMATS else FORMATS[0])
     exported = export_drafter(drafter, folder, format_name, chain.draft_tokens if chain else None)

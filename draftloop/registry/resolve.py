@@ -7,6 +7,7 @@ from draftloop.config import Config
 from draftloop.drafters.base import Drafter
 from draftloop.drafters.hybrid import hybrid_of
 from draftloop.drafters.kinds import KINDS
+from draftloop.drafters.staged import Staged
 from draftloop.errors import UserError
 from draftloop.models.source import Source
 from draftloop.models.target import Target
@@ -38,7 +39,7 @@ def resolve_drafter(name: str, target: Target, route: Route) -> Drafter | None:
 def find_drafter(name: str, target: Target, route: Route) -> Drafter:
     """Load `champion`, a version number, a kind that needs no training, a folder, or two as `A+B`.
 
-    A kind may have options: `suffix:max_tokens=1000`.
+    In `A@B`, B drafts for A. A kind may have options: `suffix:max_tokens=1000`.
     """
     if name == CHAMPION:
         route = next((owner for owner in route.with_fallback() if owner.champion()), route)
@@ -46,13 +47,15 @@ def find_drafter(name: str, target: Target, route: Route) -> Drafter:
     if name.isdecimal():
         return load_version(int(name), target, route)
     kind, _, listed = name.partition(":")
-    if kind in KINDS and not KINDS[kind].trainable and "+" not in name:
+    if kind in KINDS and not KINDS[kind].trainable and not {"+", "@"} & set(name):
         options = {k: v for k, _, v in (pair.partition("=") for pair in listed.split(",") if pair)}
         return KINDS[kind](target, KINDS[kind].Config.checked(options, f"{kind}:"))
     if name and Path(name).expanduser().is_dir():
         return load_drafter(Path(name).expanduser(), target)
     if name in KINDS and (shipped := KINDS[name].shipped(target)):
         return shipped
+    if name.count("@") == 1 and "+" not in name:
+        return Staged(*(find_drafter(part, target, route) for part in name.split("@")))
     if name.count("+") == 1:
         first, second = parts = [find_drafter(part, target, route) for part in name.split("+")]
         pair = hybrid_of(type(first), type(second))(target, None, parts)
@@ -61,7 +64,7 @@ def find_drafter(name: str, target: Target, route: Route) -> Drafter:
     free = ", ".join(kind for kind in KINDS if not KINDS[kind].trainable)
     fault = "must be trained first, with distill" if name in KINDS else "is not a drafter"
     raise UserError(
-        f"'{name}' {fault}. Give champion, a version number, a folder, {free}, A+B or none."
+        f"'{name}' {fault}. Give champion, a version number, a folder, {free}, A+B, A@B or none."
     )
 
 

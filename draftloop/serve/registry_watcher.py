@@ -2,6 +2,7 @@
 
 import logging
 import random
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -45,7 +46,7 @@ class RegistryWatcher:
 
     def __init__(self, name: str, target: Target, route: Route, shares: LearnConfig) -> None:
         self._target, self._route, self._shares = target, route, shares
-        self._parts, self._memories = name.split("+"), dict[str, Drafter]()
+        self._parts, self._memories = re.split("([+@])", name), dict[str, Drafter]()
         self.follows = CHAMPION in self._parts
         self.base = self._resolve(FALLBACK, route)
         self.error: str | None = None  # why a drafter is not the one that the registry names
@@ -132,7 +133,7 @@ class RegistryWatcher:
         )
 
     def _resolve(self, champion: str, route: Route) -> Drafter | None:
-        name = "+".join(champion if part == CHAMPION else part for part in self._parts)
+        name = "".join(champion if part == CHAMPION else part for part in self._parts)
         if (drafter := resolve_drafter(name, self._target, route)) is not None:
             share_remembered(drafter, self._memories)
         return drafter

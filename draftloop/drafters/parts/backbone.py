@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from draftloop.drafters.parts.attention import Heads, attend, rotated
 from draftloop.drafters.parts.batch import Batch
 from draftloop.drafters.parts.tree_policy import Search, State
-from draftloop.kernels.rows import Rows, Segment
+from draftloop.kernels.rows import Rows, Segment, slot
 from draftloop.models.cache.pages import DraftPool, new_cache
 from draftloop.models.layers.block import Block
 from draftloop.models.layers.shape import Shape
@@ -59,6 +59,19 @@ class DraftKVCache(Block):
             branches[node] = [*branches[tree.parents[node]], end + len(branches) - 1]
         self._extend(search.state.pages, branches[nodes[-1]][-1] + 1)
         return Segment(search.state.pages, range(end, end), [branches[node] for node in nodes])
+
+    def nodes(self, state: State, rows: range, branches: Sequence[Sequence[int]]) -> Segment:
+        """Rows for those positions of the text, and then for nodes, whose offsets ascend."""
+        self.text(state, rows)
+        if branches:
+            self._extend(state.pages, branches[-1][-1] + 1)
+        return Segment(state.pages, rows, branches)
+
+    def move(self, state: State, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        """Copy the KV at some of a request's offsets to others."""
+        if list(sources) != list(destinations):
+            before, after = ([slot(state.pages, at) for at in x] for x in (sources, destinations))
+            self.tensor[:, :, :, after] = self.tensor[:, :, :, before]
 
     def attend(self, qkv: Tensor, layer: int, rows: Rows, window: int = 0) -> Tensor:
         return self.kernels.attend(qkv, self.rotations, self.tensor[layer], rows, window)

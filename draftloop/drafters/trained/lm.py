@@ -5,22 +5,24 @@ has the head that `CopyHead` describes. With `parallel`, mask rows after the tex
 in one pass, as in PARD (An et al., 2025) and ParallelSpec (Xiao et al., 2024).
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from draftloop.drafters.base import Export, Sample, Verified
+from draftloop.drafters.base import Export, Origin, Sample, Verified
+from draftloop.drafters.parts import known_paths
 from draftloop.drafters.parts.backbone import Backbone
 from draftloop.drafters.parts.batch import Batch, Layout
 from draftloop.drafters.parts.heads import CopyHead, CopyOptions, FrozenHead, frozen_head
 from draftloop.drafters.parts.inputs import TokenInput
-from draftloop.drafters.parts.tree_policy import Search, State
+from draftloop.drafters.parts.tree_policy import State
 from draftloop.drafters.parts.vocabulary import token_conflict
 from draftloop.drafters.settings import limited
 from draftloop.drafters.trained.base import TrainedDrafter
+from draftloop.drafters.tree import Budget, Tree
 from draftloop.errors import UserError
 from draftloop.models.decoder import EMBEDDING, FINAL_NORM, HEAD
 from draftloop.models.layers.decoder_layer import DecoderLayer
@@ -105,8 +107,25 @@ class LanguageModel(TrainedDrafter):
         if self.config.parallel:
             self.mask.copy_(self.embed.table().float().mean(0))
 
+    def new_state(self, origin: Origin) -> State:
+        return known_paths.PathState()
+
+    def observe(self, states: Sequence[Any], verified: Sequence[Verified]) -> None:
+        if self.config.parallel:
+            return super().observe(states, verified)
+        known_paths.observe(self, states, [news.text for news in verified])
+
+    def propose(self, states: Sequence[Any], budgets: Sequence[Budget]) -> list[Tree]:
+        if self.config.parallel:
+            return super().propose(states, budgets)
+        return known_paths.grow(self, states, budgets)
+
+    def draft_ahead(self, states: Sequence[Any]) -> Iterator[None]:
+        return iter(()) if self.config.parallel else known_paths.grow_ahead(self, states)
+
     def roots(self, states: Sequence[State], verified: Sequence[Verified]) -> Iterable[Tensor]:
-        rows, segments, masks = [], [], max(0, self.config.parallel - 1)
+        """With `parallel`."""
+        rows, segments, masks = [], [], self.config.parallel - 1
         for state, news in zip(states, verified, strict=True):
             rows.append(self.embed(news.text[len(state.text) :]))
             if masks:  # the next rows of text take their slots
@@ -118,13 +137,6 @@ class LanguageModel(TrainedDrafter):
             return self.backbone.prefill(x, segments)[:, None]
         parts = self.backbone(x, segments).split([s.size for s in segments])
         return [part[-1 - masks :] for part in parts]
-
-    def advance(self, searches: Sequence[Search]) -> Tensor:
-        if self.config.parallel:
-            return super().advance(searches)
-        segments = [self.backbone.kv_cache.frontier(s, len(s.state.text)) for s in searches]
-        rows = self.embed([path[-1] for search in searches for path in search.paths()])
-        return self.backbone(rows, segments)
 
     @property
     def layout(self) -> Layout:
