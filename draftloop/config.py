@@ -103,6 +103,7 @@ class DistillConfig(Settings):
     extra_temperature: float = limited(default=0.7, gt=0)
     keep_answers: bool = False
     held_out: float = limited(default=0.04, gt=0, lt=1)
+    own_drafts: int = limited(default=0, ge=0)
     lesson_cache_gib: float = limited(default=20.0, ge=0)
 
 
@@ -168,24 +169,28 @@ class CaptureConfig(Settings):
     lessons_gib: float = limited(default=8.0, ge=0)
     flush_seconds: float = limited(default=10.0, gt=0)
     images: bool = False
+    branches: bool = False
 
 
 class LearnConfig(Settings):
     new_tokens: int = limited(default=20000, gt=0)
     period_seconds: float = limited(default=3600.0, gt=0)
     fall: float = limited(default=0.15, gt=0, le=1)
+    rise: float = limited(default=0.05, gt=0)
     every_seconds: float | None = limited(default=None, gt=0)
     wait_seconds: float = limited(default=0.0, ge=0)
     poll_seconds: float = limited(default=5.0, gt=0)
     most_traces: int = limited(default=2000, gt=0)
     replay: float = limited(default=1.0, ge=0)
     epochs: int = limited(default=1, gt=0)
+    least_traces: int = limited(default=150, ge=0)
+    average_steps: int = limited(default=100, ge=0)
     focus: float = limited(default=0.0, ge=0, le=1)
-    held_out: float = limited(default=0.12, gt=0, lt=1)
+    held_out: float = limited(default=0.2, gt=0, lt=1)
     least_answers: int = limited(default=12, ge=4)
     least_gain: float = limited(default=0.02, ge=0)
     most_forgetting: float = limited(default=0.03, ge=0, le=1)
-    canary_share: float = limited(default=0.3, gt=0, le=0.5)
+    canary_share: float = limited(default=0.5, gt=0, le=0.5)
     canary_requests: int = limited(default=32, ge=4)
     watch_share: float = limited(default=0.1, gt=0, le=0.4)
     approval: bool = False

@@ -8,7 +8,6 @@ import torch
 from draftloop.drafters.base import Branches, Drafter, Nodes, Sample
 from draftloop.drafters.tree import Budget, Tree
 from draftloop.engine.replay import replayed
-from draftloop.errors import UserError
 from draftloop.kernels.rows import Segment
 from draftloop.models.cache.pages import new_cache, pages_for
 from draftloop.models.target import Target
@@ -39,22 +38,19 @@ def branches_of(target: Target, answer: Sequence[int], trees: Sequence[Nodes]) -
     return Branches(tokens, parents, forks, hidden.to("cpu", torch.bfloat16))
 
 
-def check_own_drafts(target: Target) -> None:
-    """Refuse a target on which `with_own_drafts` cannot verify trees along a finished text."""
-    reason = target.obstacle(here=False)
-    if not reason and (not target.source.native or target.layout.recurrent):
-        reason = "it has recurrent layers, or runs on the transformers fallback"
-    if reason:
-        raise UserError(
-            f"training.own_drafts: drafts cannot be verified along the answers of "
-            f"{target.source.name}: {reason}. Leave it at 0."
-        )
+def why_unverifiable(target: Target) -> str | None:
+    """Why `with_own_drafts` cannot verify trees along a finished text, or None if it can."""
+    if obstacle := target.obstacle():
+        return f"our engine cannot run the target: {obstacle}"
+    if not target.source.native:
+        return "the target runs on the transformers fallback"
+    return "the target has recurrent layers" if target.layout.recurrent else None
 
 
 def with_own_drafts(
     drafter: Drafter, samples: Iterable[Sample], budget: Budget
 ) -> Iterator[Sample]:
-    """The samples, with the branches that the packed `drafter` would have been refused on them."""
+    """The samples, each with the nodes that the packed `drafter` would have had rejected."""
     for sample in samples:
         steps = replayed(drafter, sample, budget)
         trees = [(length, drafts) for length, tree, _ in steps if (drafts := tree.drafts())]

@@ -46,19 +46,19 @@ class Samples:
 
     def __init__(self, places: list[Place], branching: Container[Place] | None = None) -> None:
         """If `branching` is given, only those samples are read with their branches."""
-        self._places, self._branching = places, branching
+        self.places, self._branching = places, branching
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self.places)
 
     def __iter__(self) -> Iterator[Sample]:
         return (self[index] for index in range(len(self)))
 
     def part(self, rows: slice) -> "Samples":
-        return Samples(self._places[rows], self._branching)
+        return Samples(self.places[rows], self._branching)
 
     def __getitem__(self, index: int) -> Sample:
-        path, row = self._places[index]
+        path, row = self.places[index]
         with safe_open(path, "pt") as file:
             text, taps, hidden = (file.get_tensor(f"{row}.{k}") for k in ("text", "taps", "hidden"))
             names, branches = _branch_names(row), None

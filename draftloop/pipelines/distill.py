@@ -23,6 +23,7 @@ from draftloop.drafters.base import Metrics, Narrowed
 from draftloop.engine.replay import acceptance_by_position, tokens_per_step
 from draftloop.errors import UserError
 from draftloop.models.target import Target
+from draftloop.pipelines import own_drafts
 from draftloop.pipelines.corpus import Corpus, digest, prepare, read_tasks
 from draftloop.pipelines.first_version import distilling_for, next_step, planned_slot
 from draftloop.pipelines.generate import generate, store_samples
@@ -107,6 +108,10 @@ def distill(config: Config, promote: bool = True) -> Distilled:
                     samples = Narrowed(training, first_taps(recipe, target), corpus.taps)
                     job = Job(samples, recipe, attempt / "train", vocabulary=runtime.vocabulary)
                     candidate = _train(target, job, workers, run)
+                    if count := config.distill.own_drafts:
+                        done = total_steps(samples, recipe)
+                        job = own_drafts.last_epoch(target, job, candidate, count)
+                        candidate = _train(target, job, workers, run, done)
             patiently("Scoring", route.champion)  # here, since a worker's warnings are not shown
             evidence = candidate, scored, corpus.taps, planned_slot(runtime)
             verdict = delegate(config, "evaluate", score_and_gate, *evidence)
@@ -181,7 +186,7 @@ def _prepared(config: Config, trains: bool) -> Iterator[_Plan]:
         kinds = candidates(recipe := runtime.recipe(config.training), target)
         if recipe.kind == AUTO:
             recipe = replace(recipe, candidates=tuple(kinds))
-        config = replace(config, training=recipe)
+        own_drafts.check(config := replace(config, training=recipe), target)
         taps = tuple(sorted({tap for own in kinds.values() for tap in own}))
         # The gate needs the champion's taps too, which should not come to light after training.
         champion = None
@@ -322,11 +327,11 @@ def _without(settings: Any, key: str) -> dict[str, Any]:
     return {name: value for name, value in asdict(settings).items() if name != key}
 
 
-def _train(target: Target, job: Job, workers: RayWorkers, run: Run) -> Path:
+def _train(target: Target, job: Job, workers: RayWorkers, run: Run, done: int = 0) -> Path:
     with progress("Training", total_steps(job.samples, job.recipe)) as update:
 
         def on_step(step: int, metrics: Metrics) -> None:
-            run.log(metrics, step)
+            run.log(metrics, done + step)
             update(step)
 
         try:

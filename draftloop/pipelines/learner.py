@@ -23,7 +23,7 @@ from draftloop.registry.resolve import open_target
 from draftloop.registry.versions import Route
 from draftloop.rollout import controller, succession
 from draftloop.rollout.fleet import Fleet
-from draftloop.rollout.triggers import due
+from draftloop.rollout.triggers import due, has_risen
 from draftloop.rollout.upstreams import UpstreamRollout
 from draftloop.train.trainer import Diverged, drafter_kind
 
@@ -93,6 +93,7 @@ class RouteLearner:
         self._traffic = Traffic(route.store.root, route.name)  # for the rollout's own thread
         self._started, self._rest_until = time.time(), 0.0
         self._checked_at, self._checked_until = -float("inf"), 0.0  # by `_fallen`
+        self._fell: int | None = None  # the champion that its last check found fallen
         self._failures, self._divergences, self._stalled = 0, 0, False
 
     @property
@@ -172,7 +173,9 @@ class RouteLearner:
         if fresh and self._weights_changed(standing.champion):
             return "weights"
         waited = time.time() - (tried or self._started)
-        cheap = due(fresh, waited, False, settings)
+        facts = self.route.facts(standing.champion) if standing.champion else {}
+        newest = float(facts.get("data_until", 0)) == tried  # no later retrain has found less
+        cheap = due(fresh, waited, False, settings, newest and has_risen(facts, settings))
         return cheap or due(fresh, waited, self._fallen(standing.champion, fresh), settings)
 
     def _weights_changed(self, champion: int | None) -> bool:
@@ -184,15 +187,15 @@ class RouteLearner:
         """Whether the champion's acceptance has fallen. It replays: load lowers live figures."""
         settings = self._config.learn
         unseen = [entry for entry in fresh if entry.created > self._checked_until]
-        enough = (
-            len(fresh) * settings.held_out >= settings.least_answers and len(unseen) >= _CHECKED
-        )
-        if not (champion and enough) or time.monotonic() - self._checked_at < _CHECK_SECONDS:
-            return False
+        soon = time.monotonic() - self._checked_at < _CHECK_SECONDS
+        if not champion or len(unseen) < _CHECKED or soon:
+            return champion is not None and self._fell == champion
         self._checked_at, self._checked_until = time.monotonic(), unseen[-1].created
         promised = float(self.route.facts(champion).get("tokens_per_step", 0))
         found = self._retrainer.acceptance_length(champion, unseen[-_CHECKED:])
-        return found is not None and found < (1 - settings.fall) * promised
+        fallen = found is not None and found < (1 - settings.fall) * promised
+        self._fell = champion if fallen else None
+        return fallen
 
 
 class Learner:

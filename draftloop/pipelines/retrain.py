@@ -36,6 +36,7 @@ from draftloop.pipelines.gate import Decision, Margins, gate
 from draftloop.pipelines.retrain_stages import Stages
 from draftloop.pipelines.runtime import Runtime, ServerRuntime, runtime_of
 from draftloop.pipelines.training_set import TrainingSet, choose_traces
+from draftloop.pipelines.verdict import undo_training
 from draftloop.registry.chains import chain_facts
 from draftloop.registry.checkpoint import load_drafter, save_drafter, target_facts
 from draftloop.registry.lineage import Lineage, Lineages
@@ -134,10 +135,15 @@ class Retrainer:
         settings = {f"learn.{key}": value for key, value in asdict(learn).items()}
         margins = Margins(learn.least_answers, learn.least_gain, learn.most_forgetting)
         with open_run(self.route, "retrain", facts | settings, self._marker) as run:
-            checkpoint = self._train(start, training_set, run)
+            checkpoint = self._train(baseline.start, training_set, run)
             candidate = load_drafter(checkpoint, self.target)
             first = first_answers(iter(self.samples(training_set.recent, candidate.taps)))
-            ours, theirs = self._score(candidate, rival, training_set)
+            # From another copy, since scoring packs any part that the two would share.
+            published = None if start else load_drafter(checkpoint, self.target).as_published()
+            ours, theirs, *untrained = self._score(training_set, candidate, rival, published)
+            if untrained and tokens_per_step(ours.recent) < tokens_per_step(untrained[0].recent):
+                undo_training(checkpoint, self.target)
+                [ours] = untrained
             decision = gate(ours, theirs, margins)
             if decision.passed:
                 unpacked, pause = load_drafter(checkpoint, self.target), self._courtesy.give_way
@@ -145,8 +151,8 @@ class Retrainer:
             self._stages.begin("registering")
 
             speed, rival_speed = tokens_per_step(ours.recent), tokens_per_step(theirs.recent)
-            run.log({"tokens_per_step": speed, "rival_tokens_per_step": rival_speed})
-            facts |= {"kind": candidate.kind, "tokens_per_step": speed, "decision": decision}
+            run.log(speeds := {"tokens_per_step": speed, "rival_tokens_per_step": rival_speed})
+            facts |= {"kind": candidate.kind, "decision": decision, **speeds}
             passed = SUCCESSOR if baseline.replaces else GATED
             facts["stage"] = passed if decision.passed else decision.outcome
             facts |= self._runtime.add_export(checkpoint)
@@ -197,8 +203,11 @@ class Retrainer:
                 return place, drafter
         return None
 
-    def _train(self, start: Drafter | None, training_set: TrainingSet, run: Run) -> Path:
+    def _train(
+        self, origin: tuple[Place, Drafter] | None, training_set: TrainingSet, run: Run
+    ) -> Path:
         recipe, learn, checkpoint = self.config.training, self.config.learn, None
+        parent, start = origin or (None, None)
         if start is None:
             recipe = self._runtime.recipe(recipe)
             recipe = settled(recipe, recipe.kind, self.target)
@@ -206,10 +215,19 @@ class Retrainer:
         else:
             recipe, taps = replace(recipe, epochs=learn.epochs, steps=None), start.taps
             save_drafter(start, checkpoint := self._folder / "start", exact=True)
-        samples = self.samples(training_set.training, taps)
+        # Another version's drafts could bring in text that this one's lineage does not name.
+        ours = [x for x in training_set.new if x.version in (None, parent and parent.version)]
+        # DeepSpeed needs the same operations on every worker, and branches would vary them.
+        # Validation sets the first samples aside, and a repeat would train on them.
+        entries = (
+            training_set.repeated if start and not recipe.validation else training_set.training
+        )
+        samples = self.samples(entries, taps, () if recipe.deepspeed else ours)
+        steps = total_steps(samples, recipe)
+        if start and not (recipe.average or recipe.deepspeed):  # a short run's end forgets most
+            recipe = replace(recipe, average=min(1, learn.average_steps / steps))
         job = Job(samples, recipe, self._folder / "train", checkpoint, learn.focus, self._courtesy)
         job = replace(job, vocabulary=self._runtime.vocabulary)
-        steps = total_steps(samples, recipe)
         with self._workers() as workers, self._stages.counted("training", steps) as update:
 
             def on_step(step: int, metrics: Metrics) -> None:
@@ -246,9 +264,11 @@ class Retrainer:
                 log.warning("There is no room for %s, so the retrain runs in one process.", need)
             yield workers if fit else None
 
-    def _score(self, candidate: Drafter, rival: Drafter, training_set: TrainingSet) -> list[Scores]:
+    def _score(
+        self, training_set: TrainingSet, candidate: Drafter, *others: Drafter | None
+    ) -> list[Scores]:
         held_out, contenders = (training_set.recent, training_set.older), []
-        for drafter in (candidate, rival):
+        for drafter in (candidate, *filter(None, others)):
             taps = (drafter if drafter.trainable else candidate).taps
             contenders.append(Contender(drafter, *(self.samples(x, taps) for x in held_out)))
         total, done = len(contenders) * sum(map(len, held_out)), count(1)
@@ -267,8 +287,10 @@ class Retrainer:
         scorer = self._runtime.scorer(self.config.engine, self._courtesy.give_way)
         return scorer.compare(*contenders)
 
-    def samples(self, entries: Sequence[Entry], taps: tuple[int, ...]) -> Samples:
-        """The training samples of those traces, rebuilding any that are not cached."""
+    def samples(
+        self, entries: Sequence[Entry], taps: tuple[int, ...], branching: Sequence[Entry] = ()
+    ) -> Samples:
+        """Those traces' samples, rebuilding any that are not cached. Only some bring branches."""
         missing = []
         for file in dict.fromkeys(entry.file for entry in entries):
             if holds_samples(cached := self._samples_file(file, taps)):
@@ -277,7 +299,11 @@ class Retrainer:
                 missing.append(file)
         if missing:
             self._rebuild(missing, taps)
-        return Samples([(self._samples_file(entry.file, taps), entry.row) for entry in entries])
+        places, wanted = (
+            [(self._samples_file(entry.file, taps), entry.row) for entry in some]
+            for some in (entries, branching)
+        )
+        return Samples(places, set(wanted))
 
     def _rebuild(self, files: Sequence[Path], taps: tuple[int, ...]) -> None:
         """Make the samples that the replicas did not hand over, or that the cache has dropped."""

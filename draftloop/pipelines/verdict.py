@@ -93,7 +93,7 @@ def score_and_gate(
 
 def undo_training(folder: Path, target: Target) -> None:
     """Replace a checkpoint by the published model that it was distilled from."""
-    log.warning("Distilling made the drafter worse, so the published model is registered instead.")
+    log.warning("Training made the drafter worse, so the published model is registered instead.")
     published = load_drafter(folder, target).as_published()
     assert published is not None
     save_drafter(published, folder)

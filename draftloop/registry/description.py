@@ -7,6 +7,7 @@ _TRIGGERS = {
     "volume": "enough new traffic had come",
     "period": "its time had come",
     "acceptance": "the champion's tokens per step had fallen",
+    "gain": "the retrain before had gained much",
     "weights": "the target's weights had changed",
     "forget": "the champion had learned from text that was forgotten",
     "command": "an operator asked for it",

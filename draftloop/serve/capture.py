@@ -50,7 +50,9 @@ class Captured(NamedTuple):
 
     @property
     def sample_bytes(self) -> int:
-        return self.sample.taps.nbytes + self.sample.hidden.nbytes if self.sample else 0
+        if not (sample := self.sample):
+            return 0
+        return sum(x.nbytes for x in (sample.taps, sample.hidden, *(sample.branches or ())))
 
 
 class Capture:

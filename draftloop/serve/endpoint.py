@@ -20,6 +20,7 @@ from draftloop.data.recorder import recorded_boundaries, sample_of
 from draftloop.drafters.base import Origin
 from draftloop.engine.engine import OUT_OF_MEMORY, Engine
 from draftloop.engine.grammar import Grammar, Grammars
+from draftloop.engine.nodes import node_room
 from draftloop.engine.options import Sampling
 from draftloop.engine.request import Request
 from draftloop.errors import RequestError, UserError
@@ -228,6 +229,7 @@ class Endpoint:
             requests += choices
             if ticket:  # one trace per prompt: its other choices are no independent evidence
                 tickets[choices[0]] = ticket
+                choices[0].node_room = node_room(drafter) if self.config.capture.branches else 0
         return requests, tickets
 
     def _ticket(self, capture: Capture, route: str, arm: str | None, prompt: list[int]) -> Ticket:

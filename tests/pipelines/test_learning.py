@@ -11,9 +11,10 @@ from dataclasses import replace
 from itertools import count
 
 import pytest
+import torch
 
 import draftloop
-from draftloop.config import load_config
+from draftloop.config import TrainingConfig, load_config
 from draftloop.data.activity import Courtesy, Heartbeat
 from draftloop.data.status_records import read_records
 from draftloop.data.traces import read_traces, write_traces
@@ -25,6 +26,7 @@ from draftloop.pipelines.learner import Learner, RouteLearner
 from draftloop.pipelines.retrain_stages import Stages
 from draftloop.registry.checkpoint import save_drafter, target_facts
 from draftloop.registry.lineage import Lineages
+from draftloop.registry.portable import import_drafter
 from draftloop.registry.resolve import load_version, open_target
 from draftloop.registry.standing import CHALLENGER, PINNED, WATCH, Standing, Trial
 from draftloop.registry.store import Store
@@ -297,6 +299,57 @@ def test_a_fall_in_acceptance_triggers_a_retrain(config, route, target, checkpoi
         RouteLearner(patient, target, route).retrain_if_due()
         assert len(route.versions()) == versions
     assert route.facts(3)["trigger"] == "acceptance"
+
+
+def test_a_champion_that_gained_much_is_retrained_until_one_gains_little(
+    config, route, target, checkpoint
+):
+    gained = {"tokens_per_step": 1.2, "rival_tokens_per_step": 1.0}
+    route.promote(register(route, checkpoint, data_until=1.0, **gained))
+    patient = replace(config.learn, new_tokens=10**9, period_seconds=1e12)
+    route_learner = RouteLearner(replace(config, learn=patient), target, route)
+    assert route_learner._trigger() == "gain"
+    register(route, checkpoint, data_until=2.0, stage="rejected")
+    assert route_learner._trigger() is None
+
+
+def test_a_first_retrain_never_ends_below_the_published_model(
+    config, route, target, target_folder, caplog
+):
+    options = {"model": str(target_folder)}
+    harmful = TrainingConfig(kind="lm", options=options, steps=4, learning_rate=20.0)
+    few = replace(config.learn, held_out=0.08, least_answers=4, most_traces=8)
+    result = RouteLearner(replace(config, training=harmful, learn=few), target, route).retrain(
+        "test"
+    )
+    registered = load_version(result.version, target, route)
+    published, _ = import_drafter(str(target_folder), target)
+    name = "layers.0.self_attn.o_proj.weight"
+    assert torch.equal(registered.tensors()[name], published.tensors()[name])
+    assert result.tokens_per_step > 2 and "made the drafter worse" in caplog.text
+
+
+@pytest.mark.parametrize("served", [1, 2])
+def test_a_retrain_learns_from_rejected_drafts_only_if_its_parent_made_them(
+    config, route, target, checkpoint, served, monkeypatch
+):
+    shutil.rmtree(config.home / "traffic")
+    versions = [register(route, checkpoint) for _ in range(2)]
+    route.promote(served)
+    with running(replace(config, capture=replace(config.capture, branches=True))) as server:
+        live.crowd(server.client, server.name, 12, seed=0, user="ann")
+    route.promote(versions[0])
+
+    def check(target, job, *_):
+        assert [bool(x.branches) for x in job.samples] == [served == 1] * len(job.samples)
+        raise InterruptedError
+
+    monkeypatch.setattr(retrain, "train", check)
+    eager = replace(config, learn=replace(config.learn, held_out=0.6, least_answers=4))
+    with pytest.raises(InterruptedError):
+        RouteLearner(eager, target, route).retrain("test")
+    forget(config.locations, Selection(0, time.time(), user_key("ann")))
+    assert not list(config.home.glob("**/*-*.safetensors"))
 
 
 def test_new_weights_keep_the_champion_serving_and_are_a_reason_to_retrain_once(

@@ -10,7 +10,7 @@ from draftloop.rollout.assignment import arm_of, assign
 from draftloop.rollout.policy import next_move
 from draftloop.rollout.statistics import Interval
 
-CONFIG = LearnConfig()
+CONFIG = LearnConfig(canary_share=0.3)
 CANARY = Standing(1, 2, canary=Trial(2, 1, 1000), on_servers=True)
 WATCH = Standing(2, watch=Trial(2, 1, 1000), on_servers=True)
 

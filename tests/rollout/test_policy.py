@@ -1,5 +1,6 @@
 """The gate, the triggers and the rollout, as pure functions."""
 
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from draftloop.pipelines.gate import Margins, gate
 from draftloop.pipelines.training_set import choose_traces
 from draftloop.registry.standing import Standing, Trial
 from draftloop.rollout.policy import next_move
-from draftloop.rollout.triggers import due
+from draftloop.rollout.triggers import due, has_risen
 
 CONFIG = LearnConfig()
 
@@ -77,7 +78,7 @@ WATCH = Standing(champion=2, watch=Trial(2, 1, 0))
 
 
 def canary(noise, gain, config=CONFIG):
-    return trial(noise, CANARY, {"champion": 2, "challenger": 2 * gain}, [0.7, 0.3], config)
+    return trial(noise, CANARY, {"champion": 2, "challenger": 2 * gain}, [0.5, 0.5], config)
 
 
 @pytest.mark.parametrize("count", [12, 48])
@@ -241,6 +242,13 @@ def test_a_retrain_replays_old_traces_and_never_trains_on_what_judges_it():
     assert max(e.split_key for e in chosen.recent + chosen.older) <= CONFIG.held_out
 
 
+def test_few_new_traces_are_repeated_each_time_beside_other_old_ones():
+    chosen = choose_traces(traffic(1000), 939, CONFIG)
+    times = Counter(entry.id for entry in chosen.repeated)
+    assert {times[entry.id] for entry in chosen.new} == {3}
+    assert [times[entry.id] for entry in chosen.replay] == [1] * 3 * len(chosen.new)
+
+
 def test_a_prompt_that_is_asked_again_is_no_new_evidence():
     assert 0 < len(choose_traces(traffic(1000, prompts=30), -1, CONFIG).recent) < 10
 
@@ -250,6 +258,7 @@ def test_a_prompt_that_is_asked_again_is_no_new_evidence():
     [
         (200, 0, False, "volume"),
         (199, 0, True, "acceptance"),
+        (30, 0, True, None),  # the gate would not have its evidence yet
         (1, 3600, False, "period"),
         (199, 3599, False, None),
         (0, 1e9, True, None),
@@ -257,3 +266,11 @@ def test_a_prompt_that_is_asked_again_is_no_new_evidence():
 )
 def test_triggers(requests, waited, fallen, reason):
     assert due(traffic(requests), waited, fallen, CONFIG) == reason
+
+
+@pytest.mark.parametrize(("rival", "reason"), [("2.0", "gain"), ("2.9", None), (None, None)])
+def test_a_large_gain_is_followed_up_as_soon_as_the_gate_has_evidence(rival, reason):
+    facts = {"tokens_per_step": "3.0"} | ({"rival_tokens_per_step": rival} if rival else {})
+    rising = has_risen(facts, CONFIG)
+    assert [due(traffic(n), 0, False, CONFIG, rising) for n in (30, 100)] == [None, reason]
+    assert due(traffic(100, prompts=20), 0, False, CONFIG, rising) is None
