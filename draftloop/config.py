@@ -162,6 +162,20 @@ class BenchConfig(Settings):
         return self.concurrency if isinstance(self.concurrency, list) else [self.concurrency]
 
 
+class QualityConfig(Settings):
+    """The quality gate of `bench --acceptance`, and the labelling of `judge`."""
+
+    prompts: Text | None = None
+    limit: int | None = limited(default=None, gt=0)
+    max_tokens: int = limited(default=512, ge=2)
+    temperature: float = limited(default=0.0, ge=0)
+    check: Text = "number"
+    most_loss: float | None = limited(default=None, gt=0, lt=1)
+    confidence: float = limited(default=0.95, ge=0.5, lt=1)
+    timed: int = limited(default=8, gt=0)
+    labels: int = limited(default=8, gt=0)
+
+
 class CaptureConfig(Settings):
     rate: float = limited(default=1.0, gt=0, le=1)
     retention_days: float = limited(default=7.0, gt=0)
@@ -298,6 +312,7 @@ class Config(Settings):
     training: TrainingConfig = TrainingConfig()
     estimate: EstimateConfig = EstimateConfig()
     bench: BenchConfig = BenchConfig()
+    quality: QualityConfig = QualityConfig()
     serve: ServeConfig = ServeConfig()
     backend: BackendConfig = BackendConfig()
     capture: CaptureConfig = CaptureConfig()
@@ -307,6 +322,13 @@ class Config(Settings):
         if self.target is None:
             raise UserError("No model was named. Pass --target, with a hub name or a folder.")
         return self.target
+
+    @property
+    def relaxed_routes(self) -> dict[str, str]:
+        """The relaxed rule of each route that has one. A rule that names no route is `route`'s."""
+        given = self.engine.acceptance
+        rules = given if isinstance(given, dict) else {self.route: given}
+        return {route: rule for route, rule in rules.items() if rule != "exact"}
 
     @property
     def streams_taps(self) -> bool:

@@ -15,6 +15,7 @@ from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.engine.request import Logprob, Request
 from draftloop.errors import RequestError
+from draftloop.registry.gated import passed_rule
 from draftloop.registry.resolve import open_target, resolve_drafter
 
 Prompt = str | Sequence[int]
@@ -56,6 +57,7 @@ class LLM:
         resolved = load_arguments(flags | {"home": home}, config, settings)
         model, versions = open_target(resolved)
         self._drafter = resolve_drafter(resolved.drafter, model, versions)
+        self._gated = passed_rule(resolved, model, versions, self._drafter)
         self._engine, self._source = Engine(model, resolved.engine), model.source
         self._lock = threading.Lock()
 
@@ -63,6 +65,7 @@ class LLM:
         """Continue a text or a list of token ids, or each of a list of them, as one batch.
 
         Returns `n` completions per prompt, in order. Greedy and up to 256 tokens by default.
+        `exact=True` sets aside any relaxed rule of `engine.acceptance`.
         """
         single = isinstance(prompts, str) or any(hasattr(x, "__index__") for x in prompts[:1])
         batch: Any = [prompts] if single else prompts
@@ -105,12 +108,13 @@ class LLM:
     ) -> list[Completion]:
         if isinstance(options.get("stop"), str):
             options["stop"] = [options["stop"]]
-        batch = []
+        batch, gated = [], None if options.pop("exact", False) else self._gated
         for number, prompt in enumerate(prompts):
             longest = max(1, min(256, self._engine.context - len(prompt)))
             sampling = Sampling.checked({"max_tokens": longest} | options)
+            own = {"chat": chat, "rule": gated.pick(self._drafter, sampling) if gated else None}
             with _numbered(number, len(prompts)):
-                batch.append(self._engine.choices(prompt, sampling, self._drafter, chat=chat))
+                batch.append(self._engine.choices(prompt, sampling, self._drafter, **own))
         requests = [request for choices in batch for request in choices]
         with self._lock:
             try:

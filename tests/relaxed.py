@@ -1,14 +1,19 @@
-"""Every relaxed rule at its two extremes, and a drafter that is often wrong."""
+"""Every relaxed rule at its two extremes, drafters that are often wrong, and checks of answers."""
 
+import json
 from functools import cache
 
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
+from draftloop.drafters.trained.lm import LanguageModel
 from draftloop.drafters.training_free.lookup import Lookup
 from draftloop.drafters.tree import Tree
+from draftloop.engine.options import Sampling
 from draftloop.engine.relaxed.learned import Head, LearnedRule
 from draftloop.engine.relaxed.settings import Setting
+from draftloop.registry.checkpoint import save_drafter
+from tests import tiny
 
 # The strictest options of each rule, and the most lenient.
 EXTREMES = {
@@ -38,6 +43,42 @@ class Reciting(Lookup):
                 node - 1, self._tokens[(len(state.text) + node) % len(self._tokens)], 0.9**node
             )
         return tree
+
+
+def cut_from(target, layers=3):
+    """A drafter of the target's first layers and its last, which agrees with it now and then."""
+    options = LanguageModel.settled(target, LanguageModel.Config(layers=layers, copy=False))
+    return LanguageModel._over(target, options, torch.arange(target.shape.vocab), [])
+
+
+def saved_cut(target, folder, layers=3):
+    save_drafter(cut_from(target, layers), folder)
+    return folder
+
+
+def write_questions(path, target, count, seed=0):
+    """Distinct prompts, each with the target's own first 8 tokens as its reference answer."""
+    texts = [f"{text} {at}" for at, text in enumerate(tiny.sentences(count, seed))]
+    answers = tiny.run(target, [tiny.encode(target, x) for x in texts], Sampling(max_tokens=8))
+    records = (
+        {"prompt": x, "answer": r.answer_text()} for x, r in zip(texts, answers, strict=True)
+    )
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def anything(messages, answer, reference):
+    """A check that every rule passes."""
+    return 1
+
+
+def is_even(messages, answer, reference):
+    """A check whose score any change may flip."""
+    return sum(map(ord, answer)) % 2 == 0
+
+
+def no_seven(messages, answer, reference):
+    return "7" not in answer
 
 
 @cache

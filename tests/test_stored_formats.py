@@ -17,6 +17,8 @@ from draftloop.data.traffic import Selection, Traffic, user_key
 from draftloop.errors import UserError
 from draftloop.models.vision.prompts import images_of
 from draftloop.registry.checkpoint import load_drafter
+from draftloop.registry.gated import passed_rule
+from draftloop.registry.heads import load_head
 from draftloop.registry.lineage import Lineages
 from draftloop.registry.resolve import resolve_drafter
 from draftloop.registry.standing import Trial
@@ -169,3 +171,15 @@ def test_registry_entries_of_format_1(route, target):
     ]
     assert resolve_drafter("champion", target, found).version == 2
     assert found.rollback() == 1
+
+
+def test_a_head_of_format_1(target):
+    head = load_head(FIXTURES / "head-1", target.source, "It")
+    assert (head.weight[8], head.bias, head.prompts) == (0.125, -0.5, {3, 2**62})
+
+
+def test_a_verdict_of_format_1_still_lets_its_rule_serve(config, route, target):
+    route.set_tag("quality.1", (FIXTURES / "verdict-1.json").read_text())
+    config = replace(config, engine=replace(config.engine, acceptance="bild:rollback=3"))
+    drafter = load_drafter(FIXTURES / "checkpoint-1", target)
+    assert passed_rule(config, target, route, drafter).pick(drafter, tiny.greedy(4)).name == "bild"

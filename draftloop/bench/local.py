@@ -8,21 +8,29 @@ from collections.abc import Sequence
 from draftloop.bench.interleave import Answer, BatchResult, Case
 from draftloop.drafters.base import Drafter, Origin
 from draftloop.engine.engine import Engine
+from draftloop.engine.relaxed.base import RelaxedRule
 from draftloop.engine.request import Request
 
 
 class Local:
-    def __init__(self, engine: Engine, drafter: Drafter | None, route: str | None = None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        drafter: Drafter | None,
+        route: str | None = None,
+        rule: RelaxedRule | None = None,
+    ) -> None:
         """By default each repeat has a route of its own, so that it finds no cached prefix, and
         no earlier answer that a drafter could copy."""
-        self._engine, self._drafter = engine, drafter
+        self._engine, self._drafter, self._rule = engine, drafter, rule
         self._route, self._id = route, uuid.uuid4().hex
         engine.warm_up(drafter)
 
     def __call__(self, cases: Sequence[Case], repeat: int) -> BatchResult:
         engine, origin = self._engine, Origin(self._route or f"{self._id}-{repeat}")
         requests = [
-            engine.request(x.tokens, x.sampling, self._drafter, origin=origin) for x in cases
+            engine.request(x.tokens, x.sampling, self._drafter, origin=origin, rule=self._rule)
+            for x in cases
         ]
         for request in requests:
             engine.add(request)

@@ -8,6 +8,7 @@ from typer import Option
 
 from draftloop.cli import options as o
 from draftloop.cli.output import print_json, print_table
+from draftloop.cli.quality import GateFlags, run_gate
 from draftloop.errors import UserError
 
 if TYPE_CHECKING:
@@ -43,10 +44,13 @@ def bench(
     own: BenchFlags,
     shared: o.ModelFlags,
     reading: o.ReadingFlags,
+    gate: GateFlags,
     budget: o.Budget = None,
     as_json: o.Json = False,
 ) -> None:
-    """Measure plain decoding beside each drafter, or any OpenAI server."""
+    """Measure plain decoding beside each drafter, any OpenAI server, or relaxed rules."""
+    if gate != GateFlags():
+        return run_gate(gate, own, shared, reading, budget, as_json)
     if own.urls and (own.drafters or budget is not None):
         raise UserError("--url: a server has its own drafter and budget, so give neither.")
     flags = o.settings("bench", own) | o.settings("reading", reading)

@@ -60,13 +60,16 @@ def _answer(
     from draftloop.chat.prompt import encode_chat
     from draftloop.engine.engine import Engine
     from draftloop.engine.request import AnswerText
+    from draftloop.registry.gated import passed_rule
     from draftloop.registry.resolve import open_target, resolve_drafter
 
     model, versions = open_target(config)
     resolved = resolve_drafter(config.drafter, model, versions)
+    gated = passed_rule(config, model, versions, resolved)
+    rule = gated.pick(resolved, sampling) if gated else None
     engine, source = Engine(model, config.engine), model.source
     tokens = encode_chat(source, [{"role": "user", "content": prompt}])
-    request = engine.request(tokens, sampling, resolved, chat=True)
+    request = engine.request(tokens, sampling, resolved, chat=True, rule=rule)
     stream = AnswerText(request)
     engine.add(request)
     while engine.busy:

@@ -163,6 +163,7 @@ class Drafter(Block):
     reads_kv = False  # it attends to `Verified.kv`
     pace = 1.0  # its learning rate, as a share of the recipe's
     version: int | None = None  # set if it came from the registry
+    digest: str | None = None  # of its options and weights, if it came from a checkpoint
 
     def __init__(self, target: Target, config: Any = None) -> None:
         super().__init__()

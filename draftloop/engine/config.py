@@ -16,6 +16,7 @@ class EngineConfig(Settings):
     branches: int | None = limited(default=None, gt=0)
     rule: Literal["match", "rejection"] = "match"
     draft_ahead: bool = False
+    acceptance: str | dict[str, str] = "exact"  # `Engine` is given a rule with each request
     max_requests: int | None = limited(default=None, gt=0)  # None: from the device
     prefill_rows: int | None = limited(default=None, gt=0)
     kv_gib: float | None = limited(default=None, gt=0)

@@ -326,8 +326,8 @@ class Launcher:
 
     def _fit(self, request: Request, budget: Budget, group: Group, sharing: int) -> Budget:
         nodes = self._scheduler.reserve(request, min(budget.nodes, MOST_NODES // sharing))
-        if request.rule:
-            return budget._replace(nodes=nodes)
+        if request.rule:  # a chain that the load cut short is not what its gate measured
+            return budget if nodes == budget.nodes else Budget(0)
         sampling, draw = request.sampling, None
         if group.mode == "rejection":
             draw = Draw(sampling.temperature, sampling.top_k, request.draft_noise)

@@ -134,4 +134,6 @@ def _load(folder: Path, target: Target) -> Drafter:
     check_finite(tensors := load(weights))
     drafter = kind(target, kind.Config.checked(manifest.options, "options."))
     drafter.load_tensors(tensors)
+    stored = json.dumps([manifest.kind, manifest.options, manifest.sha256], sort_keys=True)
+    drafter.digest = hashlib.sha256(stored.encode()).hexdigest()
     return drafter

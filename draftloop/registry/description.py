@@ -16,6 +16,8 @@ _TRIGGERS = {
 
 def describe(facts: Mapping[str, Any]) -> str:
     """Where a version came from, and how it scored. `facts` are its tags, with no user's text."""
+    if rule := facts.get("rule"):
+        return f"A head for the rule {rule}, from {facts['labels']} model-labelled drafts."
     said = f"A drafter of kind {facts['kind']}" if facts.get("kind") else "A drafter"
     if "data_until" in facts:
         parent = facts.get("parent")

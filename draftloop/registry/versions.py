@@ -51,6 +51,8 @@ class Event(NamedTuple):
 class Route:
     """One registered model: the drafters of one target for one slice of traffic."""
 
+    _holds = "Drafters"
+
     def __init__(self, store: Store, target: str, route: str) -> None:
         self.store = store
         self.target = target_name(target)
@@ -147,7 +149,7 @@ class Route:
     def _create(self) -> None:
         if self._model() is None:
             tags = _tags(self._identity)
-            self.store.client.create_registered_model(self.name, tags, f"Drafters for {self}.")
+            self.store.client.create_registered_model(self.name, tags, f"{self._holds} for {self}.")
 
     @contextmanager
     def download(self, version: int, export: bool = False) -> Iterator[Path]:
@@ -228,6 +230,10 @@ class Route:
 
     def tag(self, name: str) -> str | None:
         return model.tags.get(TAG + name) if (model := self._model()) else None
+
+    def tags(self) -> dict[str, str]:
+        """The registered model's own tags, without their prefix."""
+        return _facts(model.tags) if (model := self._model()) else {}
 
     def set_tag(self, name: str, text: str) -> None:
         with self.store.writing():

@@ -30,6 +30,7 @@ from draftloop.engine.capacity import context_length, least_limits, memory_share
 from draftloop.errors import UserError
 from draftloop.models.hub import resolve_revision
 from draftloop.pipelines.learner import Learner
+from draftloop.registry.gated import check_gates
 from draftloop.registry.resolve import open_target, resolve_drafter
 from draftloop.registry.standing import CHAMPION
 from draftloop.serve import access_log
@@ -302,4 +303,5 @@ def _checked(config: Config) -> Config:
         route.champion()
     else:
         resolve_drafter(config.drafter, target, route)
+    check_gates(config, target, route)
     return replace(config, revision=target.source.revision)

@@ -38,6 +38,7 @@ from draftloop.serve.limits import bounded, queue_is_full
 from draftloop.serve.metrics import KV_USAGE, REGISTRY_ERRORS, RUNNING, WAITING, Metrics
 from draftloop.serve.registry_watcher import KnownRoutes, RegistryWatcher
 from draftloop.serve.reply import Answers, Reply, Writer
+from draftloop.serve.rule_watcher import RuleWatcher
 from draftloop.serve.structured import Compiler
 from draftloop.serve.thinking import Thinking
 from draftloop.train.trainer import first_taps
@@ -87,6 +88,7 @@ class Endpoint:
         self.metrics = Metrics(self.source.name)
         self.watcher = RegistryWatcher(config.drafter, target, route, config.learn)
         self.watcher.on_swap = self.metrics.swaps.inc
+        self.rules = RuleWatcher(config, target, route, self.watcher.champion)
         scheduler, pool = self.engine.scheduler, self.engine.scheduler.pool
         self.metrics.gauge(*RUNNING, lambda: len(scheduler.running))
         self.metrics.gauge(*WAITING, lambda: len(scheduler.waiting))
@@ -94,12 +96,13 @@ class Endpoint:
         self.metrics.gauge(*REGISTRY_ERRORS, lambda: self.watcher.error is not None)
         self.engine.warm_up(self.watcher.champion())
         self.watcher.start(config.serve.poll_seconds)
+        self.rules.start(config.serve.poll_seconds)
         self.engine_thread = EngineThread(self.engine, config.serve.stall_seconds)
         self._compiler = Compiler(grammars := Grammars(self.source))
         self._thinking = Thinking(self.source, grammars)
         kept, pause = (config.locations, config.capture), config.serve.poll_seconds
         self.eraser = Eraser(*kept, self.source.name, pause, self._forget)
-        self.known_routes = KnownRoutes(config.serve, config.drafter, route)
+        self.known_routes = KnownRoutes(config.serve, config.drafter, route, config.relaxed_routes)
         self.capture = None
         if config.serve.capture or config.serve.learn:
             self._first_taps = first_taps(config.training, target)
@@ -109,7 +112,7 @@ class Endpoint:
         self._created = int(time.time())
 
     def close(self) -> None:
-        watchers = self.watcher, self.known_routes, self.eraser
+        watchers = self.watcher, self.rules, self.known_routes, self.eraser
         for part in *watchers, self._compiler, self.images, self.engine_thread, self.capture:
             if part:
                 part.close()
@@ -121,8 +124,11 @@ class Endpoint:
     outage = failure
 
     def status(self, route: str | None) -> dict[str, Any]:
-        reason = self.engine.target.inexact_because
-        return self.watcher.status(route) | {"exact": reason is None, "inexact_because": reason}
+        rules, reason = self.rules.status(route), self.engine.target.inexact_because
+        if any(own["serving"] for own in rules.values()):
+            reason = "a relaxed acceptance rule is serving"
+        told = self.watcher.status(route) | {"exact": reason is None, "inexact_because": reason}
+        return told | ({"acceptance": rules} if rules else {})
 
     def _forget(self, selected: Callable[[Origin], bool]) -> None:
         self._compiler.clear()
@@ -214,13 +220,18 @@ class Endpoint:
         origin: Origin,
         grammar: Grammar | None,
     ) -> tuple[list[Request], dict[Request, Ticket]]:
-        stored, capture = body.store and sampling.max_tokens != 0, self.capture
-        capture = capture if stored and capture and capture.draws(prompts) else None
         route, context, explicit = origin.route, self.engine.context, body.token_limit is not None
-        drafter, arm = self.watcher.pick(route, bool(capture)) if body.speculation else (None, None)
+        drafter, arm = self.watcher.champion(route) if body.speculation else None, None
+        rule = self.rules.pick(route, drafter, sampling) if body.speculation is True else None
+        # An inexact answer is not the target's own: no training or trial may have it.
+        stored, capture = body.store and sampling.max_tokens != 0 and not rule, self.capture
+        capture = capture if stored and capture and capture.draws(prompts) else None
+        if body.speculation and not rule:
+            drafter, arm = self.watcher.pick(route, bool(capture))
         samplings = bounded(sampling, [len(prompt) for prompt in prompts], context, explicit)
         grammar = self._thinking.constraint(body, prompts[0], grammar)
         options = {"origin": origin, "chat": body.opens_text, "grammar": grammar, "call": object()}
+        options["rule"] = rule
         requests, tickets = [], {}
         for prompt, own in zip(prompts, samplings, strict=True):
             ticket = capture and self._ticket(capture, route, arm, prompt)

@@ -71,7 +71,7 @@ class Generation(Options):
     return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    speculation: bool = True
+    speculation: bool | Literal["exact"] = True
     store: bool = True
     user: str | int | None = None
     safety_identifier: str | int | None = None

@@ -4,7 +4,7 @@ import logging
 import random
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -180,9 +180,11 @@ def _version(drafter: Drafter | None) -> int | None:
 class KnownRoutes:
     """The routes that settings name or that have drafters. No made-up one can crowd them out."""
 
-    def __init__(self, serve: ServeConfig, drafter: str, route: Route) -> None:
+    def __init__(
+        self, serve: ServeConfig, drafter: str, route: Route, named: Iterable[str] = ()
+    ) -> None:
         of_keys = (key.route for key in serve.keys if key.route)
-        self._names = self._configured = {DEFAULT_ROUTE, route.route, *of_keys}
+        self._names = self._configured = {DEFAULT_ROUTE, route.route, *of_keys, *named}
         self._route, self._closed = route, threading.Event()
         keeps_text = serve.capture or serve.learn or drafter != "none"
         if keeps_text and not serve.keys:  # with keys, no header picks a route

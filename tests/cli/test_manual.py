@@ -23,7 +23,7 @@ from tests.stores import register
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 STARTS_RAY = "distill", "serve", "run"
-TOO_LONG = "demo", "ui", "check", "estimate"  # to run once for each mention
+TOO_LONG = "demo", "ui", "check", "estimate", "judge"  # to run once for each mention
 
 
 def blocks(page, language):
@@ -78,7 +78,7 @@ def test_each_documented_command_that_is_quick_and_needs_no_server_runs(
     cli, typed, route, tmp_path
 ):
     for name, *flags in typed:
-        if name in STARTS_RAY + TOO_LONG or "--upstream" in flags:
+        if name in STARTS_RAY + TOO_LONG or {"--upstream", "--acceptance"} & set(flags):
             continue
         if name == "export" and "out/" in flags:
             shutil.rmtree(tmp_path / "out", ignore_errors=True)
@@ -97,7 +97,7 @@ def test_each_documented_command_that_needs_ray_or_a_server_passes_a_dry_run(cli
             assert cli(name, *flags, "--dry-run")
 
 
-@pytest.mark.parametrize("name", TOO_LONG)
+@pytest.mark.parametrize("name", [*TOO_LONG, "bench"])
 def test_the_documented_flags_of_a_long_command_are_parsed(name):
     command = typer.main.get_command(app).commands[name]
     lines = [flags for own, *flags in commands() if own == name]

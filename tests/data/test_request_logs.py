@@ -261,6 +261,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "x"}}
     ("record", "reason"),
     [
         (pair(store=False), "store_false"),
+        (pair() | {"response": completion(speculation={"exact": False})}, "inexact"),
         (pair() | {"model_parameters": {"store": False}}, "store_false"),
         (ASKING | {"status": "failure", "response": {}}, "failed"),
         (answered({"status_code": 429, "body": "Slow down"}), "failed"),

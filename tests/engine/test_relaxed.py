@@ -2,9 +2,7 @@ import re
 from dataclasses import replace
 
 import pytest
-import torch
 
-from draftloop.drafters.trained.lm import LanguageModel
 from draftloop.drafters.training_free.suffix import Suffix
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
@@ -15,7 +13,7 @@ from draftloop.engine.relaxed.settings import RULES, Setting
 from draftloop.errors import UserError
 from tests import tiny
 from tests.engine.graphed import graphed, is_empty
-from tests.relaxed import EXTREMES, Reciting, reward_model, rule_of
+from tests.relaxed import EXTREMES, Reciting, cut_from, reward_model, rule_of
 
 SAMPLINGS = tiny.greedy(24), tiny.greedy(24, temperature=0.8, top_k=40, seed=3, logprobs=1)
 
@@ -32,10 +30,7 @@ def prompts(target):
 
 @pytest.fixture(scope="module")
 def drafter(target):
-    """The target's first layers and its last, which agree with it now and then."""
-    options = LanguageModel.settled(target, LanguageModel.Config(layers=3, copy=False))
-    made = LanguageModel._over(target, options, torch.arange(target.shape.vocab), [])
-    made.pack(target.kernels)
+    (made := cut_from(target)).pack(target.kernels)
     return made
 
 

@@ -20,6 +20,7 @@ class Reason(StrEnum):
     FAILED = "failed"
     FORGOTTEN = "forgotten"
     INCOMPLETE_PROMPT = "incomplete_prompt"
+    INEXACT = "inexact"
     NO_ANSWER = "no_answer"
     OTHER_MODEL = "other_model"
     OVER_SIZE_BOUND = "over_size_bound"

@@ -59,6 +59,8 @@ def skip_failure(fields: Json) -> None:
 
 def answers_in(body: Json) -> list[Answer]:
     """An answer for each choice that did not fail."""
+    if isinstance(told := body.get("speculation"), dict) and told.get("exact") is False:
+        raise Skip(Reason.INEXACT)  # a relaxed rule wrote it, so it is not the target's own
     if "choices" in body:
         choices = [{"index": at} | choice for at, choice in enumerate(body["choices"])]
     elif "output" in body or "content" in body or "message" in body or token_ids(body, ANSWER_IDS):

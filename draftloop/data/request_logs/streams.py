@@ -92,7 +92,7 @@ def _anthropic(events: list[Json]) -> Json | None:
             case "content_block_delta":
                 _extend(blocks[event["index"]], event["delta"] | {"type": None})
             case "message_delta":
-                whole |= event["delta"]
+                whole |= event["delta"] | {"speculation": event.get("speculation")}
     content = [
         {"text": ""} | block | {"input": block.get("partial_json") or block.get("input")}
         for block in blocks.values()

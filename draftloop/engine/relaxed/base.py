@@ -30,7 +30,8 @@ class RelaxedRule(AcceptanceRule):
     digest: str | None = None  # of its own weights, if it has any
 
     def __init__(self, target: Target, config: Any = None) -> None:
-        self.source, self.config = target.source, config or self.Config()
+        self.source = target.source
+        self.config: Any = config or self.Config()
         self._markers = frozenset(self.source.tokenizer.added_tokens_decoder)
 
     def __str__(self) -> str:
@@ -49,6 +50,11 @@ class RelaxedRule(AcceptanceRule):
     def probe(self, request: Request, drafts: list[int]) -> list[int]:
         """Tokens to put after the drafts, for what the target says to them in the same pass."""
         return []
+
+    @property
+    def most_nodes(self) -> int:
+        """The longest chain, with its probe."""
+        return int(self.config.drafts)
 
     # What the engine calls
 

@@ -29,6 +29,10 @@ class Reflective(RelaxedRule):
         super().__init__(target, config)
         self._prompt = self.source.encode(_PROMPT, add_special_tokens=False)
 
+    @property
+    def most_nodes(self) -> int:
+        return int(2 * self.config.drafts + len(self._prompt) + self.config.lead)
+
     def probe(self, request: Request, drafts: list[int]) -> list[int]:
         return [*self._prompt, *request.answer[-self.config.lead :], *drafts[:-1]]
 

@@ -36,9 +36,13 @@ class Setting(NamedTuple):
         return spelled(self.kind.name, self.config)
 
     @property
+    def version(self) -> int | None:
+        return getattr(self.config, "version", None)
+
+    @property
     def floats(self) -> bool:
         """Whether it has a head, and leaves the head's version open."""
-        return issubclass(self.kind, LearnedRule) and self.config.version is None
+        return issubclass(self.kind, LearnedRule) and self.version is None
 
     def at(self, version: int | None) -> "Setting":
         """The setting with that version of its head, if it leaves the version open."""

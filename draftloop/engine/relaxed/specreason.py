@@ -31,6 +31,10 @@ class SpecReason(StepRule):
         if any(tokens[:-1] != self._prompt for tokens in asked):
             raise UserError(f"specreason: {self.source.name} does not spell each digit as a token.")
 
+    @property
+    def most_nodes(self) -> int:
+        return super().most_nodes + len(self._prompt)
+
     def probe(self, request: Request, drafts: list[int]) -> list[int]:
         return self._prompt if self.opens_step(request) else []
 

@@ -24,6 +24,10 @@ class StepRule(RelaxedRule):
     def keeps(self, walk: Walk) -> bool:
         """Whether the step that was drafted may stand."""
 
+    @property
+    def most_nodes(self) -> int:
+        return int(max(self.config.drafts, self.config.rewrite_drafts))
+
     def budget(self, request: Request) -> Budget:
         budget, opens = super().budget(request), self.opens_step(request)
         return budget if opens else budget._replace(nodes=self.config.rewrite_drafts)

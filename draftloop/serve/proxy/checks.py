@@ -25,6 +25,11 @@ def check_settings(config: Config) -> None:
         raise UserError("backend.args and backend.python are for --backend vllm. Pass that too.")
     if backend.kind == "vllm" and config.engine.quantization:
         raise UserError("--quantization is for the native engine. Give vLLM's in backend.args.")
+    if not backend.native and config.relaxed_routes:
+        raise UserError(
+            "engine.acceptance: vLLM and SGLang cannot apply a relaxed rule. Set it to exact, or "
+            "serve with the native back end."
+        )
     if backend.upstreams and config.serve.served_model_name:
         raise UserError(
             "With --upstream, your servers name the model. Give them that flag instead."

@@ -1,0 +1,158 @@
+"""Relaxed rules: each one's speed and accuracy, beside exact speculation and the draft model alone.
+
+    python benchmarks/relaxed.py --target HuggingFaceTB/SmolLM2-1.7B-Instruct \\
+        --draft-model HuggingFaceTB/SmolLM2-135M-Instruct \\
+        --train gsm8k/train.jsonl --test gsm8k/test.jsonl --work FOLDER
+
+The judge and the router learn from the first training questions. On the next ones, each rule is
+loosened until it loses over 2 points, and its last setting before that is tested. Accuracy comes
+from batches, and speed from a few single streams. Each result is kept in the work folder, so run it
+again to resume. `--timed 0` leaves the timing, which needs an idle machine, to a later run.
+"""
+
+import argparse
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from scipy.stats import binomtest
+
+from draftloop.bench.plot import Point, draw
+from draftloop.bench.quality import EXACT, Scored, decide, score, timings
+from draftloop.config import Config, load_config
+from draftloop.drafters.trained.lm import LanguageModel
+from draftloop.engine.engine import Engine
+from draftloop.engine.relaxed.base import RelaxedRule
+from draftloop.engine.relaxed.settings import Setting
+from draftloop.pipelines.answer_checks import Check
+from draftloop.pipelines.judge import distill_head
+from draftloop.pipelines.questions import Question, read_questions
+from draftloop.registry.checkpoint import MANIFEST, save_drafter
+from draftloop.registry.gated import load_rule
+from draftloop.registry.heads import HeadVersions
+from draftloop.registry.resolve import open_target, resolve_drafter
+from draftloop.storage import write_text
+
+MOST_LOSS, ALONE, CHUNK = 0.02, "the draft model alone", 64
+LADDERS = {  # from strict to lenient
+    "bild": ["rollback=1.5", "rollback=2.5", "rollback=4"],
+    "entropy": ["threshold=0.15", "threshold=0.3", "threshold=0.6"],
+    "reflective": ["weight=0.15", "weight=0.3", "weight=0.5"],
+    "judge": ["threshold=0.1", "threshold=0.25", "threshold=0.45"],
+    "specreason": ["score=7", "score=5", "score=3"],
+    "reward": ["threshold=0.9", "threshold=0.7", "threshold=0.4"],
+    "router": ["threshold=0.1", "threshold=0.25", "threshold=0.45"],
+}
+
+
+class Study:
+    def __init__(self, given: argparse.Namespace) -> None:
+        self.given, self.check = given, Check(given.check)
+        self.config = self.configured(given.target, given.train, given.labelled)
+        self.target, self.route = open_target(self.config)
+        if not ((folder := Path(self.config.drafter)) / MANIFEST).exists():
+            options = LanguageModel.Config(model=given.draft_model)
+            save_drafter(LanguageModel.untrained(self.target, options, []), folder)
+        for name in given.rules:
+            if Setting.parse(name).floats and not HeadVersions(self.route, name).newest():
+                print(distill_head(self.config, name))
+        self.drafter = resolve_drafter(self.config.drafter, self.target, self.route)
+        self.engine = Engine(self.target, self.config.engine)
+
+    def configured(self, model: str, prompts: str, limit: int) -> Config:
+        given = self.given
+        quality = {"prompts": prompts, "limit": limit, "max_tokens": given.max_tokens}
+        quality |= {"check": given.check, "labels": given.labels, "most_loss": MOST_LOSS}
+        places = {"home": given.work / "home", "drafter": str(given.work.resolve() / "drafter")}
+        return load_config([], {"target": model, "quality": quality} | places)
+
+    def questions(self, engine: Engine, prompts: str, limit: int) -> list[Question]:
+        config = self.configured(engine.target.source.name, prompts, limit)
+        return read_questions(config, engine.target, self.check)
+
+    def kept(self, name: object, questions: list[Question], measure: Callable[[], Any]) -> Any:
+        """A result for those questions, from the work folder if it has been measured before."""
+        key = hashlib.sha256(repr([name, [x.key for x in questions]]).encode()).hexdigest()[:16]
+        if not (path := self.given.work / f"{key}.json").exists():
+            write_text(path, json.dumps({"of": name, "result": measure()}))
+        return json.loads(path.read_text())["result"]
+
+    def scored(self, engine: Engine, rule: RelaxedRule | None, questions: list[Question]) -> Scored:
+        drafter, name = (
+            (self.drafter, str(rule or EXACT)) if engine is self.engine else (None, ALONE)
+        )
+
+        def part(own: list[Question]) -> Any:
+            return self.kept(
+                name, own, lambda: asdict(score(engine, drafter, rule, own, self.check))
+            )
+
+        parts = [part(questions[at : at + CHUNK]) for at in range(0, len(questions), CHUNK)]
+        return Scored(**{key: [x for own in parts for x in own[key]] for key in parts[0]})
+
+    def tuned(self, name: str) -> RelaxedRule:
+        given, chosen = self.given, None
+        questions = self.questions(self.engine, given.train, given.labelled + given.tuned)
+        questions = questions[given.labelled :]
+        least = fmean(self.scored(self.engine, None, questions).scores) - MOST_LOSS
+        model = f",model={given.reward_model}" if name == "reward" else ""
+        for options in LADDERS[name]:
+            rule = load_rule(Setting.parse(f"{name}:{options}{model}"), self.target, self.route)
+            if fmean(self.scored(self.engine, rule, questions).scores) < least:
+                return chosen or rule
+            chosen = rule
+        return rule
+
+    def run(self) -> None:
+        given, ours = self.given, self.engine
+        rules = {EXACT: None} | {str(rule): rule for rule in map(self.tuned, given.rules)}
+        small = Engine(open_target(replace(self.config, target=given.draft_model))[0], ours.config)
+        asked, its = (self.questions(x, given.test, given.tested) for x in (ours, small))
+        scored = {name: self.scored(ours, rule, asked) for name, rule in rules.items()}
+        scored[ALONE] = self.scored(small, None, its)
+        if not given.timed:
+            return print({name: round(fmean(own.scores), 3) for name, own in scored.items()})
+
+        def measure() -> dict[str, float]:
+            fresh = Engine(self.target, ours.config)  # its budget has seen no batches
+            speeds = timings(fresh, self.drafter, rules, asked[: given.timed])
+            return speeds | timings(small, None, {ALONE: None}, its[: given.timed])
+
+        speeds = self.kept(["timing", *rules], asked[: given.timed], measure)
+        rows, points = decide(scored, speeds, self.config.quality).rows, []
+        for row in rows:
+            interval = binomtest(round(row.quality * len(asked)), len(asked)).proportion_ci()
+            points.append(Point(row.name, row.speedup, row.quality, *interval))
+            print(json.dumps(asdict(row) | {"low": interval.low, "high": interval.high}))
+        caption = f"Accuracy on {len(asked)} questions, with 95% intervals"
+        draw(points, rows[0].quality - MOST_LOSS, caption, given.work / "relaxed.svg")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for flag in "--target", "--draft-model", "--train", "--test":
+        parser.add_argument(flag, required=True)
+    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--reward-model", help="Without one, the rule reward is left out.")
+    parser.add_argument("--rules", nargs="+", choices=LADDERS)
+    parser.add_argument("--check", default="number", help="It must score 0 or 1.")
+    sizes = {"labelled": 64, "labels": 4, "tuned": 50, "tested": 200, "timed": 4, "max-tokens": 320}
+    for name, default in sizes.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    given = parser.parse_args()
+    given.rules = given.rules or [x for x in LADDERS if x != "reward" or given.reward_model]
+    fixed = "target", "draft_model", "check", "labelled", "labels", "max_tokens"
+    study, marker = json.dumps({key: vars(given)[key] for key in fixed}), given.work / "study.json"
+    if marker.exists() and marker.read_text() != study:
+        parser.error(f"--work holds the results of {marker.read_text()}. Give another folder.")
+    given.work.mkdir(parents=True, exist_ok=True)
+    write_text(marker, study)
+    Study(given).run()
+
+
+if __name__ == "__main__":
+    main()

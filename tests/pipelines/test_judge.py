@@ -1,0 +1,30 @@
+from draftloop.data.prompts import Prompt
+from draftloop.engine.config import EngineConfig
+from draftloop.engine.engine import Engine
+from draftloop.engine.relaxed.settings import Setting
+from draftloop.pipelines.answer_checks import Check
+from draftloop.pipelines.judge import Labeller
+from draftloop.pipelines.questions import Question, answers_to
+from draftloop.train.head import fit_head
+from tests import tiny
+from tests.relaxed import Reciting, rule_of
+
+
+def test_the_judge_learns_which_drafts_harm_the_answer_and_keeps_only_the_others(target):
+    engine, drafter = Engine(target, EngineConfig()), Reciting(target, target.source.encode("ab7"))
+    questions = [
+        Question(Prompt(messages=[text], origin=""), tiny.encode(target, text), tiny.greedy(10))
+        for text in tiny.sentences(24)
+    ]
+    labeller = Labeller(engine, drafter, Setting.parse("judge"), Check("tests.relaxed:no_seven"))
+    labels = list(labeller.labels(questions[:16], most=6))
+    assert len(labels) == 96 and 20 < sum(label.harmful for label in labels) < 45
+    head, auc = fit_head(labels)
+    assert auc > 0.9
+
+    def written(threshold):
+        rule = rule_of(target, f"judge:threshold={threshold}", head)
+        return [r.answer_text()[1:] for _, r in answers_to(questions[16:], engine, drafter, rule)]
+
+    assert all("7" in text for text in written(1))
+    assert "".join(judged := written(0.4)).count("7") <= 1 and all("ab" in x for x in judged)
