@@ -181,6 +181,11 @@ class Drafter(Block):
         """[prompt tokens, hidden], if its trees have any: the target's inputs for those nodes."""
         return None
 
+    @property
+    def remembers(self) -> bool:
+        """Whether its drafts depend on earlier requests."""
+        return type(self).forget is not Drafter.forget
+
     def new_state(self, origin: Origin) -> Any:
         """What the drafter keeps for one request."""
         raise NotImplementedError

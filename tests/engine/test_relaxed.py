@@ -3,6 +3,8 @@ from dataclasses import replace
 
 import pytest
 
+from draftloop.drafters.trained.medusa import Medusa
+from draftloop.drafters.trained.ppd import Ppd
 from draftloop.drafters.training_free.suffix import Suffix
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
@@ -192,6 +194,10 @@ def test_a_bad_rule_is_refused_with_the_cause(target, target_folder, text, cause
         rule_of(target, text.format(target=target_folder))
 
 
-def test_a_drafter_that_remembers_other_requests_is_refused(target):
-    with pytest.raises(UserError, match="earlier requests"):
-        check_drafter(Suffix(target))
+def test_a_drafter_that_remembers_other_requests_or_has_prompt_tokens_is_refused(target):
+    check_drafter(Medusa(target))
+    for drafter in Suffix(target), Medusa(target, Medusa.Config(ngram=3)):
+        with pytest.raises(UserError, match="earlier requests"):
+            check_drafter(drafter)
+    with pytest.raises(UserError, match="prompt tokens"):
+        check_drafter(Ppd(target))

@@ -129,6 +129,10 @@ class Medusa(TrainedDrafter):
     def new_state(self, origin: Origin) -> State:
         return RoutedState(origin=origin)
 
+    @property
+    def remembers(self) -> bool:
+        return bool(self.head.ngrams)
+
     def remember(self, origin: Origin, answer: list[int], state: State | None) -> None:
         if self.head.ngrams:
             self.head.ngrams.remember(origin, answer, None)

@@ -123,7 +123,9 @@ def check_drafter(drafter: Drafter | None) -> Drafter:
     """Refuse a drafter that no relaxed rule may be used with."""
     if drafter is None:
         raise UserError("A relaxed rule needs a drafter, and the drafter is none.")
-    if type(drafter).forget is not Drafter.forget:
+    if drafter.prompt_embeddings is not None:
+        raise UserError(f"A relaxed rule's chain has no room for {drafter.kind}'s prompt tokens.")
+    if drafter.remembers:
         raise UserError(
             f"A relaxed rule cannot be used with {drafter.kind}, whose drafts depend on earlier "
             "requests: no gate can measure them, and one client's text could reach another. "
