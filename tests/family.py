@@ -15,8 +15,6 @@ VARIANTS = {
     "eagle3:warm": {"warm_start": True},
     "eagle3:deep": {"layers": 2, "feature_noise": 0.1, "feature_loss": 0.5, "copy": False}
     | {"window": 9},
-    "dflash:dspark": {"layers": 2, "correction_rank": 16, "confidence": True},
-    "dflash:causal": {"causal_layers": [0]},
     "ppd:transfer": {"transfer_layers": 2},
     "sparse": {"best_pages": 1, "recent_pages": 1},
     "medusa:amphista": {"adapter": True, "attention_layers": 1},
@@ -24,6 +22,9 @@ VARIANTS = {
     "hydra:chimera": {"short_range": 3, "copy": False},
     "kangaroo:exits": {"deeper_exits": [3, 6]},
     "gumiho": {"serial": 1},  # so that three depths reach a second parallel head
+    "dflash:dspark": {"layers": 2, "correction_rank": 16, "confidence": True, "from_anchor": True},
+    "dflash:causal": {"causal": True, "path_width": 0},
+    "dflash:refined": {"passes": 2, "glancing": 0.5, "block_size": 4, "copy": False},
     "lm:parallel": {"parallel": 3},
     "lm:existing": {"model": "small"},
     "mtp": {"pace": 1},

@@ -103,6 +103,7 @@ READ_FROM_A_MODEL = {
     "norm_before_residual",
     "norm_output",
     "causal_layers",
+    "correction",
     "rope",
     "own_embedding",
     "rooted_window",

@@ -138,6 +138,7 @@ def test_a_prompt_keeps_its_side_of_the_split():
         ("kinds-1/lm", 129),
         ("kinds-1/medusa+suffix", 146),
         ("kinds-2/gumiho", 138),
+        ("kinds-2/dflash", 95),
     ],
 )
 def test_a_checkpoint_of_format_1_still_drafts_well(target, folder, steps):

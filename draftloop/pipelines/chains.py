@@ -64,10 +64,12 @@ def _chains(
     if own is None or own.kind not in METHODS or own.taps != drafter.taps:
         return {}
     try:
-        trained = LAYOUTS[own.kind].write(own, "vllm").drafts
+        written = LAYOUTS[own.kind].write(own, "vllm")
     except ValueError:
         return {}
-    longest = _LONGEST if own.kind == "eagle3" else trained  # a block cannot grow
+    if written.method not in METHODS:
+        return {}
+    longest = _LONGEST if own.kind == "eagle3" else written.drafts  # a block cannot grow
     chains, gated = {}, tokens_per_step(original[: len(samples)])
     for name in FORMATS if can_copy(own) else FORMATS[:1]:
         copies = name == PLUGIN_FORMAT

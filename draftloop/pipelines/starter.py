@@ -24,7 +24,7 @@ from draftloop.drafters.parts.heads import CopyOptions
 from draftloop.errors import UserError
 from draftloop.models.target import Target
 from draftloop.registry.portable import Exported, export_drafter, vllm_arguments
-from draftloop.registry.portable.fitting import can_copy
+from draftloop.registry.portable.fitting import BARE, can_copy, check_swappable
 from draftloop.registry.portable.layout import Format
 from draftloop.registry.resolve import open_target, usable_version
 from draftloop.registry.versions import Route
@@ -95,7 +95,7 @@ def _of_recipe(recipe: TrainingConfig, target: Target, copy: bool) -> Drafter:
             f"A server can swap only {' and '.join(METHODS)} in place, and not {kind.kind}. "
             "Pass one of those as --drafter."
         )
-    options = replace(kind.settled(target, options), copy=copy)
+    options = replace(kind.settled(target, replace(options, **BARE[kind.kind])), copy=copy)
     drafter: Any = kind(target, options)
     with torch.no_grad():
         drafter.head.set_vocabulary(torch.from_numpy(drafter.vocabulary))
@@ -108,6 +108,7 @@ def _write(drafter: Drafter, folder: Path, format_name: Format) -> Exported:
         raise UserError(
             f"SGLang can swap only eagle3 in place, and not {drafter.kind}. Pass --drafter eagle3."
         )
+    check_swappable(drafter)
     for weight in drafter.parameters():
         if weight.requires_grad:
             weight.data.zero_()

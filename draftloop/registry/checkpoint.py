@@ -25,6 +25,8 @@ FORMAT = 2
 _ADDED_OPTIONS = {"rope", "own_embedding", "rooted_window", "window"}
 _ADDED_OPTIONS |= {"adapter", "attention_layers", "ngram", "short_range"}
 _ADDED_OPTIONS |= {"deeper_exits", "fixed_exit"}
+_ADDED_OPTIONS |= {"path_width", "causal", "from_anchor", "glancing"}
+_ADDED_TO_DFLASH = {"unroll", "export_weight", "passes", "correction"}  # set even where unused
 MANIFEST, WEIGHTS = "config.json", "model.safetensors"
 
 
@@ -77,6 +79,10 @@ def _oldest_format(options: dict[str, Any]) -> tuple[int, dict[str, Any]]:
     """The oldest format that holds these options, and the options as it spells them."""
     older = {key: value for key, value in options.items() if key not in _ADDED_OPTIONS}
     newer = any(map(options.get, _ADDED_OPTIONS))
+    if "correction" in options:
+        older = {key: value for key, value in older.items() if key not in _ADDED_TO_DFLASH}
+        corrected = options["correction_rank"] > 0 and options["correction"] != "slot"
+        newer |= corrected or options["passes"] > 1
     for part in older.keys() & {"first", "second"}:  # of a hybrid
         number, older[part] = _oldest_format(older[part])
         newer |= number > 1

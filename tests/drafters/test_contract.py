@@ -139,6 +139,8 @@ def test_training_and_drafting_give_the_same_logits(drafter, family, name):
     passes = Passes(drafter, len(sample.text) + 32) if Passes.needed(drafter) else None
     # Training makes the target's KV again, from hidden states that a sample has rounded.
     tolerance = 3e-2 if drafter.reads_kv else 1e-3
+    if getattr(drafter, "_search", None):  # it holds a product of two matrices in float16
+        tolerance = 5e-3
     drafter.head.ngrams = None  # rescoring is no part of training
     for row in range(30):
         length, state = sample.prompt_length + 1 + row, drafter.new_state(UNSTORED)

@@ -39,6 +39,7 @@ GRAPHED = {
     "hydra": {"copy": False, "short_range": 3},
     "medusa": {"adapter": True, "attention_layers": 1},
     "gumiho": {},
+    "dflash:path": {"path_width": 256, "passes": 2},
 }
 
 
@@ -98,7 +99,7 @@ def fake_target():
 
 def launches(target, name):
     """Two batches that differ in lengths and options, each prefilled and then drafted for."""
-    config, kind = EngineConfig(budget=7, kv_gib=0.01), KINDS[name]
+    config, kind = EngineConfig(budget=7, kv_gib=0.01), KINDS[name.partition(":")[0]]
     engine = engine_module.Engine(target, config, recorder=Eager)
     launcher, drafter = engine.launcher, kind(target, kind.Config(**GRAPHED[name]))
     drafter.pack(target.kernels)

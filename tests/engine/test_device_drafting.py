@@ -24,6 +24,7 @@ from tests.engine.graphed import Tape, TapedKernels, for_slots, graphed, is_empt
 
 GRAPHED = ["eagle3", "eagle3:deep", "dflash", "dflash:dspark", "dflash:causal", "hydra", "medusa"]
 GRAPHED += ["medusa:amphista", "hydra:chimera", "gumiho"]
+GRAPHED += ["dflash:refined"]
 
 
 @pytest.fixture(scope="module")

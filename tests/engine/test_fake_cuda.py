@@ -22,9 +22,10 @@ def found():
 def test_every_graphed_kind_launches_with_no_host_read_and_no_shape_from_data(found, target):
     trained = {name: kind for name, kind in KINDS.items() if kind.trainable and name != "mtp"}
     graphed = {name for name, kind in trained.items() if kind(target).on_device}
-    assert graphed == found.keys() - {"refused"}
+    launched = found.keys() - {"refused"}
+    assert graphed == {name.partition(":")[0] for name in launched}
     assert graphed == {"eagle3", "dflash", "hydra", "medusa", "gumiho"}
-    for name in graphed:
+    for name in launched:
         drafting, verifying = found[name]["drafting"], found[name]["verifying"]
         assert found[name]["nodes"] == [[0, 0], [7, 7]] * 2
         assert drafting == [drafting[0]] * 2 and verifying == [verifying[0]] * 3

@@ -27,6 +27,7 @@ from tests.registry.theirs import VOCAB, assert_drafts_as_it_trains, logits
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TAPS, SLIDING, FULL = "eagle_aux_hidden_state_layer_ids", "sliding_attention", "full_attention"
 WINDOW = {"sliding_window": 6, "use_sliding_window": True, "layer_types": [SLIDING]}
+DSPARK = {"architectures": ["Qwen3DSparkModel"], "markov_rank": 8}
 MIXED = WINDOW | {"num_hidden_layers": 2, "layer_types": [FULL, SLIDING]}
 EMBEDDING = {"embed_tokens.weight": (VOCAB, 32)}
 BIASES = {f"midlayer.self_attn.{x}_proj.bias": (64 if x == "q" else 32,) for x in "qkv"}
@@ -113,6 +114,7 @@ def test_a_setting_holds_in_drafting_training_storage_and_export(
     ("fields", "windows", "causal"),
     [
         ({"dflash_config": {"causal": True}}, (0, 0), (0, 1)),
+        ({"dflash_config": {"causal_head": True}}, (0, 0), (0, 1)),
         ({"dflash_config": {"causal": True}, "is_causal": False}, (0, 0), ()),
         (MIXED, (0, 6), (1,)),
         (MIXED | {"dflash_config": {"causal": False, "swa_window_size": 9}}, (0, 9), ()),
@@ -127,6 +129,7 @@ def test_dflash_has_the_windows_and_causal_layers_that_vllm_gives_it(
     assert (drafter.shape.windows, drafter.config.causal_layers) == (windows, causal)
     config, _ = exported(drafter, tmp_path / "out")
     assert config["dflash_config"].get("causal") == {0: False, 1: None, 2: True}[len(causal)]
+    assert config["dflash_config"].get("causal_head", False) == (len(causal) == 2)
 
 
 @pytest.mark.parametrize(("kind", "oldest"), [("dflash", [-4, -3, -2]), ("eagle3", [-6, -5, -4])])
@@ -185,6 +188,8 @@ def test_logit_scale_scales_the_logits_at_every_depth(imported, sample, kind, fi
         ("dflash", {"layer_types": [SLIDING]}, {}, "no sliding_window"),
         ("dflash", {"layer_types": ["linear_attention"]}, {}, "linear_attention"),
         ("dflash", {"quantization_config": {"quant_method": "fp8"}}, {}, "quantization_config"),
+        ("dflash", DSPARK | {"markov_head_type": "rnn"}, {}, "markov_head_type is 'rnn'"),
+        ("dflash", DSPARK, {}, "no markov_head.markov_w1.weight"),
         ("dflash", {}, {"markov_head.weight": (4, 4)}, "unknown markov_head"),
         ("eagle3", {"eagle_config": {"use_aux_hidden_state": False}}, {}, "use_aux_hidden_state"),
         ("eagle3", {"eagle_config": {"extra_norm": True}}, {}, "eagle_config.extra_norm"),

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
 from draftloop.errors import UserError
 from draftloop.pipelines.import_drafter import register_imported
 from draftloop.registry.portable import export_drafter, import_drafter
+from draftloop.registry.portable.fitting import BARE
 from draftloop.registry.resolve import load_version, resolve_drafter
 from draftloop.train.trainer import Trainer
 from tests import tiny
@@ -22,7 +24,15 @@ from tests.train.logits import logits_of, outputs_of
 
 pytestmark = pytest.mark.xdist_group("family")
 PEERS = Path(sys.prefix) / "peers"
-KEYS = {"eagle3": "eagle_aux_hidden_state_layer_ids", "dflash": "aux_hidden_state_layer_ids"}
+KEYS = dict.fromkeys(("dflash", "dspark"), "aux_hidden_state_layer_ids")
+KEYS["eagle3"] = "eagle_aux_hidden_state_layer_ids"
+
+
+def bare(drafter):
+    """A DFlash without what every export leaves out."""
+    copy = type(drafter)(drafter.target, replace(drafter.config, **BARE["dflash"]))
+    copy.load_tensors({name: drafter.tensors()[name] for name in copy.tensors()})
+    return copy
 
 
 @torch.no_grad()
@@ -31,6 +41,8 @@ def our_logits(drafter, family):
     sample = family.samples(drafter.taps)[0]
     if drafter.kind == "medusa":
         return [x[:, drafter.vocabulary] for x in logits_of(drafter, sample)]
+    if drafter.kind == "dflash":
+        drafter = bare(drafter)
     return [drafter.head.logits(drafter.head.norm(x)) for x in outputs_of(drafter, sample)]
 
 
@@ -68,9 +80,34 @@ def their_logits(speculators, folder, drafter, family):
     wanted = torch.zeros_like(documents)
     wanted[0, first : first + anchors] = 1
     arguments = taps, torch.tensor([text[:-1]]), wanted, taps[..., :32], documents
-    _, logits, _, _, places = reloaded._backbone_forward(*arguments, max_anchors=anchors)
-    blocks = logits[0].unflatten(0, (anchors, size))[places[::size].argsort()]
-    return list(blocks[:, 1:].unbind(1))
+    if drafter.config.correction_rank:
+        logits, claims, places = dspark_results(speculators, reloaded, arguments, anchors)
+    else:
+        _, logits, _, _, places = reloaded._backbone_forward(*arguments, max_anchors=anchors)
+
+    def by_depth(x):
+        blocks = x[0].unflatten(0, (anchors, size))[places[::size].argsort()]
+        return list(blocks[:, not model.config.sample_from_anchor :].unbind(1))
+
+    if drafter.config.confidence:
+        hidden = [drafter.head.norm(x[:anchors]) for x in outputs_of(drafter, sample)]
+        assert_same([drafter.confidence_head(x)[:, 0] for x in hidden], by_depth(claims))
+    return by_depth(logits)
+
+
+def dspark_results(speculators, model, arguments, anchors):
+    """The logits and confidences that its own `forward` gives to its loss, and their positions."""
+    found, backbone = [], model._backbone_forward
+
+    def noting(*inputs, **options):
+        found.extend(results := backbone(*inputs, **options))
+        return results
+
+    with pytest.MonkeyPatch.context() as patch, torch.compiler.set_stance("force_eager"):
+        patch.setattr(model, "_backbone_forward", noting)
+        patch.setattr(speculators.models.dspark.core, "compute_metrics", lambda *x, **_: (x, {}))
+        _, (logits, _, claims, *_), _ = model(*arguments, max_anchors=anchors)
+    return logits, claims, found[-1]
 
 
 def assert_speculators_agrees(speculators, folder, drafter, family):
@@ -80,7 +117,7 @@ def assert_speculators_agrees(speculators, folder, drafter, family):
     )
 
 
-@pytest.mark.parametrize("name", ["eagle3", "eagle3:deep", "dflash"])
+@pytest.mark.parametrize("name", ["eagle3", "eagle3:deep", "dflash", "dflash:dspark"])
 def test_speculators_loads_our_export_and_gives_our_logits(speculators, family, name, tmp_path):
     export_drafter(drafter := family.load(name), tmp_path / "out", "speculators")
     assert_speculators_agrees(speculators, tmp_path / "out", drafter, family)
@@ -99,6 +136,13 @@ def test_speculators_loads_our_export_and_gives_our_logits(speculators, family, 
         ("dflash", Qwen3Config, {"block_size": 4, "mask_token_id": 257}),
         ("dflash", "sliding", {"block_size": 4, "mask_token_id": 257, "draft_vocab_size": 259}),
         ("dflash", "sliding", {"mask_token_id": 257, "sliding_window_non_causal": True}),
+        ("dspark", Qwen3Config, {"block_size": 3, "mask_token_id": 257, "markov_rank": 8}),
+        (
+            "dspark",
+            Qwen3Config,
+            {"block_size": 4, "mask_token_id": 257, "markov_rank": 8, "draft_vocab_size": 259}
+            | {"sample_from_anchor": False, "confidence_head_with_markov": False},
+        ),
         ("eagle3", "sliding", {"norm_before_residual": False, "target_layer_ids": [1, 3]}),
     ],
 )
@@ -120,6 +164,9 @@ def test_we_load_what_speculators_wrote_and_give_its_logits(
         **{"draft_vocab_size": 128, "ttt_steps": 3, "target_layer_ids": [1, 3, 6]} | options,
         verifier_name_or_path=config.target,
     )
+    if kind == "dspark":  # these start too small to show
+        torch.nn.init.normal_(model.confidence_head.proj.weight, std=10)
+        torch.nn.init.normal_(model.markov_head.markov_w1.weight)
     model.save_pretrained(tmp_path / "theirs")
     imported = register_imported(config, str(tmp_path / "theirs"))
     drafter = load_version(imported.version, family.target, route)
@@ -135,10 +182,13 @@ def test_we_load_what_speculators_wrote_and_give_its_logits(
     assert_speculators_agrees(speculators, tmp_path / "again", drafter, family)
     samples = family.samples(drafter.taps)
     trainer = Trainer(
-        family.target, samples[:4], family.recipe(kind, steps=12, learning_rate=0.6), drafter
+        family.target,
+        samples[:4],
+        family.recipe(drafter.kind, steps=12, learning_rate=0.6),
+        drafter,
     )
     losses = [metrics["loss"] for metrics in trainer.run()]
-    assert losses[-1] < 0.8 * losses[0]
+    assert losses[-1] < (0.9 if kind == "dspark" else 0.8) * losses[0]  # its tables are frozen
     served, prompt = (
         resolve_drafter("champion", family.target, route),
         tiny.encode(family.target, "a"),
@@ -155,6 +205,8 @@ def test_we_load_what_speculators_wrote_and_give_its_logits(
         ("dflash", "vllm"),
         ("dflash", "sglang"),
         ("dflash:causal", "vllm"),
+        ("dflash:dspark", "vllm"),
+        ("dflash:refined", "vllm"),
         ("medusa", "vllm"),
         ("lm", "vllm"),
         ("lm:existing", "sglang"),
@@ -164,6 +216,7 @@ def test_an_export_comes_back_with_the_same_logits(family, name, format_name, tm
     exported = export_drafter(ours := family.load(name), tmp_path / "out", format_name)
     assert exported.folder in exported.command
     assert any("copy" in note for note in exported.notes) == getattr(ours.config, "copy", False)
+    assert any("path_width" in x for x in exported.notes) == bool(getattr(ours, "path", None))
     back, _ = import_drafter(exported.folder, family.target)
     columns = back.vocabulary.searchsorted(ours.vocabulary)
     assert_same(our_logits(ours, family), [x[:, columns] for x in our_logits(back, family)])
@@ -223,7 +276,7 @@ def test_the_plain_layouts_have_the_engines_names_and_both_numberings(family, tm
         ("lm", "speculators", "no layout"),
         ("lm:parallel", "vllm", "option parallel"),
         ("eagle3:deep", "sglang", "option layers"),
-        ("dflash:dspark", "vllm", "correction_rank or confidence"),
+        ("dflash:dspark", "sglang", "correction_rank or confidence or from_anchor"),
     ],
 )
 def test_what_a_format_cannot_hold_is_refused(family, name, format_name, cause, tmp_path):
@@ -259,7 +312,7 @@ TAPS = "eagle_aux_hidden_state_layer_ids"
         ({TAPS: [1, 2, 3]}, {}, "disagree on the taps"),
         ({TAPS: [2, 3, 9], "eagle_config": None}, {}, "from 0 to 7"),
         ({TAPS: "two"}, {}, "cannot be understood"),
-        ({"architectures": ["Qwen3DSparkModel"]}, {}, "it is DSpark"),
+        ({"architectures": ["Qwen3DSpineModel"]}, {}, "it is DSpine"),
         ({"architectures": ["LlamaForCausalLM"]}, {"midlayer.hidden_norm.weight": None}, "EAGLE-1"),
         ({"hidden_act": "gelu"}, {}, "SiLU"),
         ({}, {"fc.weight": None, "fuse.weight": torch.ones(1)}, "lacks fc.weight; .*unknown fuse"),

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from draftloop.drafters.base import Origin, Verified
 from draftloop.drafters.tree import Budget
 from draftloop.registry.checkpoint import storable
-from tests.train.logits import logits_of
+from tests.train.logits import logits_of, outputs_of
 
 VOCAB = 259
 _LAYERS = {
@@ -111,6 +111,12 @@ def assert_drafts_as_it_trains(original, sample):
         scores, chance = logits_of(trained, ahead), 1.0
         for depth, node in enumerate(path):
             row = scores[depth][-3 + depth] if len(scores) > 1 else scores[0][-3 + depth]
-            chance *= float(row.softmax(0)[tree.tokens[node]])
+            shares = row.softmax(0).amax()[None, None]  # a chain takes the likeliest
+            assert row.argmax() == tree.tokens[node]
+            if getattr(config, "confidence", False):
+                shares = trained.confident(
+                    shares, outputs_of(trained, ahead)[depth][-3 + depth][None]
+                )
+            chance *= float(shares)
             assert tree.chances[node] == pytest.approx(chance, rel=1e-3)
         assert len(path) == 3

@@ -8,6 +8,7 @@ import torch
 from draftloop.drafters.base import Sample
 from draftloop.drafters.kinds import kind_named
 
+BARE = {"path_width": 0}
 WINDOWED = {"layers": 2, "windows": (3, 9)}
 # The kind's options. `shape` stands for the changes to the target's shape.
 CASES = {
@@ -22,10 +23,13 @@ CASES = {
     "hydra": {},
     "medusa": {},
     "medusa:tvd++": {"loss": "tvd++", "layers": 2},
-    "dflash": {},
-    "dflash:dspark": {"layers": 2, "correction_rank": 16, "confidence": True},
-    "dflash:window": {"shape": WINDOWED, "causal_layers": (1,)},
-    "dflash:rooted": {"shape": WINDOWED, "causal_layers": (0,), "rooted_window": True},
+    "dflash": BARE,
+    "dflash:dspark": {"layers": 2, "correction_rank": 16, "correction": "slot", "confidence": True},
+    "dflash:window": BARE | {"shape": WINDOWED, "causal_layers": (1,)},
+    "dflash:rooted": BARE | {"shape": WINDOWED, "causal_layers": (0,), "rooted_window": True},
+    "dflash:path": {},
+    "dflash:maps": {"correction_rank": 16, "confidence": True, "from_anchor": True},
+    "dflash:refined": {"block_size": 4, "causal": True, "passes": 2, "glancing": 0.5},
     "kangaroo": {},
     "ppd": {},
     "ppd:transfer": {"transfer_layers": 2},

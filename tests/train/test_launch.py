@@ -31,6 +31,7 @@ from tests.train.gradients import (
 MORE = "eagle3:deep", "eagle3:lk", "eagle3:rooted", "medusa:tvd++", "dflash:dspark", "lm:parallel"
 MORE += ("ppd:transfer",)
 MORE += "kangaroo:exits", "medusa:amphista", "hydra:chimera"
+MORE += "dflash:path", "dflash:maps", "dflash:refined"
 NO_CUDA = pytest.mark.skipif(
     not torch.backends.cuda.is_built(), reason="a CPU build of PyTorch cannot fake CUDA"
 )

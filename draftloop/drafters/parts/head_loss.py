@@ -82,10 +82,12 @@ def head_loss(
     Also returns those shares, and whether each row's best draft is right: both [depths, rows].
     """
     hidden, weights, bonuses, table = inputs
+    if batch.chunks[0].columns is None:  # nothing may be copied
+        bonuses = None
     return _HeadLoss.apply(batch, target, objective, table, hidden, bonuses, *weights)
 
 
-def _product_type(x: Tensor) -> torch.dtype:
+def product_type(x: Tensor) -> torch.dtype:
     kind = x.device.type
     autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if autocast else x.dtype
@@ -137,7 +139,7 @@ class _HeadLoss(torch.autograd.Function):
         bonuses: Tensor | None,
         *weights: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        dtype, counted = _product_type(hidden), batch.counted.float()
+        dtype, counted = product_type(hidden), batch.counted.float()
         matrices = [x.to(dtype) for x in weights] * (len(hidden) // len(weights))
         inputs = HeadInputs(hidden.to(dtype), matrices, bonuses, table)
         by_weights = [torch.zeros_like(x) for x in weights if x.requires_grad]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from draftloop.drafters.tree import ROOT, Budget, Draw, Proposal, Tree
 
-_TYPICAL_BEST_CHILD = 0.7  # share of its parent's chance
+TYPICAL_BEST_CHILD = 0.7  # share of its parent's chance
 _SUPPORT = 32  # tokens that a draft is drawn from
 
 Shortlisted = tuple[np.ndarray, Tensor]  # for each node of a frontier: tokens, and their shares
@@ -85,14 +85,14 @@ class Growth:
             node: gain
             for node in best
             if node not in self._expanded
-            and (gain := chances[node] * _TYPICAL_BEST_CHILD - cutoff) > 0
+            and (gain := chances[node] * TYPICAL_BEST_CHILD - cutoff) > 0
         }
         return list(gains) if sum(gains.values()) > self._min_gain else []
 
     def _promising_alone(self, best: list[int]) -> list[int]:
         """The next frontier among drawn nodes, each judged alone. If a node's fate hung on less
         likely ones, their tokens could decide whether its children push them out of the budget."""
-        least = (self._budget.floor + self._min_gain) / _TYPICAL_BEST_CHILD
+        least = (self._budget.floor + self._min_gain) / TYPICAL_BEST_CHILD
         roomy = best[: self._budget.nodes - 1]
         return [n for n in roomy if n not in self._expanded and self.tree.chances[n] > least]
 

@@ -205,7 +205,9 @@ class TrainedDrafter(Drafter):
         return packed(samples, self.layout, self.vocabulary, longest_match, device)
 
     def forward(self, batch: Batch, focus: float = 0.0) -> Loss:
-        by_depth = self.outputs(batch)
+        return self.loss_of(self.outputs(batch), batch, focus)
+
+    def loss_of(self, by_depth: list[Tensor], batch: Batch, focus: float) -> Loss:
         nodes = by_depth.pop() if batch.branches else None
         # Each output moves to the row whose next token it predicts, so all depths share a teacher.
         outputs = torch.stack([x.roll(depth, 0) for depth, x in enumerate(by_depth)])

@@ -11,7 +11,7 @@ from draftloop.kernels.cpu.compiling import compiled, inner
 
 
 @inner(fastmath={"reassoc", "contract"})
-def _dot(x: np.ndarray, bfloats: np.ndarray) -> np.float32:
+def dot(x: np.ndarray, bfloats: np.ndarray) -> np.float32:
     total = np.float32(0)
     for i in range(len(x)):
         total += x[i] * np.uint32(np.uint32(bfloats[i]) << 16).view(np.float32)
@@ -27,7 +27,7 @@ def _sum_of_exps(scores: np.ndarray, top: np.float32) -> np.float32:
 
 
 @inner()
-def _mark_levels(text: np.ndarray, longest: int, levels: np.ndarray) -> None:
+def mark_levels(text: np.ndarray, longest: int, levels: np.ndarray) -> None:
     last = len(text) - 1
     for at in range(len(text)):
         match = 0
@@ -37,7 +37,7 @@ def _mark_levels(text: np.ndarray, longest: int, levels: np.ndarray) -> None:
 
 
 @inner()
-def _select(scores: np.ndarray, names: np.ndarray, tokens: np.ndarray, shares: np.ndarray) -> None:
+def select(scores: np.ndarray, names: np.ndarray, tokens: np.ndarray, shares: np.ndarray) -> None:
     """Write the best tokens, in order, and their shares of the softmax."""
     last = len(shares) - 1
     for i in range(len(shares)):
@@ -80,7 +80,7 @@ def _shortlist(
             if token >= 0:
                 line[end] = token
                 end += 1
-        _mark_levels(line[:end], bonuses.shape[1] - 1, levels)
+        mark_levels(line[:end], bonuses.shape[1] - 1, levels)
         for column in range(size):
             scores[column] = common[row, column]
         for token in line[:end]:
@@ -88,10 +88,10 @@ def _shortlist(
                 column = columns[token]
                 if column < 0:
                     column, count = count, count + 1
-                    names[column], scores[column] = token, _dot(hidden[row], head[token])
+                    names[column], scores[column] = token, dot(hidden[row], head[token])
                 scores[column] += bonuses[row, levels[token] - 1]
                 levels[token] = 0
-        _select(scores[:count], names, tokens[row], shares[row])
+        select(scores[:count], names, tokens[row], shares[row])
 
 
 class Shortlist:

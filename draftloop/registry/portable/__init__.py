@@ -28,7 +28,7 @@ from draftloop.registry.portable.layout import Format, Found, Tensors, Written, 
 from draftloop.storage.scratch import scratch_folder
 
 LAYOUTS = {name: import_module(kind.export.layout) for name, kind in KINDS.items() if kind.export}
-_RELATIVES = "DSpark", "DSpine", "DFlash2", "PEagle"  # with similar tensors, and other arithmetic
+_RELATIVES = "DSpine", "DFlash2", "PEagle"  # with similar tensors, and other arithmetic
 _PLUGIN = "VLLM_PLUGINS=draftloop"  # a vLLM that lacks the plugin starts all the same
 _SWAPPED = *METHODS, COPYING_METHOD
 _REPORT_ACCEPTANCE = "--per-request-spec-decode-metrics", "summary"
@@ -142,7 +142,7 @@ def vllm_arguments(source: Source, method: str, folder: str, draft_tokens: int) 
 
 
 def _model_implementation(source: Source, method: str) -> list[str]:
-    untapped = method in _SWAPPED and source.architecture in VLLM_UNTAPPED
+    untapped = method in (*_SWAPPED, "dspark") and source.architecture in VLLM_UNTAPPED
     return ["--model-impl", "transformers"] if untapped else []
 
 
@@ -221,8 +221,8 @@ def _layout_of(found: Found) -> Any:
     stated = str(config.get("speculators_model_type") or (config.get("architectures") or [""])[0])
     if relative := next((name for name in _RELATIVES if name.lower() in stated.lower()), None):
         raise ValueError(f"it is {relative} ({stated}), which draftloop does not import")
-    if found.by_speculators and stated not in ("eagle3", "dflash"):
-        raise ValueError(f"its speculators_model_type is {stated}, and not eagle3 or dflash")
+    if found.by_speculators and stated not in ("eagle3", "dflash", "dspark"):
+        raise ValueError(f"its speculators_model_type is {stated}, not eagle3, dflash or dspark")
     fitting = [layout for layout in LAYOUTS.values() if layout.recognises(found.tensors)]
     # The reader of the kind that it claims to be can say which tensors it lacks.
     fitting += [layout for kind, layout in LAYOUTS.items() if kind in stated.lower()]

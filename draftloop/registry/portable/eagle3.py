@@ -76,7 +76,7 @@ def write(drafter: Eagle3, format_name: Format) -> Written:
         config[_LONGEST_MATCH] = options.longest_match
     if format_name == "speculators":
         refuse_options(format_name, {"shape (target_hidden_size)": shape.hidden != width})
-        config |= for_speculators(drafter, options.unroll, num_aux_hidden_states=taps)
+        config |= for_speculators(drafter, options.unroll, "eagle3", num_aux_hidden_states=taps)
         config["architectures"] = ["Eagle3DraftModel"]
         tensors["embed_tokens.weight"] = drafter.embed.table()
     else:

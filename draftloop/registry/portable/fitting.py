@@ -20,7 +20,9 @@ _SHAPING = {
     "eagle3": (*_LAYER_TRAITS, "window", "tap_norm", "norm_before_residual", "norm_output"),
     "dflash": (*_LAYER_TRAITS, "mask_token", "causal_layers"),
 }
-_NOT_EXPORTED = {"eagle3": {}, "dflash": {"correction_rank": 0, "confidence": False}}
+_DSPARK = {"correction_rank": 0, "confidence": False, "from_anchor": False}
+_NOT_SWAPPED = {"eagle3": {}, "dflash": _DSPARK | {"causal": False}}
+BARE = {"eagle3": {}, "dflash": {"path_width": 0, "passes": 1}}  # what every export leaves out
 
 
 def chain_options(kind: str, length: int) -> dict[str, Any]:
@@ -29,7 +31,7 @@ def chain_options(kind: str, length: int) -> dict[str, Any]:
     vLLM's DFlash block is as long as its chain, whatever the drafter's config states.
     """
     chain = {"unroll": length} if kind == "eagle3" else {"block_size": length + 1}
-    return chain | {"rooted_window": False}
+    return chain | BARE[kind] | {"rooted_window": False}
 
 
 def slot_options(slot: DrafterSlot, target: Target) -> dict[str, Any]:
@@ -50,7 +52,7 @@ def slot_options(slot: DrafterSlot, target: Target) -> dict[str, Any]:
     shaping["copy"] = slot.copies
     if slot.copies:
         shaping["longest_match"] = options.longest_match
-    return shaping | chain_options(slot.method, slot.draft_tokens) | _NOT_EXPORTED[slot.method]
+    return shaping | chain_options(slot.method, slot.draft_tokens) | _NOT_SWAPPED[slot.method]
 
 
 def exported_part(drafter: Any) -> Any:
@@ -83,8 +85,16 @@ def as_in_slot(drafter: Drafter, slot: DrafterSlot) -> Drafter:
     return as_served(drafter, slot.draft_tokens, slot.copies, **options)
 
 
+def check_swappable(drafter: Drafter) -> None:
+    """Refuse a DSpark. vLLM runs that by a method of its own, in which the plugin swaps nothing."""
+    options = (exported_part(drafter) or drafter).config
+    if used := [name for name in _DSPARK if getattr(options, name, None)]:
+        raise UserError(f"A server cannot swap in a dflash with the option {' or '.join(used)}.")
+
+
 def export_for(drafter: Drafter, slot: DrafterSlot, folder: Path) -> None:
     """Export a drafter for the slot's engine. The result may still not fit."""
+    check_swappable(drafter)
     export_drafter(drafter, folder, slot.format)
     # The server may hold a table of its own where this drafter borrows the target's.
     lacking = slot.tensors.keys() - DrafterSlot.of_export(folder, slot.draft_tokens).tensors.keys()

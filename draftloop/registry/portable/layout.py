@@ -110,9 +110,9 @@ class Stated:
             raise ValueError(f"its config.json does not state {' or '.join(keys)}")
         return value
 
-    def check_fixed(self) -> None:
+    def check_fixed(self, but: Collection[str] = ()) -> None:
         for key, allowed in _FIXED.items():
-            if (value := self.get(key, default=allowed[0])) not in allowed:
+            if key not in but and (value := self.get(key, default=allowed[0])) not in allowed:
                 hint = ". Its layers must use SiLU" if "silu" in allowed else ""
                 raise ValueError(f"its {key} is {value!r}, which draftloop does not run{hint}")
 
@@ -217,8 +217,8 @@ class Found:
         self.notes.append("Its embed_tokens is not the target's, so it drafts with its own.")
         return True
 
-    def draft_vocabulary(self) -> int:
-        """Completes the tensors that name and score it. Returns its size."""
+    def draft_vocabulary(self, *more: str) -> int:
+        """Completes the tensors that name and score it, `more` among them. Returns its size."""
         tensors, vocab = self.tensors, self.target.shape.vocab
         if self.stated.get("has_own_lm_head") and _HEAD not in tensors:
             raise ValueError("it sets has_own_lm_head, and lacks lm_head.weight")
@@ -231,7 +231,7 @@ class Found:
         if (stated := self.stated.get("draft_vocab_size", default=size)) != size:
             raise ValueError(f"its draft_vocab_size is {stated}, and its lm_head has {size} rows")
         mask = tensors.get("t2d") if size < vocab else None  # else EAGLE leaves it unfilled
-        self.set_vocabulary(offsets + torch.arange(size), [_HEAD])
+        self.set_vocabulary(offsets + torch.arange(size), [_HEAD, *more])
         if mask is not None and not torch.equal(mask.bool(), tensors["t2d"]):
             raise ValueError("its d2t and t2d name different tokens")
         if _HEAD not in tensors:
@@ -347,15 +347,17 @@ def layer_fields(drafter: TrainedDrafter, rope: dict[str, Any] | None) -> dict[s
     }
 
 
-def for_speculators(drafter: TrainedDrafter, drafts: int, **more: Any) -> dict[str, Any]:
+def for_speculators(
+    drafter: TrainedDrafter, drafts: int, method: str, **more: Any
+) -> dict[str, Any]:
     """A speculators config. `more` joins the layers' settings, since vLLM passes on few others."""
     source, fields = drafter.target.source, layer_fields(drafter, drafter.config.rope) | more
     del fields["rope_theta"], fields["rope_scaling"]  # it reads only the newer spelling
     return {
-        "speculators_model_type": drafter.kind,
+        "speculators_model_type": method,
         "transformer_layer_config": fields,
         "speculators_config": {
-            "algorithm": drafter.kind,
+            "algorithm": method,
             "default_proposal_method": "greedy",
             "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": drafts}],
             "verifier": {
