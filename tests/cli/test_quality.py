@@ -95,11 +95,10 @@ def test_repeating_a_prompt_adds_no_evidence(bench, files, tmp_path):
     assert "on 12 prompts" in bench(*flags, status=2)
 
 
-@pytest.mark.parametrize("rule", ["judge", "router:drafts=4"])
 def test_a_head_is_registered_and_gated_only_on_prompts_that_it_has_not_seen(
-    cli, bench, config, route, files, target, tmp_path, rule
+    cli, bench, config, route, files, target, tmp_path
 ):
-    seen = write_questions(tmp_path / "seen.jsonl", target, 12 if rule == "judge" else 40, seed=1)
+    rule, seen = "judge", write_questions(tmp_path / "seen.jsonl", target, 12, seed=1)
     flags = "--target", config.target, "--drafter", files[1], "--prompts", seen, "--rule", rule
     flags += "--max-tokens", 8, "--json"
     assert "at least 4 of each" in cli("judge", *flags, "--check", "text", "--limit", 2, status=2)

@@ -28,3 +28,21 @@ def test_the_judge_learns_which_drafts_harm_the_answer_and_keeps_only_the_others
 
     assert all("7" in text for text in written(1))
     assert "".join(judged := written(0.4)).count("7") <= 1 and all("ab" in x for x in judged)
+
+
+def test_the_routers_label_is_that_of_a_whole_step(target):
+    text, engine = "red owl", Engine(target, EngineConfig())
+    asked = [
+        Question(Prompt(messages=[text], origin=""), tiny.encode(target, text), tiny.greedy(9))
+    ]
+    for rule, step, harmful in [
+        ("router", "a7", {True}),
+        ("router", "ab", {False}),
+        ("judge", "a7", {True, False}),
+    ]:
+        drafter = Reciting(target, target.source.encode(step))
+        setting = Setting.parse(f"{rule}:drafts=4")
+        labels = Labeller(engine, drafter, setting, Check("tests.relaxed:no_seven")).labels(
+            asked, 9
+        )
+        assert {label.harmful for label in labels} == harmful

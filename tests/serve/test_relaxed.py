@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -45,14 +46,11 @@ def ask(client, headers=None, **options):
     return client.post("/v1/completions", json=body, headers=headers).raise_for_status().json()
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_every_response_says_if_it_is_exact_and_ingest_skips_those_that_are_not(
-    config, passes, stream
-):
+def test_every_response_says_if_it_is_exact_and_ingest_skips_those_that_are_not(config, passes):
     passes(RULE)
     with serving(config, RULE) as client:
         for path, asked in ASKED.items():
-            for demand in True, "exact":
+            for demand, stream in product([True, "exact"], [False, True]):
                 body = asked | {"temperature": 0, "stream": stream, "speculation": demand}
                 text = client.post(path, json=body).raise_for_status().text
                 assert f'"exact":{json.dumps(demand == "exact")}' in text.replace(" ", "")
