@@ -26,7 +26,7 @@ from endpoint import Client, retraining, serving
 from family import Bench
 
 import draftloop
-from draftloop.config import load_config
+from draftloop.config import load_config, parse_assignment
 from draftloop.data.prompts import Prompt, read_prompts
 from draftloop.data.traces import Trace
 from draftloop.data.traffic import Traffic
@@ -82,7 +82,8 @@ class Run:
 def learn_offline(args: argparse.Namespace, count: int) -> None:
     """Store the work folder's first math answers as traffic, and promote what a retrain makes."""
     bench = Bench(argparse.Namespace(**vars(args), skip=0, limit=count, max_tokens=128))
-    config = load_config([], {"home": args.home, "target": args.target})
+    settings = dict(map(parse_assignment, args.set))
+    config = load_config([], {"home": args.home, "target": args.target, **settings})
     (target, route), stored = open_target(config), bench.samples(str(args.data / "math.jsonl"))
     traffic, taps = Traffic(route.store.root, route.name), first_taps(config.training, target)
     for start in range(0, count, FILE):
@@ -94,7 +95,7 @@ def learn_offline(args: argparse.Namespace, count: int) -> None:
             for x in samples
         ]
         traffic.add(target.source.fingerprint, traces, samples, taps)
-    result = draftloop.retrain(args.target, home=args.home)
+    result = draftloop.retrain(args.target, home=args.home, settings=settings)
     if result.version is None:
         raise SystemExit(f"No first champion was trained: {result.decision}")
     draftloop.promote(result.version, args.target, home=args.home)
@@ -163,7 +164,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path)
     parser.add_argument("--mark", type=int, default=125)
     parser.add_argument("--goal", type=float, default=2.8)
-    parser.add_argument("--set", action="append", default=[], help="a setting of the server's")
+    parser.add_argument("--set", action="append", default=[], help="key=value")
     args = parser.parse_args()
     if args.home.exists():
         parser.error("--home must be new")
