@@ -39,8 +39,9 @@ def chances_by_path(tree):
 )
 def test_the_compiled_search_finds_what_the_plain_one_finds(family, name, budget):
     compiled, plain = family.packed(name), family.packed(name)
-    assert compiled._search
-    plain._search, sample, deepest = None, family.samples(plain.taps)[0], 0
+    assert compiled._search and bool(compiled._block) == (name == "dflash")
+    plain._search = plain._block = None
+    sample, deepest = family.samples(plain.taps)[0], 0
     for ours, theirs in zip(
         trees(compiled, sample, budget), trees(plain, sample, budget), strict=True
     ):

@@ -13,13 +13,13 @@ from draftloop.drafters.tree import Budget, Tree
 from draftloop.kernels.reference import Kernels
 
 log = logging.getLogger(__name__)
-_NODE_COST = 0.1  # of an expansion here, as a share of the drafter pass that `min_gain` is for
+_NODE_COST = 0.2  # of an expansion here, as a share of the drafter pass that `min_gain` is for
 
 
 class PathSearch:
     def __init__(self, drafter: Any, kernels: Kernels) -> None:
         """It reads the drafter's weights, and so must be made before those are packed."""
-        from draftloop.kernels.cpu import path_search
+        from draftloop.kernels.cpu import path_search, pointwise
 
         cell, head, norm, mlp = drafter.path, drafter.head, drafter.head.norm, drafter.path.mlp
         added = norm.code_proj.weight.data
@@ -35,7 +35,7 @@ class PathSearch:
         columns[head.vocabulary] = np.arange(len(head.vocabulary))
         copy = head.copy_head.parameters() if head.longest_match else (added[:0], added[:0, 0])
         copy_weight, copy_bias = (x.detach() for x in copy)
-        self._weights = path_search.Weights(
+        fields: tuple[Any, ...] = (
             *(x.address for x in self._matrices),
             *(x.weight.detach().numpy() for x in (cell.mlp_norm, cell.code_norm)),
             cell.mlp_norm.eps,
@@ -46,17 +46,19 @@ class PathSearch:
             _bits(copy_weight.bfloat16()),
             np.array(copy_bias.tolist(), np.float32),
         )
-        self._search, self._hidden = path_search.search, len(added)
+        self._weights = path_search.Weights(*fields)
+        self._search, self._norm = path_search.search, pointwise.rms_norm
+        self._gain, self._logits = norm.weight.detach().numpy(), head.logits
         rows = (np.zeros((1, n), np.float32) for n in (len(head.d2t), len(added), sum(added.shape)))
         self._search(self._weights, *rows, np.zeros(1, np.int64), 1, 1, 1, 0.0, 1.0, 0.0)
 
     def __call__(self, drafter: Any, state: State, budget: Budget) -> Tree:
         if not budget.nodes:
             return Tree()
-        head, policy = drafter.head, drafter.tree_policy
-        normed = head.norm.slot(state.outputs[:, : self._hidden])
-        arrays = (x.numpy() for x in (head.logits(normed), normed, state.outputs))
-        sizes = budget.nodes, min(budget.children, len(head.vocabulary)), policy.depth
+        slots, policy = state.outputs.numpy(), drafter.tree_policy
+        normed = self._norm(slots[:, : len(self._gain)].copy(), self._gain, self._weights.eps)
+        arrays = self._logits(torch.from_numpy(normed)).numpy(), normed, slots
+        sizes = budget.nodes, min(budget.children, len(self._weights.vocabulary)), policy.depth
         worth = float(budget.floor), TYPICAL_BEST_CHILD, _NODE_COST * policy.min_gain
         tokens, parents, chances = self._search(self._weights, *arrays, state.text, *sizes, *worth)
         found = np.count_nonzero(chances >= 0)

@@ -35,6 +35,7 @@ from draftloop.drafters.parts.head_loss import Objective, product_type
 from draftloop.drafters.parts.heads import CopyOptions, FrozenHead, frozen_head
 from draftloop.drafters.parts.inputs import HiddenStateInput, TokenInput, checked_taps
 from draftloop.drafters.parts.losses import pooled
+from draftloop.drafters.parts.path_block import PathBlock
 from draftloop.drafters.parts.path_search import PathSearch, compiled_search
 from draftloop.drafters.parts.tree_policy import Search, State
 from draftloop.drafters.settings import limited
@@ -87,8 +88,8 @@ class DFlash(TrainedDrafter):
     def __init__(self, target: Target, config: Config | None = None) -> None:
         # A checkpoint that leaves these two open is from before there was a choice.
         config, hidden = config or self.Config(), target.shape.hidden
-        stored = {"path_width": config.path_width or 0, "correction": config.correction or "slot"}
-        config = self.settled(target, replace(config, **stored))
+        config = replace(config, path_width=config.path_width or 0)
+        config = self.settled(target, replace(config, correction=config.correction or "slot"))
         own = replace(target.shape.plain(config.layers, config.mlp_ratio * hidden), head_norms=True)
         assert config.block_size
         self.slots = config.block_size - (not config.from_anchor)  # that draft
@@ -105,7 +106,8 @@ class DFlash(TrainedDrafter):
         self._add_correction(config, shape)
         if config.confidence:
             self.confidence_head = nn.Linear(self.head.lm_head.in_features, 1)
-        self._search: PathSearch | None = None
+        self._search: PathSearch | None = None  # this and the next are a CPU's fast paths
+        self._block: PathBlock | None = None
 
     def _add_correction(self, config: Config, shape: Shape) -> None:
         head: Any = self.head
@@ -240,17 +242,21 @@ class DFlash(TrainedDrafter):
         if self.config.path_width:
             self._search = compiled_search(self, kernels)
         super().pack(kernels)
+        if self._search and PathBlock.suits(self):
+            self._block = PathBlock(self)
         for name in ("markov_out", "confidence_head"):
             if hasattr(self, name):
                 getattr(self, name).to(kernels.device, kernels.dtype)
         self._unrotated = torch.zeros_like(self.backbone.kv_cache.rotations)
         self._unrotated[:, : self.shape.head_dim // 2] = 1
 
-    def roots(self, states: Sequence[State], verified: Sequence[Verified]) -> Tensor:
+    def roots(self, states: Sequence[State], verified: Sequence[Verified]) -> Iterable[Tensor]:
         """A state's outputs are the root's, and then each slot's with no correction.
 
         The compiled search makes the root's itself, so with that a state has only the slots.
         """
+        if self._block:
+            return self._block(states, verified)
         size, cache, texts, blocks = self.config.block_size, self.backbone.kv_cache, [], []
         for state, news in zip(states, verified, strict=True):
             anchor = len(news.text) - 1
@@ -276,12 +282,7 @@ class DFlash(TrainedDrafter):
     def _draft_blocks(self, anchors: Tensor, features: Tensor, rows: Rows) -> Tensor:
         def layers(x: Tensor) -> Tensor:
             for at, layer in enumerate(self.backbone.layers):
-                if layer.stack and not layer.window and x.is_cpu:  # its prefix may pass its row
-                    ends = rows.prefix + (self.config.block_size - 1) - rows.rank
-                    seen = rows if at in self.config.causal_layers else replace(rows, prefix=ends)
-                    x = self.backbone.kv_cache.run([layer], x, seen, at)
-                else:
-                    x = layer.finish(self._attend_in_block(layer.project(x), at, rows), x)
+                x = layer.finish(self._attend_in_block(layer.project(x), at, rows), x)
             return x
 
         return self._drafting_slots(self._passes(self._masked(anchors), layers)[-1], features)
