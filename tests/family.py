@@ -15,7 +15,7 @@ VARIANTS = {
     "eagle3:warm": {"warm_start": True},
     "eagle3:deep": {"layers": 2, "feature_noise": 0.1, "feature_loss": 0.5, "copy": False}
     | {"window": 9},
-    "ppd:transfer": {"transfer_layers": 2},
+    "ppd:prompts": {"transfer_layers": 0, "tokens": 3},
     "sparse": {"best_pages": 1, "recent_pages": 1},
     "medusa:amphista": {"adapter": True, "attention_layers": 1},
     "medusa:ngram": {"ngram": 4},

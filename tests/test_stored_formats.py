@@ -137,6 +137,8 @@ def test_a_prompt_keeps_its_side_of_the_split():
         ("kinds-1/kangaroo", 113),
         ("kinds-1/lm", 129),
         ("kinds-1/medusa+suffix", 146),
+        ("kinds-2/ppd", 141),
+        ("kinds-2/ppd-prompts", 252),
         ("kinds-2/gumiho", 138),
         ("kinds-2/dflash", 95),
     ],

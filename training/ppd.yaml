@@ -5,8 +5,8 @@ training:
   batch_size: 4 # answers per step
   learning_rate: null # 1.75 over the target's hidden size, and 0.003 at most
   options:
-    tokens: 3 # learned prompt tokens, and so the depth of a tree
-    transfer_layers: 0 # above 0, Hidden Transfer through so many of the last layers, with no prompt tokens
+    tokens: 5 # rows that stand in for the text to come, and so the depth of a tree
+    transfer_layers: 3 # how many of the target's last layers they go through. 0: prompt tokens in the verifying pass
     copy: true # also draft tokens from the request's own text
     longest_match: 6 # matches in that text count up to this length
     loss: kl # or ce, reverse_kl, tvd++, lk

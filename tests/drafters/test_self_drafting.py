@@ -14,7 +14,6 @@ from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.grammar import Grammars
 from draftloop.engine.options import Sampling
-from draftloop.engine.relaxed.base import check_drafter
 from draftloop.errors import UserError
 from draftloop.kernels.rows import PAGE_SIZE, slot
 from draftloop.train.trainer import first_taps
@@ -24,7 +23,7 @@ from tests.engine.graphed import graphed
 from tests.models.families import NATIVE
 
 pytestmark = pytest.mark.xdist_group("family")
-every_kind = pytest.mark.parametrize("name", ["ppd", "ppd:transfer", "sparse"])
+every_kind = pytest.mark.parametrize("name", ["ppd", "ppd:prompts", "sparse"])
 SEEDED = Sampling(
     max_tokens=24, ignore_eos=True, temperature=0.5, seed=1, logprobs=2, frequency_penalty=0.02
 )
@@ -74,7 +73,7 @@ def test_seeded_logprobs_keep_their_bits_also_a_step_ahead_with_graphs(family, n
 def test_prompt_tokens_ride_in_the_one_pass_of_a_step_and_within_its_budget(
     family, prompts, monkeypatch
 ):
-    drafter, passes, forward = family.packed("ppd"), [], family.target.decoder.forward
+    drafter, passes, forward = family.packed("ppd:prompts"), [], family.target.decoder.forward
 
     def counting(x, cache, rows, *others):
         passes.append((len(x), len(rows.embedded[0]) if rows.embedded else 0))
@@ -87,7 +86,7 @@ def test_prompt_tokens_ride_in_the_one_pass_of_a_step_and_within_its_budget(
 
 
 def test_prompt_tokens_go_on_under_a_grammar_and_in_a_hybrid(family, prompts):
-    target, ppd = family.target, family.packed("ppd")
+    target, ppd = family.target, family.packed("ppd:prompts")
     grammar = Grammars(target.source).compile("/[a-f]+/")
     pair = hybrid_of(Lookup, Ppd)(target, None, [Lookup(target), ppd])
     engine, observe, prompted = Engine(target, EngineConfig(budget=7)), ppd.observe, []
@@ -100,16 +99,15 @@ def test_prompt_tokens_go_on_under_a_grammar_and_in_a_hybrid(family, prompts):
         assert sum(x.prompted is not None and len(x.prompted) > 0 for x in prompted) > 3
 
 
-def test_prompt_tokens_are_refused_beside_others_and_under_a_relaxed_rule(target):
+def test_a_pair_that_both_have_prompt_tokens_is_refused(target):
+    prompted = Ppd(target, Ppd.Config(transfer_layers=0))
     with pytest.raises(UserError, match=r"ppd\+ppd: only one"):
-        hybrid_of(Ppd, Ppd)(target)
-    with pytest.raises(UserError, match="with ppd: its chain has no place for prompt tokens"):
-        check_drafter(Ppd(target))
+        hybrid_of(Ppd, Ppd)(target, None, [prompted, prompted])
 
 
 def test_broken_prompt_tokens_spoil_no_other_row(target_folder, prompts):
     target = tiny.load(target_folder, tuned=False)  # whose attention multiplies masked values by 0
-    drafter = Ppd(target)
+    drafter = Ppd(target, Ppd.Config(transfer_layers=0))
     drafter.prompt.data[0], drafter.prompt.data[1] = torch.nan, torch.inf
     drafter.pack(target.kernels)
     plain, fast = (
@@ -123,7 +121,7 @@ def test_the_measured_budget_sends_prompt_tokens_only_where_rows_are_cheap(
     family, prompts, cheap_rows, least
 ):
     simulation = Simulation(family.target, EngineConfig(), cheap_rows)
-    job, drafter = (prompts[:1], tiny.greedy(200)), simulation.timed(family.packed("ppd"))
+    job, drafter = (prompts[:1], tiny.greedy(200)), simulation.timed(family.packed("ppd:prompts"))
     simulation.speed(*job, drafter)  # which learns what everything costs
     assert simulation.speed(*job, drafter)[0] > least * simulation.speed(*job, None)[0]
 

@@ -200,4 +200,4 @@ def test_a_drafter_that_remembers_other_requests_or_has_prompt_tokens_is_refused
         with pytest.raises(UserError, match="earlier requests"):
             check_drafter(drafter)
     with pytest.raises(UserError, match="prompt tokens"):
-        check_drafter(Ppd(target))
+        check_drafter(Ppd(target, Ppd.Config(transfer_layers=0)))

@@ -128,7 +128,8 @@ def test_a_sample_has_no_image_position_and_is_computed_again_only_with_the_pixe
 )
 def test_a_drafter_is_never_shown_a_placeholder(load, kind):
     target = load("idefics3")
-    drafter, shown = KINDS[kind](target), set()
+    options = {"transfer_layers": 0} if kind == "ppd" else {}  # embedded rows, as an image's are
+    drafter, shown = KINDS[kind](target, KINDS[kind].Config(**options)), set()
     drafter.pack(target.kernels)
     observe = drafter.observe
 

@@ -32,7 +32,7 @@ CASES = {
     "dflash:refined": {"block_size": 4, "causal": True, "passes": 2, "glancing": 0.5},
     "kangaroo": {},
     "ppd": {},
-    "ppd:transfer": {"transfer_layers": 2},
+    "ppd:prompts": {"transfer_layers": 0, "tokens": 3},
     "kangaroo:exits": {"deeper_exits": (3, 6)},
     "medusa:amphista": {"adapter": True, "attention_layers": 1},
     "hydra:chimera": {"short_range": 3},

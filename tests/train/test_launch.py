@@ -29,7 +29,7 @@ from tests.train.gradients import (
 )
 
 MORE = "eagle3:deep", "eagle3:lk", "eagle3:rooted", "medusa:tvd++", "dflash:dspark", "lm:parallel"
-MORE += ("ppd:transfer",)
+MORE += ("ppd:prompts",)
 MORE += "kangaroo:exits", "medusa:amphista", "hydra:chimera"
 MORE += "dflash:path", "dflash:maps", "dflash:refined"
 NO_CUDA = pytest.mark.skipif(

@@ -1,14 +1,14 @@
 """Parallel Prompt Decoding (Chen et al., 2024), after PaSS (Monea et al., 2023).
 
-A few learned *prompt tokens* follow the likely nodes of a tree through the target's verifying pass.
-Those below the last accepted node stand in for the text to come, so their outputs are the next
-step's drafts. Ours has one embedding for each prompt token, and the head that `CopyHead` describes.
-Drafts and prompt tokens share the budget by this step's chances, not in a tree chosen in advance.
+With `transfer_layers` at 0, a few learned *prompt tokens* follow the likely nodes of a tree through
+the target's verifying pass. Those below the last accepted node stand in for the text to come, so
+their outputs are the next step's drafts. Ours has one embedding for each prompt token, and the head
+that `CopyHead` describes. Drafts and prompt tokens share the budget by this step's chances, not in
+a tree that was chosen in advance.
 
-With `transfer_layers` it is Hidden Transfer (Wu et al., 2024): a linear map makes the stand-ins
-from the target's hidden state, and they go through only its last layers. Ours makes them all at one
-layer, and after the verifying pass: so only for the node that was accepted, and from the newest
-token too.
+By default it is Hidden Transfer (Wu et al., 2024): a linear map makes the stand-ins from the
+target's hidden state, and they go through only its last layers. Ours makes them all at one layer,
+and after the verifying pass: so only for the node that was accepted, and from the newest token too.
 """
 
 from collections.abc import Iterable, Sequence
@@ -67,8 +67,8 @@ class Transfer(Block):
 
 class Ppd(TrainedDrafter):
     class Config(CopyOptions, TrainedDrafter.Config):
-        tokens: int = limited(default=3, gt=0)  # prompt tokens, and so the depth of a tree
-        transfer_layers: int = limited(default=0, ge=0)  # 0: prompt tokens, through all layers
+        tokens: int = limited(default=5, gt=0)  # stand-ins, and so the depth of a tree
+        transfer_layers: int = limited(default=3, ge=0)  # 0: prompt tokens, through all layers
 
     kind = "ppd"
 
