@@ -93,6 +93,13 @@ def test_a_server_has_the_window_if_it_can_and_the_gate_scores_as_it_runs(
     config = json.loads((tmp_path / "config.json").read_text())
     assert (config["sliding_window"] or 0) == window
     assert any("no window" in note for note in exported.notes) == (not window)
+    assert ("--disable-hybrid-kv-cache-manager" in exported.command) == bool(window)
     slot = DrafterSlot.of_export(tmp_path, 3)
     new = Eagle3.settled(family.target, Eagle3.Config(**slot_options(slot, family.target)))
     assert Eagle3(family.target, new).lookback == as_in_slot(drafter, slot).lookback == window
+
+
+def test_vllm_keeps_its_kv_groups_for_a_target_with_windows_of_its_own(tmp_path):
+    target = tiny.load(tiny.write_target(tmp_path / "target", kind="mistral", sliding_window=32))
+    drafter = Eagle3(target, Eagle3.settled(target, Eagle3.Config()))
+    assert "--disable-hybrid" not in export_drafter(drafter, tmp_path / "out", "vllm").command

@@ -25,7 +25,10 @@ pytestmark = pytest.mark.vllm
 CHAIN, BIAS = 5, "copy_head.bias"
 LAYOUTS = {
     # The KV cache holds about four of these requests, and short prompts fill a block.
-    "crowded": ("--block-size", 32, "--num-gpu-blocks-override", 14, "--max-model-len", 192),
+    "crowded": (
+        *("--block-size", 32, "--num-gpu-blocks-override", 14, "--max-model-len", 192),
+        "--disable-hybrid-kv-cache-manager",  # as in an export's command. The others do without
+    ),
     "sampled-drafts": ("--enable-lora",),  # which wraps the target's head
     "tensor-parallel": ("--tensor-parallel-size", 2),
 }
@@ -39,9 +42,12 @@ def copying(export, **settings):
 
 @pytest.fixture(scope="module")
 def drafter(checkpoint, target):
-    """Its draft vocabulary is small, so that much of what it drafts can only be copied."""
+    """Its draft vocabulary is small, so that much of what it drafts can only be copied.
+
+    So is its window, which these short texts have to outgrow.
+    """
     whole = load_drafter(checkpoint, target)
-    return whole.with_vocabulary(torch.from_numpy(whole.vocabulary[::2].copy()))
+    return whole.with_vocabulary(torch.from_numpy(whole.vocabulary[::2].copy()), window=24)
 
 
 @pytest.fixture(scope="module")

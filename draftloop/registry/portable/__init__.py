@@ -12,12 +12,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from draftloop.backends.slot import COPYING_METHOD, METHODS
+from draftloop.backends.slot import COPYING_METHOD, METHODS, DrafterSlot
 from draftloop.drafters.base import Drafter
 from draftloop.drafters.kinds import KINDS
 from draftloop.drafters.parts.vocabulary import token_conflict
 from draftloop.errors import UserError
 from draftloop.models.architectures import VLLM_UNTAPPED
+from draftloop.models.cache.layout import Layout
 from draftloop.models.hub import SETTINGS, download
 from draftloop.models.source import Source
 from draftloop.models.target import Target
@@ -128,6 +129,7 @@ def _command(source: Source, written: Written, format_name: Format, folder: str)
         return shlex.join(_sglang_command(written, source.name, folder))
     if format_name == "speculators":  # its config names the target
         words = [folder, *_model_implementation(source, written.method)]
+        words += _one_kv_group(source, written.method, folder)
     else:
         words = [source.name, *vllm_arguments(source, written.method, folder, written.drafts)]
     if written.method not in _SWAPPED:
@@ -138,7 +140,20 @@ def _command(source: Source, written: Written, format_name: Format, folder: str)
 def vllm_arguments(source: Source, method: str, folder: str, draft_tokens: int) -> list[str]:
     """The arguments with which `vllm serve` drafts from an export."""
     drafts = {"method": method, "model": folder, "num_speculative_tokens": draft_tokens}
-    return ["--speculative-config", json.dumps(drafts), *_model_implementation(source, method)]
+    more = *_model_implementation(source, method), *_one_kv_group(source, method, folder)
+    return ["--speculative-config", json.dumps(drafts), *more]
+
+
+def _one_kv_group(source: Source, method: str, folder: str) -> list[str]:
+    """vLLM would pad a windowed drafter's KV to the target's layers, doubling a short request's.
+
+    The flag keeps the window as a mask. A target with other kinds of layer needs its groups.
+    """
+    if method not in ("eagle3", COPYING_METHOD) or not source.native:
+        return []
+    windowed = DrafterSlot.of_export(Path(folder), 0).window
+    uniform = Layout.of(source.layers(), source.shape.context).full == source.shape.layers
+    return ["--disable-hybrid-kv-cache-manager"] if windowed and uniform else []
 
 
 def _model_implementation(source: Source, method: str) -> list[str]:

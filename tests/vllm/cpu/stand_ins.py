@@ -29,6 +29,7 @@ def attend(
     causal,
     block_table,
     dynamic_causal=None,
+    sliding_window=-1,
     **_,
 ):
     spans = zip(pairwise(query_start_loc.tolist()), seq_lens.tolist(), strict=False)
@@ -41,11 +42,8 @@ def attend(
             for cache in (key_cache, value_cache)
         )
         masked = causal if dynamic_causal is None else bool(dynamic_causal[at])
-        mask = (
-            torch.arange(length) <= torch.arange(length - (end - first), length)[:, None]
-            if masked
-            else None
-        )
+        back = torch.arange(length - (end - first), length)[:, None] - torch.arange(length)
+        mask = ((back >= 0) | (not masked)) & ((back.abs() < sliding_window) | (sliding_window < 0))
         mixed = F.scaled_dot_product_attention(
             query[first:end].transpose(0, 1)[None], keys, values, mask, scale=scale, enable_gqa=True
         )
