@@ -1,5 +1,7 @@
 """The kinds with which the target drafts for itself: prompt tokens, and sparse attention."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -14,8 +16,10 @@ from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.grammar import Grammars
 from draftloop.engine.options import Sampling
+from draftloop.engine.replay import tokens_per_step
 from draftloop.errors import UserError
 from draftloop.kernels.rows import PAGE_SIZE, slot
+from draftloop.pipelines import evaluation
 from draftloop.train.trainer import first_taps
 from tests import tiny
 from tests.engine.clock import Simulation
@@ -97,6 +101,18 @@ def test_prompt_tokens_go_on_under_a_grammar_and_in_a_hybrid(family, prompts):
         request = tiny.finish(engine, prompts[0], tiny.greedy(30), drafter, grammar=grammar)
         assert request.text == plain.text and kept([request])
         assert sum(x.prompted is not None and len(x.prompted) > 0 for x in prompted) > 3
+
+
+def test_the_scorer_runs_the_target_for_prompt_tokens_and_does_not_charge_for_that(
+    family, monkeypatch
+):
+    target, drafter, samples = family.target, family.packed("ppd:prompts"), family.samples(())[:1]
+    passes, forward = [], target.decoder.forward
+    monkeypatch.setattr(target.decoder, "forward", lambda *x: passes.append(x) or forward(*x))
+    monkeypatch.setattr(evaluation, "time", SimpleNamespace(perf_counter=lambda: len(passes)))
+    scorer = evaluation.Scorer(target, EngineConfig(budget=7))
+    assert tokens_per_step(scorer.replay(drafter, samples)) > 1.1 and passes
+    assert scorer.seconds([drafter], [samples])[0] == [0]
 
 
 def test_a_pair_that_both_have_prompt_tokens_is_refused(target):

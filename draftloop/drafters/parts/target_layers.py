@@ -26,7 +26,7 @@ def need_plain_attention(target: Target, reason: str) -> None:
         cause = "this model has recurrent layers"
     elif target.layout.windowed:
         cause = "this model has a sliding window"
-    elif any(type(layer).attend is not DecoderLayer.attend for layer in source.layers()):
+    elif any(getattr(type(x), "attend", None) is not DecoderLayer.attend for x in source.layers()):
         cause = "this model's attention is not the standard one"
     else:
         return
