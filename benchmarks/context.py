@@ -37,7 +37,7 @@ from draftloop.drafters.base import Drafter, Sample
 from draftloop.drafters.tree import Budget
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
-from draftloop.engine.replay import replay
+from draftloop.engine.replay import replayed
 from draftloop.kernels.cpu import attention
 from draftloop.models.target import Target
 from draftloop.registry.portable import export_drafter, import_drafter
@@ -136,12 +136,10 @@ def contestants(drafter: Any) -> dict[str, tuple[Any, Budget]]:
 
 
 def scored(drafter: Any, sample: Sample, budget: Budget) -> tuple[int, int, int]:
-    """An answer's tokens, its steps, and the pages of draft KV that are held at its end."""
-    pool, held, release = drafter.kv_cache.pool, [], drafter.release
-    drafter.release = lambda state: (held.append(pool.size - pool.free), release(state))
-    found = replay(drafter, sample, budget)
-    del drafter.release
-    return found.tokens, len(found.accepted), held[0]
+    """An answer's tokens, its steps, and the most pages of draft KV that it holds."""
+    pool = drafter.kv_cache.pool
+    held = [pool.size - pool.free for _ in replayed(drafter, sample, budget)]
+    return len(sample.text) - sample.prompt_length - 1, len(held), max(held, default=0)
 
 
 def acceptance(config: Config, args: argparse.Namespace) -> None:

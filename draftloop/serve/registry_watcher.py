@@ -134,6 +134,8 @@ class RegistryWatcher:
 
     def _resolve(self, champion: str, route: Route) -> Drafter | None:
         name = "".join(champion if part == CHAMPION else part for part in self._parts)
+        if name.startswith(f"{FALLBACK}@") and self._parts[0] == CHAMPION:
+            name = FALLBACK  # there is no champion yet to be drafted for
         if (drafter := resolve_drafter(name, self._target, route)) is not None:
             share_remembered(drafter, self._memories)
         return drafter

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from draftloop.config import LearnConfig
 from draftloop.drafters.base import Origin, Verified
 from draftloop.drafters.staged import Staged
 from draftloop.drafters.trained.lm import LanguageModel
@@ -16,8 +17,10 @@ from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.errors import UserError
 from draftloop.registry.resolve import find_drafter
+from draftloop.serve.registry_watcher import RegistryWatcher
 from tests import tiny
 from tests.drafters import test_contract as contract
+from tests.stores import register
 
 pytestmark = pytest.mark.xdist_group("family")
 
@@ -66,11 +69,15 @@ def test_a_stage_saves_passes_and_leaves_a_chain_as_it_was(family, prompts):
     assert accepted == expected and staged < 0.9 * alone
 
 
+@pytest.fixture
+def lm(family):
+    return family.packed("lm")
+
+
 @torch.no_grad()
-def test_what_is_known_in_advance_changes_no_drawn_tree(family):
-    text, trees = family.texts[0][0], []
+def test_what_is_known_in_advance_changes_no_drawn_tree(family, lm):
+    text, drafter, trees = family.texts[0][0], lm, []
     for early in False, True:
-        drafter = family.packed("lm")
         state, own = drafter.new_state(Origin()), []
         budget = Budget(8, draw=Draw(1.0, 0, np.random.default_rng(0)))
         for length in range(len(text) - 20, len(text), 2):
@@ -130,3 +137,11 @@ def test_only_an_lm_that_takes_a_pass_per_depth_can_be_named_before_a_stage(fami
     for large in "suffix", family.checkpoint("eagle3"), family.checkpoint("lm:parallel"):
         with pytest.raises(UserError, match="cannot be drafted for by lookup"):
             named(large)
+
+
+def test_a_server_swaps_in_a_champion_that_has_a_stage(family, route):
+    watcher = RegistryWatcher("champion@lookup", family.target, route, LearnConfig())
+    assert watcher.champion().kind == "lookup"
+    route.promote(version := register(route, family.checkpoint("lm"), kind="lm"))
+    watcher.poll()
+    assert (watcher.champion().kind, watcher.champion().version) == ("lm@lookup", version)

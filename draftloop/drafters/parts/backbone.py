@@ -120,7 +120,7 @@ class Backbone(Block):
         super().__init__()
         self.shape, self.first = shape, first
         self.layers: Any = nn.ModuleList(layers)
-        windows = [0] * first + [layer.window for layer in self.layers]
+        windows: list[Any] = [0] * first + [layer.window for layer in self.layers]
         self.kv_cache = DraftKVCache(shape, windows, positions)
 
     def forward(self, x: Tensor, segments: list[Segment] | Rows) -> Tensor:

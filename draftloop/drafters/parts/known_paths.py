@@ -34,6 +34,11 @@ class PathState(State):
     known: dict[Path, Known] = field(default_factory=dict)  # parents first, from the root's `()`
 
 
+@dataclass
+class PathSearch(Search):
+    state: PathState
+
+
 def observe(model: Any, states: Sequence[PathState], texts: Sequence[list[int]]) -> None:
     """Move on to longer texts. Only those that are far ahead of their draft KV take a pass."""
     cache = model.kv_cache
@@ -69,7 +74,8 @@ def run(model: Any, wanted: Iterable[tuple[PathState, Iterable[Path]]]) -> None:
     tokens, segments, rows = list[int](), [], []
     for state, paths in wanted:
         text, free = range(state.stored, len(state.text)), len(state.text)
-        branches = {(): []} | {path: known.branch for path, known in state.known.items()}
+        branches: dict[Path, list[int]] = {(): []}
+        branches |= {path: known.branch for path, known in state.known.items()}
         if not (new := [path for path in paths if path not in branches]) and not text:
             continue
         for path in new:
@@ -91,7 +97,7 @@ def grow(
     """One tree per request. The nodes of its tree in `hints` join the first pass."""
     policy = model.tree_policy
     searches = [
-        Search(state, Growth(budget, policy.min_gain, policy.temperature, policy.depth), {})
+        PathSearch(state, Growth(budget, policy.min_gain, policy.temperature, policy.depth), {})
         for state, budget in zip(states, budgets, strict=True)
     ]
     hinted = [_paths(tree, range(len(tree))) for tree in hints] or [[]] * len(states)
@@ -105,7 +111,7 @@ def grow(
 def grow_ahead(model: Any, states: Sequence[PathState]) -> Iterator[None]:
     """Run the likeliest nodes beyond the last trees, and pause before each pass."""
     searches = [
-        Search(state, Growth(_AHEAD, 0.0, depth=model.context - len(state.text)), {})
+        PathSearch(state, Growth(_AHEAD, 0.0, depth=model.context - len(state.text)), {})
         for state in states
         if len(state.text) + 1 < model.context
     ]
@@ -116,7 +122,7 @@ def grow_ahead(model: Any, states: Sequence[PathState]) -> Iterator[None]:
         yield
 
 
-def _expand_known(model: Any, searches: Sequence[Search], drawn: bool) -> list[Search]:
+def _expand_known(model: Any, searches: Sequence[PathSearch], drawn: bool) -> list[PathSearch]:
     """Expand nodes while any are known. Returns the searches that need a pass to go on.
 
     A `drawn` frontier goes whole or not at all: a node's fate must not depend on its token.
