@@ -93,7 +93,7 @@ class RouteLearner:
         self._traffic = Traffic(route.store.root, route.name)  # for the rollout's own thread
         self._started, self._rest_until = time.time(), 0.0
         self._checked_at, self._checked_until = -float("inf"), 0.0  # by `_fallen`
-        self._fell: int | None = None  # the champion that its last check found fallen
+        self._fell: int | None = None  # a champion found fallen, and not retrained since
         self._failures, self._divergences, self._stalled = 0, 0, False
 
     @property
@@ -133,7 +133,7 @@ class RouteLearner:
             self._divergences = min(2, self._divergences + 1)
             raise
         if result.version:
-            self._divergences = 0
+            self._divergences, self._fell = 0, None
             log.info("Version %d of %s: %s.", result.version, self.route, result.decision)
             self._advance(self._retrainer.entries())
             controller.prune(self.route, self._config.learn.keep_versions)
@@ -188,7 +188,7 @@ class RouteLearner:
         settings = self._config.learn
         unseen = [entry for entry in fresh if entry.created > self._checked_until]
         soon = time.monotonic() - self._checked_at < _CHECK_SECONDS
-        if not champion or len(unseen) < _CHECKED or soon:
+        if not champion or self._fell == champion or len(unseen) < _CHECKED or soon:
             return champion is not None and self._fell == champion
         self._checked_at, self._checked_until = time.monotonic(), unseen[-1].created
         promised = float(self.route.facts(champion).get("tokens_per_step", 0))
