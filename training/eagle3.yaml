@@ -7,11 +7,11 @@ training:
   options:
     taps: null # the layers whose hidden states it takes; null is 2, L // 2 and L - 3, for L layers
     layers: 1
-    mlp_ratio: 1 # the MLP's width, in hidden sizes
+    mlp_ratio: 2 # the MLP's width, in hidden sizes
     unroll: 3 # how many draft steps are unrolled in training
     window: null # how many positions a layer attends to, or 0 for all; null is 256
     feature_noise: 0.0 # noise on the hidden states in training, relative to their size
-    feature_loss: 0.0 # the weight of also predicting the target's last hidden state
+    feature_loss: null # the weight of also predicting the target's last hidden state; null is 12
     branch_weight: 1.0 # the weight of a rejected draft token that a sample holds, relative to a token of its answer
     warm_start: false # start the MLP from the target's last layer
     copy: true # also draft tokens from the request's own text. Of the exports, only vllm-plugin keeps this

@@ -22,7 +22,7 @@ from draftloop.storage.home import private_file, private_folder
 
 FORMAT = 2
 # What format 2 adds. A checkpoint that uses none is saved as format 1, which older replicas read.
-_ADDED_OPTIONS = {"rope", "own_embedding", "rooted_window", "window"}
+_ADDED_OPTIONS = {"rope", "own_embedding", "rooted_window", "window", "warm_start"}
 _ADDED_OPTIONS |= {"adapter", "attention_layers", "ngram", "short_range"}
 _ADDED_OPTIONS |= {"deeper_exits", "fixed_exit"}
 _ADDED_OPTIONS |= {"path_width", "causal", "from_anchor", "glancing"}
@@ -83,6 +83,7 @@ def _oldest_format(options: dict[str, Any]) -> tuple[int, dict[str, Any]]:
         older = {key: value for key, value in older.items() if key not in _ADDED_TO_DFLASH}
         corrected = options["correction_rank"] > 0 and options["correction"] != "slot"
         newer |= corrected or options["passes"] > 1
+    newer |= older.pop("branch_weight", 1) != 1
     for part in older.keys() & {"first", "second"}:  # of a hybrid
         number, older[part] = _oldest_format(older[part])
         newer |= number > 1

@@ -37,6 +37,7 @@ from draftloop.models.layers.shape import Shape
 from draftloop.models.target import Target
 
 _WINDOW = 256
+_FEATURE_LOSS = 12.0
 
 
 class FirstLayer(DecoderLayer):
@@ -67,11 +68,11 @@ class Eagle3(AutoregressiveDrafter):
     class Config(CopyOptions, TrainedDrafter.Config):
         taps: tuple[int, ...] | None = None  # None: chosen from the target's depth
         layers: int = limited(default=1, gt=0)
-        mlp_ratio: int = limited(default=1, gt=0)  # the MLP's width, in hidden sizes
+        mlp_ratio: int = limited(default=2, gt=0)  # the MLP's width, in hidden sizes
         unroll: int = limited(default=3, gt=0)  # draft steps trained
         window: int | None = limited(default=None, ge=0)  # 0: none. None: `_WINDOW`, if it is new
         feature_noise: float = limited(default=0.0, ge=0)  # relative to a feature's size
-        feature_loss: float = limited(default=0.0, ge=0)
+        feature_loss: float | None = limited(default=None, ge=0)  # None: `_FEATURE_LOSS`, if new
         branch_weight: float = limited(default=1.0, ge=0)  # of a rejected node, in the loss
         warm_start: bool = False  # from the target's last layer
         # These are for imported checkpoints.
@@ -107,7 +108,7 @@ class Eagle3(AutoregressiveDrafter):
         self.backbone = Backbone(shape, [first, *upper], target.shape.context)
         self.on_device = not (config.rooted_window and any(shape.windows))
         if config.feature_loss:
-            self.aligner = nn.Linear(hidden, hidden, bias=False)
+            self.aligner = nn.Linear(shape.hidden, hidden, bias=False)
 
     @classmethod
     def taps_for(cls, shape: Shape, config: Config) -> tuple[int, ...]:
@@ -125,6 +126,8 @@ class Eagle3(AutoregressiveDrafter):
         own = target.shape.plain(config.layers, config.mlp_ratio * target.shape.hidden)
         if config.window is None and not config.shape:
             config = replace(config, window=_WINDOW)
+        if config.feature_loss is None:
+            config = replace(config, feature_loss=_FEATURE_LOSS)
         if own.hidden % own.heads and not config.shape:  # no export's Llama config could state it
             fewer = (n for n in range(own.heads, 0, -own.kv_heads) if own.hidden % n == 0)
             config = replace(config, shape=replace(own, heads=next(fewer, own.heads)))
@@ -200,6 +203,6 @@ class Eagle3(AutoregressiveDrafter):
         """The feature loss. It has a linear map of its own, so it does not bind the logits."""
         if not self.config.feature_loss:
             return 0.0
-        wanted = F.rms_norm(hidden.float(), hidden.shape[1:]).expand_as(outputs)
+        wanted = F.rms_norm(hidden.float(), hidden.shape[1:]).expand(len(outputs), -1, -1)
         errors = F.smooth_l1_loss(self.aligner(outputs), wanted, reduction="none")
         return self.config.feature_loss * errors.mean(2)
