@@ -110,8 +110,8 @@ def _samples(setting: Setting, taps: int, device: torch.device) -> list[Sample]:
         )
         text = noise.choice(shape.vocab, prompt + answer, p=chances / chances.sum()).tolist()
         sizes = (len(text) - 1, taps, shape.hidden), (answer, shape.hidden)
-        states = (torch.randn(x, device=device, dtype=torch.bfloat16).cpu() for x in sizes)
-        samples.append(Sample(text, prompt, *states))
+        tapped, hidden = (torch.randn(x, device=device, dtype=torch.bfloat16).cpu() for x in sizes)
+        samples.append(Sample(text, prompt, tapped, hidden))
     return samples
 
 

@@ -18,7 +18,7 @@ _ROWS = 512  # of one forward pass
 def branches_of(target: Target, answer: Sequence[int], trees: Sequence[Nodes]) -> Branches | None:
     """The nodes of those trees that left the answer, or None if none did."""
     places: dict[tuple[int, ...], int] = {}  # by a node's fork, and its tokens from there
-    columns, rows = [], []
+    columns, rows = [], list[int]()
     paths = ((tree.root, path) for tree in trees for path in tree.paths)
     for row, (fork, padded) in enumerate(paths):
         path = [token for token in padded if token >= 0]
