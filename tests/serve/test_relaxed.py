@@ -123,3 +123,21 @@ def test_a_new_judge_is_swapped_in_once_it_has_passed(config, route, passes, tar
         passes("judge")
         assert served() == ("2", True)
         assert list(client.endpoint.status(None)["routes"]) == ["default"]
+
+
+def test_ingest_skips_an_inexact_answer_however_it_was_logged(config, passes):
+    passes(RULE)
+    body = ASKED["/v1/completions"] | {"temperature": 0}
+    with serving(config, RULE) as client:
+        streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
+        *answer, usage, _ = client.post("/v1/completions", json=streamed).text.strip().split("\n\n")
+        told = ask(client)["speculation"]
+    assert '"prompt_tokens"' in usage
+    for record in (
+        {"request": body, "response": "\n\n".join(answer)},
+        {"prompt": "red owl", "completion": "a cat", "speculation": told},
+        {"prompt": "red owl", "response": "a cat", "speculation": json.dumps(told)},
+    ):
+        with pytest.raises(Skip) as skip:
+            Logged(record).exchanges()
+        assert skip.value.reason == "inexact"

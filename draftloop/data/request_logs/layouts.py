@@ -82,6 +82,7 @@ class Logged:
     def exchanges(self) -> list[Exchange]:
         """One for each answer. Raises `Skip` or `BadRecord` if there are none."""
         responses.skip_failure(self.fields)
+        responses.skip_inexact(self.fields)
         if any(str(holder.get("store")).casefold() == "false" for holder in self._holders):
             raise Skip(Reason.STORE_FALSE)
         try:

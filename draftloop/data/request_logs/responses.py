@@ -57,10 +57,18 @@ def skip_failure(fields: Json) -> None:
         raise Skip(Reason.FAILED)
 
 
+def skip_inexact(fields: Json) -> None:
+    """Skip a record or a body whose answer a relaxed rule wrote: it is not the target's own."""
+    told = fields.get("speculation")
+    if isinstance(told, str) and told.lstrip().startswith("{"):  # a table's cell
+        told = parse(told)
+    if isinstance(told, dict) and told.get("exact") is False:
+        raise Skip(Reason.INEXACT)
+
+
 def answers_in(body: Json) -> list[Answer]:
     """An answer for each choice that did not fail."""
-    if isinstance(told := body.get("speculation"), dict) and told.get("exact") is False:
-        raise Skip(Reason.INEXACT)  # a relaxed rule wrote it, so it is not the target's own
+    skip_inexact(body)
     if "choices" in body:
         choices = [{"index": at} | choice for at, choice in enumerate(body["choices"])]
     elif "output" in body or "content" in body or "message" in body or token_ids(body, ANSWER_IDS):

@@ -58,8 +58,11 @@ class _ChoicesReply(Reply):
         if (piece := self._answers.advance(update)) is None:
             return ""
         chunk = self._holding({update.choice: piece})
-        if piece.finish_reason and not self._options.include_usage:  # no later chunk would have it
-            chunk["speculation"] = self._answers.speculation()
+        if piece.finish_reason:
+            told = self._answers.speculation()
+            # A client or a log may stop here, and must not take an inexact answer for exact.
+            if not (self._options.include_usage and told["exact"]):
+                chunk["speculation"] = told
         running = self._options.include_usage and self._options.continuous_usage_stats
         return event(chunk | {"usage": self._usage()} if running else chunk)
 
