@@ -5,12 +5,16 @@
         --train gsm8k/train.jsonl --test gsm8k/test.jsonl --work FOLDER
 
 The judge and the router learn from the first training questions. On the next ones, each rule is
-loosened until it loses over 2 points, and its last setting before that is tested. Accuracy comes
-from batches, and speed from a few single streams. Each result is kept in the work folder, so run it
-again to resume. `--timed 0` leaves the timing, which needs an idle machine, to a later run.
+loosened until it loses over 2 points, and its last setting before that is tested, or else its
+first. A rule that is given options, as in `--rules bild:rollback=2.5`, is tested with no tuning.
+
+Accuracy and tokens per step come from batches, and speed from a few single streams. Each result is
+kept in the work folder, so run it again to resume. `--timed 0` leaves the timing, which needs an
+idle machine, to a later run.
 """
 
 import argparse
+import gc
 import hashlib
 import json
 from collections.abc import Callable
@@ -28,6 +32,8 @@ from draftloop.drafters.trained.lm import LanguageModel
 from draftloop.engine.engine import Engine
 from draftloop.engine.relaxed.base import RelaxedRule
 from draftloop.engine.relaxed.settings import Setting
+from draftloop.errors import UserError
+from draftloop.models.target import Target
 from draftloop.pipelines.answer_checks import Check
 from draftloop.pipelines.judge import distill_head
 from draftloop.pipelines.questions import Question, read_questions
@@ -54,12 +60,19 @@ class Study:
         self.given, self.check = given, Check(given.check)
         self.config = self.configured(given.target, given.train, given.labelled)
         self.target, self.route = open_target(self.config)
+        self.asked = self.questions(self.target, given.test, given.tested)
+        training = self.questions(self.target, given.train, given.labelled + given.tuned)
+        self.tuning = training[given.labelled :]
+        if not self.tuning and LADDERS.keys() & given.rules:
+            raise UserError("--train has no questions to tune on, beyond those of --labelled.")
         if not ((folder := Path(self.config.drafter)) / MANIFEST).exists():
             options = LanguageModel.Config(model=given.draft_model)
             save_drafter(LanguageModel.untrained(self.target, options, []), folder)
-        for name in given.rules:
-            if Setting.parse(name).floats and not HeadVersions(self.route, name).newest():
-                print(distill_head(self.config, name))
+        for text in given.rules:
+            setting = Setting.parse(text)
+            if setting.floats and not HeadVersions(self.route, setting.kind.name).newest():
+                print(distill_head(self.config, text))
+                gc.collect()  # it has loaded a target of its own
         self.drafter = resolve_drafter(self.config.drafter, self.target, self.route)
         self.engine = Engine(self.target, self.config.engine)
 
@@ -70,9 +83,9 @@ class Study:
         places = {"home": given.work / "home", "drafter": str(given.work.resolve() / "drafter")}
         return load_config([], {"target": model, "quality": quality} | places)
 
-    def questions(self, engine: Engine, prompts: str, limit: int) -> list[Question]:
-        config = self.configured(engine.target.source.name, prompts, limit)
-        return read_questions(config, engine.target, self.check)
+    def questions(self, target: Target, prompts: str, limit: int) -> list[Question]:
+        config = self.configured(target.source.name, prompts, limit)
+        return read_questions(config, target, self.check)
 
     def kept(self, name: object, questions: list[Question], measure: Callable[[], Any]) -> Any:
         """A result for those questions, from the work folder if it has been measured before."""
@@ -95,14 +108,14 @@ class Study:
         return Scored(**{key: [x for own in parts for x in own[key]] for key in parts[0]})
 
     def tuned(self, name: str) -> RelaxedRule:
-        given, chosen = self.given, None
-        questions = self.questions(self.engine, given.train, given.labelled + given.tuned)
-        questions = questions[given.labelled :]
-        least = fmean(self.scored(self.engine, None, questions).scores) - MOST_LOSS
-        model = f",model={given.reward_model}" if name == "reward" else ""
+        if name not in LADDERS:  # it has its options
+            return load_rule(Setting.parse(name), self.target, self.route)
+        exact, chosen = sum(self.scored(self.engine, None, self.tuning).scores), None
+        model = f",model={self.given.reward_model}" if name == "reward" else ""
         for options in LADDERS[name]:
             rule = load_rule(Setting.parse(f"{name}:{options}{model}"), self.target, self.route)
-            if fmean(self.scored(self.engine, rule, questions).scores) < least:
+            lost = exact - sum(self.scored(self.engine, rule, self.tuning).scores)
+            if lost / len(self.tuning) > MOST_LOSS:
                 return chosen or rule
             chosen = rule
         return rule
@@ -111,7 +124,7 @@ class Study:
         given, ours = self.given, self.engine
         rules = {EXACT: None} | {str(rule): rule for rule in map(self.tuned, given.rules)}
         small = Engine(open_target(replace(self.config, target=given.draft_model))[0], ours.config)
-        asked, its = (self.questions(x, given.test, given.tested) for x in (ours, small))
+        asked, its = self.asked, self.questions(small.target, given.test, given.tested)
         scored = {name: self.scored(ours, rule, asked) for name, rule in rules.items()}
         scored[ALONE] = self.scored(small, None, its)
         if not given.timed:
@@ -138,13 +151,17 @@ def main() -> None:
         parser.add_argument(flag, required=True)
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--reward-model", help="Without one, the rule reward is left out.")
-    parser.add_argument("--rules", nargs="+", choices=LADDERS)
+    parser.add_argument("--rules", nargs="+", help=f"Of {', '.join(LADDERS)}, with any options.")
     parser.add_argument("--check", default="number", help="It must score 0 or 1.")
     sizes = {"labelled": 64, "labels": 4, "tuned": 50, "tested": 200, "timed": 4, "max-tokens": 320}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
     given.rules = given.rules or [x for x in LADDERS if x != "reward" or given.reward_model]
+    for text in given.rules:
+        Setting.parse(text)  # so that a bad one is refused at once
+    if "reward" in given.rules and not given.reward_model:
+        parser.error("The rule reward needs --reward-model.")
     fixed = "target", "draft_model", "check", "labelled", "labels", "max_tokens"
     study, marker = json.dumps({key: vars(given)[key] for key in fixed}), given.work / "study.json"
     if marker.exists() and marker.read_text() != study:

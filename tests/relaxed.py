@@ -6,12 +6,14 @@ from functools import cache
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
+from draftloop.data.prompts import Prompt
 from draftloop.drafters.trained.lm import LanguageModel
 from draftloop.drafters.training_free.lookup import Lookup
 from draftloop.drafters.tree import Tree
 from draftloop.engine.options import Sampling
 from draftloop.engine.relaxed.learned import Head, LearnedRule
 from draftloop.engine.relaxed.settings import Setting
+from draftloop.pipelines.questions import Question
 from draftloop.registry.checkpoint import save_drafter
 from tests import tiny
 
@@ -65,6 +67,13 @@ def write_questions(path, target, count, seed=0):
     )
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
+
+
+def questions_of(target, texts, length):
+    return [
+        Question(Prompt(messages=[text], origin=""), tiny.encode(target, text), tiny.greedy(length))
+        for text in texts
+    ]
 
 
 def anything(messages, answer, reference):

@@ -6,6 +6,8 @@ bootstrap or a t-test would pass a rule whose rare harm a small sample happened 
 """
 
 import math
+import sys
+from bisect import bisect_left
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,6 +32,6 @@ def loss_bound(losses: Sequence[float], confidence: float, tries: int = 1) -> fl
 
 def least_prompts(most_loss: float, confidence: float, tries: int) -> int:
     """The fewest prompts on which a rule that changes no score could pass."""
-    counts = np.arange(1, 100 / most_loss)[:, None]
-    capitals = logsumexp(counts * np.log1p(_STAKES * most_loss / (1 - most_loss)), axis=1)
-    return 1 + int(np.searchsorted(capitals, math.log(len(_STAKES) * tries / (1 - confidence))))
+    gains = np.log1p(_STAKES * most_loss / (1 - most_loss))  # of each bet, from each prompt
+    needed = math.log(len(_STAKES) * tries / (1 - confidence))
+    return bisect_left(range(sys.maxsize), needed, key=lambda count: logsumexp(count * gains))

@@ -138,6 +138,8 @@ def timings(
     systems = {name: Local(engine, drafter, rule=rule) for name, rule in rules.items()}
     cases, done = [Case(x.prompt, x.tokens, x.sampling) for x in questions], [0]
     with progress("Timing", len(cases)) as update:
+        if EXACT in systems:  # its budget has to learn the costs, and a rule has nothing to learn
+            systems[EXACT](cases[:concurrency], -1)
 
         def on_done(count: int) -> None:
             done.append(count)

@@ -113,7 +113,8 @@ class Labeller:
         for question, own in answers_to(questions, engine, self._drafter, self._rule):
             noted, text = self._noted.pop(own, []), own.answer_text()
             reference = text if check.compares else question.reference
-            if not check.can_use(reference):  # it has no final answer that could change
+            cut_off = check.compares and own.finish_reason == "length"
+            if cut_off or not check.can_use(reference):  # it has no final answer that could change
                 continue
             score = check(question.prompt, text, reference)
             for start, features in random.Random(question.key).sample(noted, min(most, len(noted))):

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from draftloop.cluster.logs import log
@@ -16,6 +16,7 @@ from draftloop.engine.options import Sampling
 from draftloop.engine.relaxed.base import RelaxedRule
 from draftloop.engine.request import Request
 from draftloop.errors import UserError
+from draftloop.models.cache.pages import pages_for
 from draftloop.models.target import Target
 from draftloop.pipelines.answer_checks import Check
 
@@ -70,8 +71,17 @@ def answers_to(
     asked = {
         engine.request(x.tokens, x.sampling, drafter, chat=True, rule=rule): x for x in questions
     }
-    room = min(engine.limits.max_requests, max(1, MOST_NODES // (rule.most_nodes if rule else 1)))
-    for request in engine.run(list(asked), room):
+    for request in engine.run(list(asked), _at_once(engine, asked, rule) if rule else None):
         if request.drafter_failed:  # it went on plain, and would speak well of any rule
             raise UserError("The drafter failed, so nothing can be measured with it. See above.")
         yield asked.pop(request), request
+
+
+def _at_once(engine: Engine, requests: Iterable[Request], rule: RelaxedRule) -> int:
+    """The largest batch with rows and KV pages for every chain.
+
+    A chain with no room is dropped. That step is exact, and would hide what the rule costs.
+    """
+    longest = max((request.max_length for request in requests), default=0) + rule.most_nodes
+    by_pages = engine.scheduler.pool.size // pages_for(longest)
+    return max(1, min(engine.limits.max_requests, MOST_NODES // rule.most_nodes, by_pages))

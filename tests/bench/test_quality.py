@@ -1,13 +1,22 @@
+import json
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 from scipy.stats import binom
 
 from draftloop.bench.bound import least_prompts, loss_bound
-from draftloop.bench.quality import EXACT, Scored, decide
+from draftloop.bench.quality import EXACT, Scored, decide, score, timings
 from draftloop.config import QualityConfig
 from draftloop.data.prompts import Prompt
+from draftloop.engine.capacity import page_bytes
+from draftloop.engine.config import EngineConfig
+from draftloop.engine.engine import Engine
 from draftloop.errors import UserError
 from draftloop.pipelines.answer_checks import Check
+from tests import tiny
+from tests.relaxed import Reciting, questions_of, rule_of, write_questions
 
 PROMPT = Prompt(origin="a.jsonl, line 3")
 
@@ -32,7 +41,7 @@ def test_the_bound_narrows_with_prompts_and_the_fewest_that_can_pass_are_known()
     assert 0 < loss_bound(noisy * 30, 0.95) < 0.02 < loss_bound(noisy, 0.95) < 0.15
     least = least_prompts(0.02, 0.95, 3)
     assert loss_bound([0] * least, 0.95, 3) <= 0.02 < loss_bound([0] * (least - 1), 0.95, 3)
-    assert loss_bound([1] * 5, 0.95) == 1
+    assert loss_bound([1] * 5, 0.95) == 1 and least_prompts(1e-12, 0.95, 1) > 1e12
 
 
 def test_the_gate_picks_the_fastest_rule_that_is_within_the_bound():
@@ -91,3 +100,42 @@ def test_a_bad_check_is_refused_with_the_cause(tmp_path, name, cause):
     file.write_text("".join(f"def {x}(*_): return {body}\n" for x, body in bodies.items()))
     with pytest.raises(UserError, match=cause):
         Check(name.format(file=file))(PROMPT, "", None)
+
+
+def test_scarce_kv_does_not_hide_what_a_rule_changes(target):
+    asked = questions_of(target, [f"owl {at}" for at in range(6)], 30)
+    drafter, rule = Reciting(target, target.source.encode("ab7")), "bild:rollback=99,drafts=24"
+    own = drafter, rule_of(target, rule), asked, Check("tests.relaxed:is_even")
+    scarce, roomy = (
+        score(Engine(target, EngineConfig(kv_gib=gib)), *own)
+        for gib in (8 * page_bytes(target) / 2**30, None)
+    )
+    assert scarce == roomy and all(roomy.relaxed)
+
+
+def test_exact_speculation_is_timed_once_its_budget_has_learned_the_costs(target, monkeypatch):
+    engine, added = Engine(target, EngineConfig()), []
+    monkeypatch.setattr(engine, "add", lambda x: added.append(x) or engine.scheduler.add(x))
+    rules = {"bild": rule_of(target, "bild"), EXACT: None}
+    timings(engine, Reciting(target, [5]), rules, questions_of(target, ["red owl " * 20], 4))
+    untimed, relaxed, timed = added[-3:]
+    assert (untimed.text, untimed.rule, relaxed.rule) == (timed.text, None, rules["bild"])
+    assert timed.reused == 0
+
+
+def test_the_benchmark_runs_to_its_plot_and_resumes(config, target, tmp_path, monkeypatch, capsys):
+    train, test = (write_questions(tmp_path / f"{x}.jsonl", target, 12, x) for x in (0, 1))
+    small = tiny.write_target(tmp_path / "small", seed=1)
+    flags = "--target", config.target, "--draft-model", small, "--train", train, "--test", test
+    flags += "--work", config.home.parent, "--check", "tests.relaxed:is_even", "--max-tokens", 8
+    flags += "--labelled", 8, "--tuned", 2, "--tested", 4, "--timed", 1
+    flags += "--rules", "judge", "bild:rollback=9"
+    monkeypatch.setattr("sys.argv", ["relaxed.py", *map(str, flags)])
+    main = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/relaxed.py"))["main"]
+    main()
+    printed = capsys.readouterr().out.splitlines()[-4:]
+    names = [json.loads(line)["name"].partition(":")[0] for line in printed]
+    assert names == [EXACT, "judge", "bild", "the draft model alone"]
+    assert "judge" in (config.home.parent / "relaxed.svg").read_text()
+    main()
+    assert capsys.readouterr().out.splitlines() == printed

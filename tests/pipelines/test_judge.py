@@ -1,21 +1,17 @@
-from draftloop.data.prompts import Prompt
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.relaxed.settings import Setting
 from draftloop.pipelines.answer_checks import Check
 from draftloop.pipelines.judge import Labeller
-from draftloop.pipelines.questions import Question, answers_to
+from draftloop.pipelines.questions import answers_to
 from draftloop.train.head import fit_head
 from tests import tiny
-from tests.relaxed import Reciting, rule_of
+from tests.relaxed import Reciting, questions_of, rule_of
 
 
 def test_the_judge_learns_which_drafts_harm_the_answer_and_keeps_only_the_others(target):
     engine, drafter = Engine(target, EngineConfig()), Reciting(target, target.source.encode("ab7"))
-    questions = [
-        Question(Prompt(messages=[text], origin=""), tiny.encode(target, text), tiny.greedy(10))
-        for text in tiny.sentences(24)
-    ]
+    questions = questions_of(target, tiny.sentences(24), 10)
     labeller = Labeller(engine, drafter, Setting.parse("judge"), Check("tests.relaxed:no_seven"))
     labels = list(labeller.labels(questions[:16], most=6))
     assert len(labels) == 96 and 20 < sum(label.harmful for label in labels) < 45
@@ -31,10 +27,7 @@ def test_the_judge_learns_which_drafts_harm_the_answer_and_keeps_only_the_others
 
 
 def test_the_routers_label_is_that_of_a_whole_step(target):
-    text, engine = "red owl", Engine(target, EngineConfig())
-    asked = [
-        Question(Prompt(messages=[text], origin=""), tiny.encode(target, text), tiny.greedy(9))
-    ]
+    engine, asked = Engine(target, EngineConfig()), questions_of(target, ["red owl"], 9)
     for rule, step, harmful in [
         ("router", "a7", {True}),
         ("router", "ab", {False}),
@@ -46,3 +39,9 @@ def test_the_routers_label_is_that_of_a_whole_step(target):
             asked, 9
         )
         assert {label.harmful for label in labels} == harmful
+
+
+def test_an_answer_that_was_cut_off_has_no_final_answer_to_label(target):
+    engine, drafter = Engine(target, EngineConfig()), Reciting(target, target.source.encode("ab7"))
+    labeller = Labeller(engine, drafter, Setting.parse("judge"), Check("text"))
+    assert not list(labeller.labels(questions_of(target, ["red owl"], 9), 9))

@@ -123,8 +123,6 @@ def check_drafter(drafter: Drafter | None) -> Drafter:
     """Refuse a drafter that no relaxed rule may be used with."""
     if drafter is None:
         raise UserError("A relaxed rule needs a drafter, and the drafter is none.")
-    if drafter.prompt_embeddings is not None:
-        raise UserError(f"A relaxed rule's chain has no room for {drafter.kind}'s prompt tokens.")
     if drafter.remembers:
         raise UserError(
             f"A relaxed rule cannot be used with {drafter.kind}, whose drafts depend on earlier "
