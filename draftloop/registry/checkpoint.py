@@ -21,12 +21,18 @@ from draftloop.models.target import Target
 from draftloop.storage.home import private_file, private_folder
 
 FORMAT = 2
-# What format 2 adds. A checkpoint that uses none is saved as format 1, which older replicas read.
-_ADDED_OPTIONS = {"rope", "own_embedding", "rooted_window", "window", "warm_start"}
-_ADDED_OPTIONS |= {"adapter", "attention_layers", "ngram", "short_range"}
-_ADDED_OPTIONS |= {"deeper_exits", "fixed_exit"}
-_ADDED_OPTIONS |= {"path_width", "causal", "from_anchor", "glancing"}
-_ADDED_TO_DFLASH = {"unroll", "export_weight", "passes", "correction"}  # set even where unused
+# The kinds of format 1, and the options that format 2 adds to each. A checkpoint that has none of
+# those switched on is saved as format 1, which older replicas read.
+_IMPORTED = "rope", "own_embedding", "rooted_window"
+_ADDED_OPTIONS: dict[str, tuple[str, ...]] = {
+    "eagle3": (*_IMPORTED, "window", "warm_start"),
+    "dflash": (*_IMPORTED, "path_width", "causal", "from_anchor", "glancing"),
+    "medusa": ("adapter", "attention_layers", "ngram"),
+    "hydra": ("short_range",),
+    "kangaroo": ("deeper_exits", "fixed_exit"),
+    "lm": ("rope",),
+    **dict.fromkeys(("lookup", "suffix", "recycle", "lookahead"), ()),
+}
 MANIFEST, WEIGHTS = "config.json", "model.safetensors"
 
 
@@ -75,28 +81,32 @@ def check_finite(tensors: dict[str, Tensor]) -> None:
             raise ValueError(f"its tensor {name} holds NaN or infinity")
 
 
-def _oldest_format(options: dict[str, Any]) -> tuple[int, dict[str, Any]]:
-    """The oldest format that holds these options, and the options as it spells them."""
-    older = {key: value for key, value in options.items() if key not in _ADDED_OPTIONS}
-    newer = any(map(options.get, _ADDED_OPTIONS))
-    if "correction" in options:
-        older = {key: value for key, value in older.items() if key not in _ADDED_TO_DFLASH}
-        corrected = options["correction_rank"] > 0 and options["correction"] != "slot"
-        newer |= corrected or options["passes"] > 1
-    newer |= older.pop("branch_weight", 1) != 1
-    for part in older.keys() & {"first", "second"}:  # of a hybrid
-        number, older[part] = _oldest_format(older[part])
-        newer |= number > 1
-    return (FORMAT, options) if newer else (1, older)
+def _in_format_1(kind: str, options: dict[str, Any]) -> dict[str, Any] | None:
+    """A kind's options as format 1 spells them, or None if it cannot hold them."""
+    if "+" in kind:
+        pairs = zip(kind.split("+"), options.items(), strict=True)
+        parts = {name: _in_format_1(part, own) for part, (name, own) in pairs}
+        return None if None in parts.values() else parts
+    if (added := _ADDED_OPTIONS.get(kind)) is None or any(options[name] for name in added):
+        return None
+    older = {name: value for name, value in options.items() if name not in added}
+    if kind == "eagle3":
+        older["feature_loss"] = older["feature_loss"] or 0.0  # an import leaves it open
+        return older if older.pop("branch_weight") == 1 else None
+    if kind == "dflash":
+        del older["unroll"], older["export_weight"]  # they need a path, or more passes
+        corrected = older.pop("correction") != "slot" and older["correction_rank"]
+        return older if older.pop("passes") == 1 and not corrected else None
+    return older
 
 
 def save_drafter(drafter: Drafter, folder: Path, exact: bool = False) -> None:
     weights, source = save(storable(drafter.tensors(), exact)), drafter.target.source
-    format_number, options = _oldest_format(asdict(drafter.config))
+    older = _in_format_1(drafter.kind, options := asdict(drafter.config))
     manifest = Manifest(
-        draftloop_format=format_number,
+        draftloop_format=FORMAT if older is None else 1,
         kind=drafter.kind,
-        options=options,
+        options=options if older is None else older,
         target=source.name,
         **target_facts(source),
         sha256=hashlib.sha256(weights).hexdigest(),
