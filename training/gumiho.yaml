@@ -10,7 +10,7 @@ training:
     parallel: 3 # drafts after those, which come from one pass of light heads
     layers: 1 # of the transformer
     mlp_ratio: 1 # each MLP's width, in hidden sizes
-    copy: true # also draft tokens from the request's own text. Exports leave this out
+    copy: true # also draft tokens from the request's own text
     longest_match: 6 # matches in that text count up to this length
     loss: kl # or ce, reverse_kl, tvd++, lk
     vocab_coverage: 0.97 # the draft vocabulary covers this share of the answers' tokens,

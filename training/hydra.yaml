@@ -8,7 +8,7 @@ training:
     heads: 4 # which is also the depth of a draft tree
     short_range: 0 # the heads share an encoder of this many of the newest tokens, up to 8
     mlp_ratio: 1 # the MLP's width, in hidden sizes
-    copy: true # also draft tokens from the request's own text. Exports leave this out
+    copy: true # also draft tokens from the request's own text
     longest_match: 6 # matches in that text count up to this length
     loss: kl # or ce, reverse_kl, tvd++, lk
     vocab_coverage: 0.97 # the draft vocabulary covers this share of the answers' tokens,

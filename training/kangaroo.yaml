@@ -9,7 +9,7 @@ training:
     deeper_exits: [] # more exits to train with it, such as [4, 8]
     fixed_exit: null # the exit that drafts. With null, each request chooses as it runs
     mlp_ratio: 1 # the MLP's width, in hidden sizes
-    copy: true # also draft tokens from the request's own text. Exports leave this out
+    copy: true # also draft tokens from the request's own text
     longest_match: 6 # matches in that text count up to this length
     loss: kl # or ce, reverse_kl, tvd++, lk
     vocab_coverage: 0.97 # the draft vocabulary covers this share of the answers' tokens,

@@ -18,7 +18,12 @@ from draftloop.errors import UserError
 from draftloop.models.target import Target
 from draftloop.pipelines.evaluation import ChainScorer, Scorer
 from draftloop.registry.checkpoint import load_drafter
-from draftloop.registry.portable.fitting import as_in_slot, export_for, slot_options
+from draftloop.registry.portable.fitting import (
+    as_in_slot,
+    check_swappable_options,
+    export_for,
+    slot_options,
+)
 from draftloop.registry.resolve import FALLBACK, usable_version
 from draftloop.registry.slots import recorded_slot
 from draftloop.registry.versions import Route
@@ -87,6 +92,7 @@ class ServerRuntime(Runtime):
             log.warning("The servers draft with %s, so no %s is trained.", method, recipe.kind)
         known = {field.name for field in fields(KINDS[method].Config)}
         options = {name: value for name, value in recipe.options.items() if name in known}
+        check_swappable_options(options)
         fixed = {name: _plain(x) for name, x in slot_options(self.slot, self.target).items()}
         return replace(recipe, kind=method, options=options | fixed)
 

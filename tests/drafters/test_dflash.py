@@ -12,6 +12,7 @@ from draftloop.drafters.trained.dflash import DFlash
 from draftloop.drafters.tree import Budget, Draw
 from draftloop.errors import UserError
 from draftloop.registry.checkpoint import load_drafter, save_drafter
+from draftloop.registry.portable import export_drafter
 from draftloop.registry.portable.fitting import as_served, check_swappable
 from tests.train.gradients import random_drafter, random_samples
 
@@ -61,6 +62,17 @@ def test_a_request_that_samples_gets_drawn_drafts(family):
         trees(drafter, sample, budget), trees(drafter, sample, Budget(1)), strict=True
     ):
         assert drawn.proposals[-1].tokens[0] == best.tokens[0]
+
+
+@pytest.mark.parametrize("length", [2, 12])
+def test_a_relaxed_rule_alone_says_when_a_chain_is_long_enough(target, length):
+    drafter = random_drafter(target, "dflash:path")
+    drafter.pack(target.kernels)
+    assert drafter._search
+    sample, state = random_samples(target, drafter.taps)[0], drafter.new_state(Origin())
+    drafter.observe([state], [Verified(sample.text, sample.taps)])
+    budget = Budget(16, branches=1, until=lambda chain: len(chain) == length)
+    assert len(drafter.propose([state], [budget])[0]) == length
 
 
 def test_broken_weights_give_no_drafts(family):
@@ -126,3 +138,12 @@ def test_only_a_dflash_with_newer_arithmetic_is_stored_in_format_2(target, case,
     manifest = json.loads((tmp_path / "config.json").read_text())
     assert (manifest["draftloop_format"], "passes" in manifest["options"]) == (number, number == 2)
     assert load_drafter(tmp_path, target).kind == "dflash"
+
+
+def test_a_dflash_that_glances_can_be_served_with_one_draft_token(target):
+    assert as_served(random_drafter(target, "dflash:refined"), 1, False).slots == 1
+
+
+def test_an_export_says_how_to_train_without_each_option_that_it_leaves_out(target, tmp_path):
+    notes = export_drafter(random_drafter(target, "dflash:refined"), tmp_path / "out", "vllm").notes
+    assert all(f"training.options.{x}." in " ".join(notes) for x in ("path_width=0", "passes=1"))

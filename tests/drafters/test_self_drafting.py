@@ -206,6 +206,8 @@ def test_a_target_that_cannot_draft_for_itself_is_refused_by_name(settings, caus
         first_taps(TrainingConfig(kind="ppd"), target)
     with pytest.raises(UserError, match=f"sparse attends to .*{cause}"):
         Sparse(target)
+    with pytest.raises(UserError, match=f"sparse attends to .*{cause}"):
+        first_taps(TrainingConfig(kind="medusa+sparse"), target)
 
 
 def test_a_transfer_through_more_layers_than_there_are_is_refused(target):

@@ -67,6 +67,17 @@ def test_a_version_has_the_servers_shape_whatever_the_recipe_says(
     assert drafter.layout.depths == 2
 
 
+@pytest.mark.parametrize("option", ["correction_rank", "confidence", "from_anchor"])
+def test_a_dspark_is_refused_by_name_before_it_is_trained_for_a_server(
+    config, route, target, tmp_path, option
+):
+    slot = DrafterSlot.of_export(write_starter(config, tmp_path / "s", "dflash"), 2)
+    runtime = ServerRuntime(route, target, slot)
+    assert not runtime.recipe(TrainingConfig(kind="dflash", options={option: 0})).options[option]
+    with pytest.raises(UserError, match=f"cannot swap in a dflash with the option {option}"):
+        runtime.recipe(TrainingConfig(kind="dflash", options={option: 1}))
+
+
 def test_a_server_that_copies_gets_versions_that_copy_and_is_gated_as_it_drafts(
     config, route, target, samples, tmp_path
 ):

@@ -305,7 +305,7 @@ class DFlash(TrainedDrafter):
     def propose(self, states: Sequence[State], budgets: Sequence[Budget]) -> list[Tree]:
         if not self._search:
             return super().propose(states, budgets)
-        if not any(budget.draw for budget in budgets):
+        if not any(budget.draw or budget.until for budget in budgets):  # it can honour neither
             return [self._search(self, *each) for each in zip(states, budgets, strict=True)]
         slots = torch.stack([state.outputs for state in states])
         rooted = [State(state.text) for state in states]

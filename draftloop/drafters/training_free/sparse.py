@@ -66,8 +66,12 @@ class Sparse(Drafter):
     reads_kv = True
 
     def __init__(self, target: Target, config: Config | None = None) -> None:
+        super().__init__(target, self.settled(target, config or self.Config()))
+
+    @classmethod
+    def settled(cls, target: Target, config: Config) -> Config:
         need_plain_attention(target, "sparse attends to the target's own KV")
-        super().__init__(target, config)
+        return config
 
     def new_state(self, origin: Origin) -> State:
         return State()

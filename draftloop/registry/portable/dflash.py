@@ -59,11 +59,12 @@ def write(drafter: DFlash, format_name: Format) -> Written:
         "lm_head, which is not the target's": sglang and own_head and size < shape.vocab,
     }
     refuse_options(format_name, unheld)
-    for name, used in ("path_width", options.path_width), ("passes", options.passes > 1):
-        if used:
+    for name, bare in ("path_width", 0), ("passes", 1):
+        if getattr(options, name) > bare:
             notes.append(
                 f"The format has no place for the option {name}, so it drafts from one bare pass "
-                "there. For an export, distill with --set training.options.path_width=0."
+                f"there, of at most {drafter.slots} tokens. For an export, distill with "
+                f"--set training.options.{name}={bare}."
             )
     if 0 < len(sliding) < shape.layers:
         notes.append("It mixes sliding and full layers, which some releases of vLLM misread.")

@@ -1,5 +1,6 @@
 """Between a server's slot and our drafters: the options that fit it, and the export to send it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,9 @@ from draftloop.registry.portable.layout import Found
 _LAYER_TRAITS = "shape", "rope", "layers", "taps", "vocab_size"
 _SHAPING = {
     "eagle3": (*_LAYER_TRAITS, "window", "tap_norm", "norm_before_residual", "norm_output"),
-    "dflash": (*_LAYER_TRAITS, "mask_token", "causal_layers"),
+    "dflash": (*_LAYER_TRAITS, "mask_token", "causal", "causal_layers"),
 }
-_DSPARK = {"correction_rank": 0, "confidence": False, "from_anchor": False}
-_NOT_SWAPPED = {"eagle3": {}, "dflash": _DSPARK | {"causal": False}}
+_DSPARK = "correction_rank", "confidence", "from_anchor"
 BARE = {"eagle3": {}, "dflash": {"path_width": 0, "passes": 1}}  # what every export leaves out
 
 
@@ -52,7 +52,7 @@ def slot_options(slot: DrafterSlot, target: Target) -> dict[str, Any]:
     shaping["copy"] = slot.copies
     if slot.copies:
         shaping["longest_match"] = options.longest_match
-    return shaping | chain_options(slot.method, slot.draft_tokens) | _NOT_SWAPPED[slot.method]
+    return shaping | chain_options(slot.method, slot.draft_tokens)
 
 
 def exported_part(drafter: Any) -> Any:
@@ -70,6 +70,8 @@ def as_served(drafter: Drafter, length: int, copies: bool, **options: Any) -> Dr
     """A copy of a drafter, with only what a server would use of it for a chain of that length."""
     own, copies = exported_part(drafter), copies and can_copy(drafter)
     chain = chain_options(own.kind, length)
+    if own.kind == "dflash" and length == 1:  # such a block has no token to reveal
+        chain["glancing"] = 0.0
     copy = type(own)(own.target, replace(own.config, **chain, copy=copies, **options))
     if copies:
         copy.head = PluginHead(copy.target, copy.config, copy.shape, None)
@@ -86,9 +88,12 @@ def as_in_slot(drafter: Drafter, slot: DrafterSlot) -> Drafter:
 
 
 def check_swappable(drafter: Drafter) -> None:
+    check_swappable_options(vars((exported_part(drafter) or drafter).config))
+
+
+def check_swappable_options(options: Mapping[str, Any]) -> None:
     """Refuse a DSpark. vLLM runs that by a method of its own, in which the plugin swaps nothing."""
-    options = (exported_part(drafter) or drafter).config
-    if used := [name for name in _DSPARK if getattr(options, name, None)]:
+    if used := [name for name in _DSPARK if options.get(name)]:
         raise UserError(f"A server cannot swap in a dflash with the option {' or '.join(used)}.")
 
 
