@@ -21,8 +21,11 @@ VARIANTS = {
     "medusa:ngram": {"ngram": 4},
     "hydra:chimera": {"short_range": 3, "copy": False},
     "kangaroo:exits": {"deeper_exits": [3, 6]},
+    "kangaroo:fixed": {"deeper_exits": [3], "fixed_exit": 3},
     "gumiho": {"serial": 1},  # so that three depths reach a second parallel head
     "dflash:dspark": {"layers": 2, "correction_rank": 16, "confidence": True, "from_anchor": True},
+    "dflash:published": {"path_width": 0},
+    "dflash:slot": {"correction_rank": 16, "correction": "slot"},
     "dflash:causal": {"causal": True, "path_width": 0},
     "dflash:refined": {"passes": 2, "glancing": 0.5, "block_size": 4, "copy": False},
     "lm:parallel": {"parallel": 3},

@@ -129,6 +129,8 @@ def test_it_drafts_the_same_from_a_reused_prefix(drafter):
 def test_training_and_drafting_give_the_same_logits(drafter, family, name):
     trained, batch = family.load(name), family.samples(drafter.taps)[:2]
     sample, chances, depths = batch[1], [], set()
+    if fixed := getattr(drafter.config, "fixed_exit", None):  # training shows its first tap's exit
+        batch = [replace(x, taps=x.taps[:, drafter.taps.index(fixed) :]) for x in batch]
     for logits, outputs in zip(
         logits_of(trained, *batch), outputs_of(trained, *batch), strict=True
     ):
