@@ -55,7 +55,11 @@ class DrafterSlot:
     def window(self) -> int:
         """How many positions its drafter's layers see, or 0 for all."""
         settings = _flattened(self.config)
-        sliding = "sliding_attention" in (settings.get("layer_types") or ())
+        if types := settings.get("layer_types"):
+            sliding = "sliding_attention" in types
+        else:  # a Qwen's config derives them: the layers from `max_window_layers` on slide
+            any_later = settings.get("num_hidden_layers", 0) > settings.get("max_window_layers", 28)
+            sliding = bool(settings.get("use_sliding_window")) and any_later
         return settings.get("sliding_window") or 0 if sliding else 0
 
     @property

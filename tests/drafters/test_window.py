@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 from draftloop.backends.slot import DrafterSlot
 from draftloop.drafters.hybrid import hybrid_of
@@ -12,8 +13,8 @@ from draftloop.drafters.trained.eagle3 import Eagle3
 from draftloop.drafters.training_free.lookup import Lookup
 from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
-from draftloop.registry.checkpoint import load_drafter
-from draftloop.registry.portable import export_drafter
+from draftloop.registry.checkpoint import load_drafter, save_drafter
+from draftloop.registry.portable import export_drafter, import_drafter
 from draftloop.registry.portable.fitting import as_in_slot, slot_options
 from tests import tiny
 from tests.engine.graphed import for_slots, graphed, is_empty
@@ -103,3 +104,39 @@ def test_vllm_keeps_its_kv_groups_for_a_target_with_windows_of_its_own(tmp_path)
     target = tiny.load(tiny.write_target(tmp_path / "target", kind="mistral", sliding_window=32))
     drafter = Eagle3(target, Eagle3.settled(target, Eagle3.Config()))
     assert "--disable-hybrid" not in export_drafter(drafter, tmp_path / "out", "vllm").command
+
+
+def new_eagle3(target, **options):
+    drafter = Eagle3(target, Eagle3.settled(target, Eagle3.Config(**options)))
+    with torch.no_grad():
+        drafter.head.set_vocabulary(torch.from_numpy(drafter.vocabulary))
+    return drafter
+
+
+def slot_with(target, window, folder):
+    export_drafter(new_eagle3(target, window=window), folder, "vllm")
+    return DrafterSlot.of_export(folder, 3)
+
+
+@pytest.mark.parametrize(("own", "servers"), [(0, 64), (64, 0), (32, 64)])
+def test_a_version_made_for_other_servers_is_scored_with_the_window_of_these(
+    target, own, servers, tmp_path
+):
+    earlier, slot = (
+        slot_with(target, own, tmp_path / "a"),
+        slot_with(target, servers, tmp_path / "b"),
+    )
+    assert as_in_slot(new_eagle3(target, **slot_options(earlier, target)), slot).lookback == servers
+
+
+def test_a_version_made_for_vllm_can_be_exported_for_sglang(target, tmp_path):
+    drafter = new_eagle3(target, **slot_options(slot_with(target, 64, tmp_path / "a"), target))
+    export_drafter(drafter, tmp_path / "b", "sglang")
+    assert (drafter.lookback, DrafterSlot.of_export(tmp_path / "b", 3).window) == (64, 0)
+
+
+def test_an_import_with_no_window_is_stored_as_older_replicas_read_it(target, tmp_path):
+    slot_with(target, 0, tmp_path / "export")
+    save_drafter(import_drafter(str(tmp_path / "export"), target)[0], tmp_path)
+    manifest = json.loads((tmp_path / "config.json").read_text())
+    assert (manifest["draftloop_format"], manifest["options"]["feature_loss"]) == (1, 0)

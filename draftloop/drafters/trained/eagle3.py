@@ -95,7 +95,7 @@ class Eagle3(AutoregressiveDrafter):
     def __init__(self, target: Target, config: Config | None = None) -> None:
         config, hidden = config or self.Config(), target.shape.hidden
         shape = config.shape or target.shape.plain(config.layers, config.mlp_ratio * hidden)
-        if config.window:
+        if config.window is not None:
             shape = replace(shape, windows=(config.window,) * shape.layers)
         super().__init__(target, config, shape)
         self.head = frozen_head(target, config, shape)
@@ -149,6 +149,11 @@ class Eagle3(AutoregressiveDrafter):
                 rows = head.lm_head.weight * head.norm.weight
                 start_induction(attention, drafter.fuse, target.embedding, tokens, rows, first)
         return drafter
+
+    def continued(self, config: Config, samples: Iterable[Sample]) -> Self:
+        copy = super().continued(config, samples)
+        copy.config = replace(copy.config, branch_weight=config.branch_weight)
+        return copy
 
     def stored_prefixes(self) -> dict[str, str]:
         upper = {f"backbone.layers.{n}.": f"upper.{n - 1}." for n in range(1, self.shape.layers)}

@@ -134,6 +134,7 @@ def read_options(found: Found) -> Eagle3.Config:
         copy=longest_match is not None,
         longest_match=longest_match or Eagle3.Config.longest_match,
         pace=IMPORTED_PACE,
+        feature_loss=0.0,
         taps=taps,
         layers=shape.layers,
         shape=shape,

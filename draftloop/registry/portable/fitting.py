@@ -18,7 +18,7 @@ from draftloop.registry.portable.layout import Found
 
 _LAYER_TRAITS = "shape", "rope", "layers", "taps", "vocab_size"
 _SHAPING = {
-    "eagle3": (*_LAYER_TRAITS, "window", "tap_norm", "norm_before_residual", "norm_output"),
+    "eagle3": (*_LAYER_TRAITS, "tap_norm", "norm_before_residual", "norm_output"),
     "dflash": (*_LAYER_TRAITS, "mask_token", "causal", "causal_layers"),
 }
 _DSPARK = "correction_rank", "confidence", "from_anchor"
@@ -49,6 +49,8 @@ def slot_options(slot: DrafterSlot, target: Target) -> dict[str, Any]:
             "Restart them with the command that `draftloop export starter DIR` prints."
         ) from error
     shaping = {name: getattr(options, name) for name in _SHAPING[slot.method]}
+    if slot.method == "eagle3":  # as an option, an export for SGLang can leave the window out
+        shaping["window"] = min(options.shape.windows) or None
     shaping["copy"] = slot.copies
     if slot.copies:
         shaping["longest_match"] = options.longest_match
@@ -82,8 +84,9 @@ def as_served(drafter: Drafter, length: int, copies: bool, **options: Any) -> Dr
 
 def as_in_slot(drafter: Drafter, slot: DrafterSlot) -> Drafter:
     """`as_served` by that server, which keeps the window that it was started with."""
-    own_window = getattr(exported_part(drafter).config, "window", None)
-    options = {"window": slot.window} if own_window else {}
+    own = exported_part(drafter)
+    differs = own.kind == "eagle3" and max(own.shape.windows) != slot.window
+    options = {"window": slot.window} if differs else {}
     return as_served(drafter, slot.draft_tokens, slot.copies, **options)
 
 
