@@ -92,17 +92,28 @@ def trace_at(place: Place) -> Trace:
     return _recent_traces(place[0])[place[1]]
 
 
-def split(files: Iterable[Path], held_out_key: float) -> tuple[Texts, Texts]:
-    """Split traces into those for training and those held out."""
+def split(files: Iterable[Path], held_out_key: float, validation: int = 0) -> tuple[Texts, Texts]:
+    """Split traces into those for training, the first of which may validate, and those held out."""
     training: list[Place] = []
+    keys: list[float] = []
     held_out: list[Place] = []
     _recent_traces.cache_clear()
     for file in files:
         for row, trace in enumerate(read_traces(file)):
             if len(trace.text) - trace.prompt_length > 1:  # one token leaves nothing to draft
-                key = split_key(trace.prompt)
-                (held_out if key <= held_out_key else training).append((file, row))
-    return Texts(training), Texts(held_out)
+                if (key := split_key(trace.prompt)) <= held_out_key:
+                    held_out.append((file, row))
+                else:
+                    training.append((file, row))
+                    keys.append(key)
+    rows = apart_from_validation(keys, min(validation, len(keys) // 2))
+    return Texts([training[row] for row in rows]), Texts(held_out)
+
+
+def apart_from_validation(keys: Sequence[float], count: int) -> list[int]:
+    """The first `count` rows, which validate, and each later row whose prompt is none of theirs."""
+    aside = set(keys[:count])
+    return [row for row, key in enumerate(keys) if row < count or key not in aside]
 
 
 def trim_cache(folder: Path, budget_bytes: float) -> None:

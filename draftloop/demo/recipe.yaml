@@ -9,7 +9,6 @@ capture:
   flush_seconds: 1
 learn:
   epochs: 2
-  canary_share: 0.5
   least_answers: 8
 bench: # `prompts` would replace the traffic after the shift
   limit: 8

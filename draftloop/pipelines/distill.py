@@ -252,7 +252,8 @@ def _samples(
 ) -> Iterator[tuple[Any, Any, Samples | Texts]]:
     """Yields the samples to train on, those held out, and those again in a form that lasts."""
     await_room(config.cluster, needs)
-    training, held_out = split((shard.traces for shard in corpus.shards), corpus.held_out_key)
+    traces = (shard.traces for shard in corpus.shards)
+    training, held_out = split(traces, corpus.held_out_key, config.training.validation)
     if not (training and held_out):
         raise UserError("Too few answers are longer than one token: there is nothing to draft.")
     if config.streams_taps:

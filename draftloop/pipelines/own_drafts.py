@@ -17,7 +17,7 @@ from draftloop.errors import UserError
 from draftloop.models.target import Target
 from draftloop.pipelines.progress import progress
 from draftloop.registry.checkpoint import load_drafter
-from draftloop.train.trainer import AUTO, Job, drafter_kind
+from draftloop.train.trainer import AUTO, Job, drafter_kind, set_aside
 
 _BUDGET = Budget(5)
 _PER_FILE = 64
@@ -41,12 +41,13 @@ def check(config: Config, target: Target) -> None:
 
 
 def last_epoch(target: Target, job: Job, trained: Path, count: int) -> Job:
-    """The job that goes on from `trained`, with its drafts along the first `count` samples."""
+    """The job that goes on from `trained`, with its drafts along `count` training samples."""
     assert isinstance(job.samples, Narrowed)
     folder, stored = job.folder.with_name(f"own-drafts-{count}"), job.samples.samples
-    with progress("Verifying its own drafts", min(count, len(stored))) as update:
-        drafts = folder.with_suffix(".samples")
-        samples = drafted(target, trained, stored, count, drafts, update)
+    rest = stored.part(slice(aside := set_aside(stored, job.recipe), None))
+    with progress("Verifying its own drafts", min(count, len(rest))) as update:
+        rest = drafted(target, trained, rest, count, folder.with_suffix(".samples"), update)
+    samples = Samples(stored.places[:aside] + rest.places)
     recipe = replace(job.recipe, epochs=1, steps=None, seed=job.recipe.seed + 1)
     return replace(job, samples=samples, recipe=recipe, folder=folder, start=trained)
 

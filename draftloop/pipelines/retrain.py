@@ -22,7 +22,7 @@ from draftloop.config import Config
 from draftloop.data.activity import Courtesy
 from draftloop.data.hidden_states import hidden_states, within
 from draftloop.data.retention import RETRAIN_GIB
-from draftloop.data.samples import Samples, holds_samples, write_samples
+from draftloop.data.samples import Samples, apart_from_validation, holds_samples, write_samples
 from draftloop.data.traces import read_traces
 from draftloop.data.traffic import Entry, Traffic
 from draftloop.data.traffic_files import RETRAIN_LOCK, retrain_folder, samples_file
@@ -215,14 +215,13 @@ class Retrainer:
         else:
             recipe, taps = replace(recipe, epochs=learn.epochs, steps=None), start.taps
             save_drafter(start, checkpoint := self._folder / "start", exact=True)
-        # Another version's drafts could bring in text that this one's lineage does not name.
-        ours = [x for x in training_set.new if x.version in (None, parent and parent.version)]
+        # The new traces come first, and validation must leave some of them to learn from.
+        recipe = replace(recipe, validation=min(recipe.validation, len(training_set.new) // 2))
+        entries = training_set.repeated if start else training_set.training
+        rows = apart_from_validation([x.split_key for x in entries], recipe.validation)
         # DeepSpeed needs the same operations on every worker, and branches would vary them.
-        # Validation sets the first samples aside, and a repeat would train on them.
-        entries = (
-            training_set.repeated if start and not recipe.validation else training_set.training
-        )
-        samples = self.samples(entries, taps, () if recipe.deepspeed else ours)
+        branching = [] if recipe.deepspeed else self._drafted_by(parent, training_set.new)
+        samples = self.samples([entries[row] for row in rows], taps, branching)
         steps = total_steps(samples, recipe)
         if start and not (recipe.average or recipe.deepspeed):  # a short run's end forgets most
             recipe = replace(recipe, average=min(1, learn.average_steps / steps))
@@ -236,6 +235,20 @@ class Retrainer:
                     run.log(metrics, step)
 
             return train(self.target, job, on_step, workers)
+
+    def _drafted_by(self, parent: Place | None, entries: Sequence[Entry]) -> list[Entry]:
+        """Those that `parent` or no version drafted: others' drafts are outside its lineage.
+
+        A trace has a version's number and not its route. So the number must be no other route's,
+        unless this route had a version of its own before `parent`.
+        """
+        versions: set[int | None] = {None}
+        if parent:
+            others = (x for x in self.route.with_fallback() if x.route != parent.route.route)
+            own_line = parent.route.facts(parent.version).get("parent_route") == self.route.route
+            if own_line or not any(parent.version in route.all_facts() for route in others):
+                versions.add(parent.version)
+        return [entry for entry in entries if entry.version in versions]
 
     @contextmanager
     def _workers(self) -> Iterator["RayWorkers | None"]:

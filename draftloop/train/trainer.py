@@ -70,7 +70,8 @@ def _continued_options(start: Drafter, config: TrainingConfig) -> Drafter.Config
     """The recipe's options that `start`'s kind has too. The loss defaults to that of `start`."""
     own = asdict(start.config)
     stated = {key: value for key, value in config.options.items() if key in own}
-    return start.Config.checked({key: own[key] for key in own.keys() & {"loss"}} | stated)
+    kept = {key: own[key] for key in own.keys() & {"loss", "branch_weight"}}
+    return start.Config.checked(kept | stated)
 
 
 def total_steps(samples: Sized, config: TrainingConfig) -> int:
@@ -79,10 +80,10 @@ def total_steps(samples: Sized, config: TrainingConfig) -> int:
 
 
 def _epoch_steps(samples: Sized, config: TrainingConfig) -> int:
-    return math.ceil((len(samples) - _set_aside(samples, config)) / config.batch_size)
+    return math.ceil((len(samples) - set_aside(samples, config)) / config.batch_size)
 
 
-def _set_aside(samples: Sized, config: TrainingConfig) -> int:
+def set_aside(samples: Sized, config: TrainingConfig) -> int:
     """How many of the first samples are for validation, and not trained on."""
     return min(config.validation, len(samples) // 2)
 
@@ -120,7 +121,7 @@ class Trainer:
         self._unreported: Callable[[], None] | None = None
         self._selection: Selection | None = None
         if config.average or config.validation:
-            validation = [samples[at] for at in range(_set_aside(samples, config))]
+            validation = [samples[at] for at in range(set_aside(samples, config))]
             self._selection = Selection(self.drafter, config.average * self.steps, validation)
 
     @cached_property
@@ -131,7 +132,7 @@ class Trainer:
     def batches(self) -> Iterator[list[int]]:
         """This worker's part of each batch that is left. One too small to divide goes to all."""
         step, size, (rank, workers) = self.step, self.config.batch_size, rank_and_size()
-        first = _set_aside(self.samples, self.config)
+        first = set_aside(self.samples, self.config)
         while step < self.steps:
             epoch, done = divmod(step, _epoch_steps(self.samples, self.config))
             shuffler = np.random.default_rng([self.config.seed, epoch])

@@ -4,7 +4,8 @@ import json
 from collections import defaultdict
 from dataclasses import replace
 
-from draftloop.data.traces import read_traces, split_key
+from draftloop.data.samples import split
+from draftloop.data.traces import Trace, read_traces, split_key, write_traces
 from draftloop.pipelines.corpus import Task, prepare
 from draftloop.pipelines.generate import Answerer
 from tests import tiny
@@ -32,3 +33,10 @@ def test_only_training_prompts_get_them_and_earlier_answers_are_reused(
     }
     assert found == {(False, 0), (True, 0, 1.5, 1.5)}
     assert any(len({tuple(x.text) for x in traces}) == 3 for traces in answers.values())
+
+
+def test_no_other_answer_to_a_validation_prompt_is_trained_on(tmp_path):
+    traces = [Trace([prompt, x, x], 1, "{}", "default") for x in (7, 8) for prompt in range(5)]
+    write_traces(tmp_path / "traces", traces)
+    training, _ = split([tmp_path / "traces"], 0, validation=2)
+    assert [x.text[0] for x in training] == [0, 1, 2, 3, 4, 2, 3, 4]

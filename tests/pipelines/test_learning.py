@@ -18,7 +18,7 @@ from draftloop.config import TrainingConfig, load_config
 from draftloop.data.activity import Courtesy, Heartbeat
 from draftloop.data.status_records import read_records
 from draftloop.data.traces import read_traces, write_traces
-from draftloop.data.traffic import Selection, Traffic, user_key
+from draftloop.data.traffic import Entry, Selection, Traffic, user_key
 from draftloop.drafters.trained.eagle3 import Eagle3
 from draftloop.pipelines import retrain
 from draftloop.pipelines.forget import forget
@@ -31,6 +31,7 @@ from draftloop.registry.resolve import load_version, open_target
 from draftloop.registry.standing import CHALLENGER, PINNED, WATCH, Standing, Trial
 from draftloop.registry.store import Store
 from draftloop.rollout import controller
+from draftloop.rollout.succession import Place
 from tests import live, tiny
 from tests.data.sweeps import trim
 from tests.pipelines.lineages import learned, read_sources
@@ -350,6 +351,37 @@ def test_a_retrain_learns_from_rejected_drafts_only_if_its_parent_made_them(
         RouteLearner(eager, target, route).retrain("test")
     forget(config.locations, Selection(0, time.time(), user_key("ann")))
     assert not list(config.home.glob("**/*-*.safetensors"))
+
+
+def test_rejected_drafts_of_another_routes_version_with_the_same_number_are_not_learned(
+    config, route, target, checkpoint
+):
+    own, _ = route.sibling("sql"), [register(route, checkpoint) for _ in range(2)]
+    register(own, checkpoint)
+    register(own, checkpoint, parent=1, parent_route="sql")
+    entries = [Entry("", checkpoint, 0, 0, 0.5, 9, 3, 3, None, x) for x in (None, 1, 2)]
+    retrainer = retrain.Retrainer(config, target, own)
+    found = [retrainer._drafted_by(Place(own, version), entries) for version in (1, 2)]
+    assert [[x.version for x in each] for each in found] == [[None], [None, 2]]
+
+
+def test_validation_leaves_a_retrain_new_traces_and_none_of_its_own_prompts(
+    config, route, target, checkpoint, monkeypatch
+):
+    entries = retrain.Retrainer(config, target, route).entries()
+    route.promote(register(route, checkpoint, data_until=entries[49].created))
+
+    def check(target, job, *_):
+        texts, aside = [tuple(x.text) for x in job.samples], job.recipe.validation
+        assert 0 < aside <= 25 and not set(texts[:aside]) & set(texts[aside:])
+        new = {tuple(read_traces(x.file)[x.row].text) for x in entries[50:]}
+        assert len(new & set(texts[aside:])) >= aside - 2
+        raise InterruptedError
+
+    monkeypatch.setattr(retrain, "train", check)
+    learn, recipe = replace(config.learn, least_answers=4), replace(config.training, validation=99)
+    with pytest.raises(InterruptedError):
+        RouteLearner(replace(config, learn=learn, training=recipe), target, route).retrain("test")
 
 
 def test_new_weights_keep_the_champion_serving_and_are_a_reason_to_retrain_once(

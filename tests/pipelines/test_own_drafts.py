@@ -30,6 +30,17 @@ def test_the_last_epoch_goes_on_from_the_drafter_and_learns_from_its_drafts(
     assert not torch.equal(ours, plain) and (ours - start).norm() < 0.1 * start.norm()
 
 
+def test_its_drafts_follow_answers_that_are_trained_on(
+    target, samples, checkpoint, eagle3, tmp_path
+):
+    write_samples(tmp_path / "samples", samples[:4])
+    stored = Samples([(tmp_path / "samples", row) for row in range(4)])
+    recipe = TrainingConfig(validation=2)
+    first = Job(Narrowed(stored, eagle3.taps, eagle3.taps), recipe, tmp_path / "train")
+    job = own_drafts.last_epoch(target, first, checkpoint, 1)
+    assert [bool(x.branches) for x in job.samples] == [False, False, True, False]
+
+
 @pytest.mark.parametrize(
     ("setting", "value", "words"),
     [

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from draftloop.config import TrainingConfig, load_config
 from draftloop.data.branches import with_own_drafts
 from draftloop.data.recorder import recorded_boundaries, reread, sample_of
 from draftloop.data.samples import Samples, holds_samples, write_samples
@@ -17,6 +18,9 @@ from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.graphs import Eager
 from draftloop.engine.nodes import node_room
+from draftloop.errors import UserError
+from draftloop.serve.proxy.checks import check_settings
+from draftloop.train.trainer import Trainer
 from tests import tiny
 from tests.train.gradients import random_drafter, random_samples, trained_weights
 
@@ -133,3 +137,16 @@ def test_the_branches_weight_scales_what_they_add_to_the_loss(target):
         drafter.config = replace(drafter.config, branch_weight=weight)
         losses.append(drafter(drafter.prepare(own))[0].item())
     assert losses[0] < losses[1] == pytest.approx((losses[0] + losses[2]) / 2)
+
+
+def test_a_retrain_takes_the_recipes_branch_weight_or_else_keeps_its_own(target, samples):
+    def continued(start, **options):
+        return Trainer(target, samples[:2], TrainingConfig(options=options), start).drafter
+
+    second = continued(continued(None), branch_weight=0.25)
+    assert second.config.branch_weight == continued(second).config.branch_weight == 0.25
+
+
+def test_a_server_that_has_no_rejected_drafts_refuses_to_capture_them():
+    with pytest.raises(UserError, match=r"capture\.branches"):
+        check_settings(load_config([], {"capture.branches": True, "backend.kind": "vllm"}))

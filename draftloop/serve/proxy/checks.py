@@ -23,6 +23,8 @@ def check_settings(config: Config) -> None:
         raise UserError("Give --upstream for servers that you run, or --backend vllm. Not both.")
     if backend.kind != "vllm" and (backend.args or backend.python):
         raise UserError("backend.args and backend.python are for --backend vllm. Pass that too.")
+    if not backend.native and config.capture.branches:
+        raise UserError("capture.branches: only the native engine has rejected drafts to keep.")
     if backend.kind == "vllm" and config.engine.quantization:
         raise UserError("--quantization is for the native engine. Give vLLM's in backend.args.")
     if not backend.native and config.relaxed_routes:
