@@ -8,8 +8,9 @@ load. The server has the default settings, but writes traces and polls every sec
 counts as requests and not as time. Each new champion is measured on test prompts, one at a time,
 with `"store": false`. The frozen drafter is the champion at the end of the first phase.
 
-With `--work`, a work folder of family.py, the first phase is not served. That folder's answers
-are stored as traffic, and one retrain makes the first champion from them.
+With `--work`, a work folder of family.py, the first phase is not served. That folder's answers,
+in one file or in several that follow each other, are stored as traffic. Any that it lacks are
+generated. One retrain makes the first champion from them.
 
 The last line has SQL's tokens per step after `--mark` of its requests, how many of them it took to
 pass `--goal`, and math's lowest score since the first phase as a share of its best.
@@ -28,6 +29,7 @@ from family import Bench
 import draftloop
 from draftloop.config import load_config, parse_assignment
 from draftloop.data.prompts import Prompt, read_prompts
+from draftloop.data.samples import Samples
 from draftloop.data.traces import Trace
 from draftloop.data.traffic import Traffic
 from draftloop.drafters.base import Narrowed
@@ -79,12 +81,28 @@ class Run:
                 self.measure(kind)
 
 
+def first_answers(bench: Bench, prompts: Path, count: int) -> Samples:
+    """The answers to the first `count` prompts, from as many of the folder's files as it takes."""
+    args, answers = bench.args, Samples([])
+    while (skip := len(answers)) < count:
+        stored = args.work.glob(f"{prompts.stem}-{skip}-*.lessons")
+        sizes = (int(file.stem.rpartition("-")[2]) for file in stored)
+        args.skip, args.limit = skip, max(sizes, default=count - skip)
+        if not (more := bench.samples(str(prompts))):
+            raise SystemExit(f"{prompts} has fewer than {count} prompts.")
+        answers = Samples(answers.places + more.places)
+    if (held := answers[0].taps.shape[1]) != len(bench.taps):
+        raise SystemExit(f"{args.work} holds {held} taps, and the kinds now take {bench.taps}.")
+    return answers.part(slice(count))
+
+
 def learn_offline(args: argparse.Namespace, count: int) -> None:
     """Store the work folder's first math answers as traffic, and promote what a retrain makes."""
-    bench = Bench(argparse.Namespace(**vars(args), skip=0, limit=count, max_tokens=128))
+    bench = Bench(argparse.Namespace(**vars(args), max_tokens=128))
     settings = dict(map(parse_assignment, args.set))
     config = load_config([], {"home": args.home, "target": args.target, **settings})
-    (target, route), stored = open_target(config), bench.samples(str(args.data / "math.jsonl"))
+    target, route = open_target(config)
+    stored = first_answers(bench, args.data / "math.jsonl", count)
     traffic, taps = Traffic(route.store.root, route.name), first_taps(config.training, target)
     for start in range(0, count, FILE):
         samples = list(Narrowed(stored.part(slice(start, start + FILE)), taps, bench.taps))
@@ -168,6 +186,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.home.exists():
         parser.error("--home must be new")
+    args.plot.parent.mkdir(parents=True, exist_ok=True)
 
     first, second, both = args.requests
     math, sql = (
