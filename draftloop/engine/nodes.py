@@ -34,10 +34,10 @@ class Downloaded(NamedTuple):
 def node_room(drafter: Drafter | None) -> int:
     """How many nodes a request may keep. None, if its drafts can spell other requests' text.
 
-    A kind that has something to `forget` drafts what it remembers, and forgetting those requests
-    could not reach this one's sample.
+    Such a drafter drafts what it remembers, and forgetting those requests could not reach this
+    one's sample.
     """
-    return _PER_REQUEST if drafter and type(drafter).forget is Drafter.forget else 0
+    return _PER_REQUEST if drafter and not drafter.remembers else 0
 
 
 def download(batch: Batch, verified: Verified, stream: Stream) -> Downloaded | None:

@@ -22,7 +22,8 @@ def test_the_checkpoint_has_the_names_that_other_engines_read(checkpoint, target
     ]
     standard = {f"midlayer.{name}.weight" for name in layer}
     standard |= {"fc.weight", "norm.weight", "lm_head.weight", "d2t", "t2d"}
-    assert set(tensors) == standard | {"copy_head.weight", "copy_head.bias", "tap_scale"}
+    ours = {"copy_head.weight", "copy_head.bias", "tap_scale", "aligner.weight"}
+    assert set(tensors) == standard | ours
     assert tensors["fc.weight"].shape == (32, 96)
     assert tensors["midlayer.self_attn.q_proj.weight"].shape == (64, 64)
 

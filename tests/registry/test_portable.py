@@ -120,6 +120,8 @@ def assert_speculators_agrees(speculators, folder, drafter, family):
 @pytest.mark.parametrize("name", ["eagle3", "eagle3:deep", "dflash", "dflash:dspark"])
 def test_speculators_loads_our_export_and_gives_our_logits(speculators, family, name, tmp_path):
     export_drafter(drafter := family.load(name), tmp_path / "out", "speculators")
+    if name == "eagle3:deep":  # speculators keeps a window where the drafts begin
+        drafter.config = replace(drafter.config, rooted_window=True)
     assert_speculators_agrees(speculators, tmp_path / "out", drafter, family)
 
 
