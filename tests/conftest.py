@@ -49,6 +49,12 @@ def no_hidden_drafter_failure(request, caplog):
         ] == []
 
 
+@pytest.fixture(autouse=True)
+def usual_priority(monkeypatch):
+    """A retrain lowers its priority for good, which would slow this worker's later tests."""
+    monkeypatch.setattr(os, "nice", lambda increment: 0)
+
+
 @pytest.fixture(scope="session")
 def target_folder(tmp_path_factory):
     return tiny.write_target(tmp_path_factory.mktemp("tiny"))

@@ -1,14 +1,12 @@
 """Commands that reach the user's servers."""
 
-from draftloop.pipelines import learner
 from tests.fake_upstream import FakeUpstream
 from tests.rollout.servers import add_version, version_in, write_starter
 
 
 def test_retrain_fails_until_the_servers_take_their_version(
-    cli, config, route, target, samples, tmp_path, monkeypatch
+    cli, config, route, target, samples, tmp_path
 ):
-    monkeypatch.setattr(learner, "lower_priority", lambda: None)
     with FakeUpstream(config.target, write_starter(config, tmp_path / "starter")) as server:
         command = "retrain", "--target", config.target, "--upstream", server.url
         assert "Nothing was trained" in cli(*command)
