@@ -5,8 +5,8 @@
 
 A contestant is a kind, with any options after a colon: `eagle3:loss=lk,copy=false`. In `measure` it
 may also be two of them as `A+B`, or a model to import. `--seconds` is processor time, and without
-it a kind trains as its recipe says. The options may include `epochs`, `batch_size` and
-`learning_rate`. `suffix` is given the training answers.
+it a kind trains as its recipe says. The options may include `epochs`, `batch_size`,
+`learning_rate`, `average` and `validation`. `suffix` is given the training answers.
 
 `measure` gives tokens per step for a tree of `--budget` nodes, and for a chain of 5. For a drafter
 that can be exported, it gives both again for what a stock vLLM would load.
@@ -48,7 +48,7 @@ from draftloop.train.trainer import Trainer, first_taps
 
 TRAINED = [name for name, kind in KINDS.items() if kind.trainable]
 CHAIN = Budget(5, branches=1)
-SCHEDULE = "epochs", "batch_size", "learning_rate"
+SCHEDULE = "epochs", "batch_size", "learning_rate", "average", "validation"
 TRAINING_FREE = [name for name, kind in KINDS.items() if not kind.trainable]
 
 
