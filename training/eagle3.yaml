@@ -7,7 +7,7 @@ training:
   options:
     taps: null # the layers whose hidden states it takes; null is 2, L // 2 and L - 3, for L layers
     layers: 1
-    mlp_ratio: 2 # the MLP's width, in hidden sizes
+    mlp_ratio: 1 # the MLP's width, in hidden sizes
     unroll: 3 # how many draft steps are unrolled in training
     window: null # how many positions a layer attends to, or 0 for all; null is 256
     feature_noise: 0.0 # noise on the hidden states in training, relative to their size

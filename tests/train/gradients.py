@@ -63,7 +63,7 @@ def random_samples(target, taps, sizes=SIZES):
 def random_drafter(target, name):
     kind, options = kind_named(name.partition(":")[0]), dict(CASES[name])
     if kind.kind == "eagle3":  # the stored gradients do not follow the default recipe
-        options = {"mlp_ratio": 1, "feature_loss": 0.0} | options
+        options = {"feature_loss": 0.0} | options
     if "shape" in options:
         options["shape"] = replace(target.shape, **options["shape"])
     drafter = kind(target, kind.settled(target, kind.Config(**options)))

@@ -68,7 +68,7 @@ class Eagle3(AutoregressiveDrafter):
     class Config(CopyOptions, TrainedDrafter.Config):
         taps: tuple[int, ...] | None = None  # None: chosen from the target's depth
         layers: int = limited(default=1, gt=0)
-        mlp_ratio: int = limited(default=2, gt=0)  # the MLP's width, in hidden sizes
+        mlp_ratio: int = limited(default=1, gt=0)  # the MLP's width, in hidden sizes
         unroll: int = limited(default=3, gt=0)  # draft steps trained
         window: int | None = limited(default=None, ge=0)  # 0: none. None: `_WINDOW`, if it is new
         feature_noise: float = limited(default=0.0, ge=0)  # relative to a feature's size
