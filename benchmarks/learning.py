@@ -13,13 +13,14 @@ in one file or in several that follow each other, are stored as traffic. Any tha
 generated. One retrain makes the first champion from them.
 
 The last line has SQL's tokens per step after `--mark` of its requests, how many of them it took to
-pass `--goal`, and math's lowest score since the first phase as a share of its best.
+pass `--goal`, and math's lowest score since the first phase, as a share of its best until then.
 """
 
 import argparse
 import json
 import time
 import uuid
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -124,13 +125,12 @@ def summary(points: list[dict[str, Any]], shift: int, mark: int, goal: float) ->
         [(p["requests"] - shift, p["tokens_per_step"]) for p in points if p["kind"] == kind]
         for kind in KINDS
     )
-    best, lowest = max(x for _, x in math), min(x for sent, x in math if sent >= 0)
+    bests = accumulate((x for _, x in math), max)
+    kept = min(x / best for (sent, x), best in zip(math, bests, strict=True) if sent >= 0)
     return {
         f"sql_after_{mark}": [x for sent, x in sql if sent <= mark][-1],
         f"sql_requests_to_{goal}": next((sent for sent, x in sql if sent >= 0 and x > goal), None),
-        "math_best": best,
-        "math_lowest": lowest,
-        "math_share_of_best": round(lowest / best, 3),
+        "math_share_of_best": round(kept, 3),
     }
 
 
