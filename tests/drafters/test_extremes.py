@@ -17,14 +17,14 @@ NAMES = "dflash:path dflash:maps dflash:refined gumiho hydra:chimera ppd ppd:pro
 @pytest.mark.parametrize("vocabulary", [1, 40])
 @pytest.mark.parametrize("name", NAMES.split())
 @torch.no_grad()
-def test_trees_are_sound_at_a_budget_of_256_and_at_both_ends_of_a_text(target, name, vocabulary):
+def test_trees_are_sound_at_the_largest_budget_at_both_ends_of_a_text(target, name, vocabulary):
     drafter = random_drafter(target, name).with_vocabulary(torch.arange(vocabulary))
     drafter.tree_policy = replace(drafter.tree_policy, min_gain=0)
     drafter.pack(target.kernels)
     [sample] = random_samples(target, drafter.taps, [(1, tiny.CONTEXT - 2)])
     prompts = 0 if drafter.prompt_embeddings is None else len(drafter.prompt_embeddings)
-    for length, nodes in (2, 256), (tiny.CONTEXT - 1, 1):
-        state = drafter.new_state(Origin())
+    for length in 2, tiny.CONTEXT - 1:
+        state, nodes = drafter.new_state(Origin()), tiny.CONTEXT - length  # as the engine limits it
         news = Verified(sample.text[:length], sample.taps[: length - 1])
         if Passes.needed(drafter):
             news = Passes(drafter, length + nodes + prompts).complete(news, min(prompts, nodes))

@@ -14,7 +14,8 @@ from tests import tiny
 
 
 def test_its_mlp_has_the_neurons_of_the_targets_last_layer(target, samples):
-    mlp = Eagle3.untrained(target, Eagle3.Config(warm_start=True), samples).backbone.layers[0].mlp
+    options = Eagle3.Config(warm_start=True, mlp_ratio=2)  # as wide as the target's
+    mlp = Eagle3.untrained(target, options, samples).backbone.layers[0].mlp
     up, gain = (
         target.source.tensor(f"model.layers.{target.shape.layers - 1}.{name}.weight").float()
         for name in ("mlp.up_proj", "post_attention_layernorm")

@@ -247,9 +247,8 @@ def test_the_original_medusa_is_read(target, tmp_path):
     inner = x + torch.nn.functional.silu(
         x @ stored["1.0.linear.weight"].T + stored["1.0.linear.bias"]
     )
-    assert_same(
-        [import_drafter(folder, target)[0].head.blocks[1](x)], [inner @ stored["1.1.weight"].T]
-    )
+    head = import_drafter(folder, target)[0].head.blocks[1]
+    assert_same([head.logits(head.features(x))], [inner @ stored["1.1.weight"].T])
 
 
 # Language models
