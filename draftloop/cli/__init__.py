@@ -24,6 +24,7 @@ from draftloop.cli import (
     versions,
 )
 from draftloop.cli.options import with_flag_groups
+from draftloop.cluster.collector import collect_less_often
 from draftloop.errors import UserError
 from draftloop.storage.scratch import remove_abandoned_scratch
 from draftloop.storage.signals import STOP_SIGNALS
@@ -78,6 +79,7 @@ def _shared(
 
 
 def main() -> None:
+    collect_less_often()
     logging.basicConfig(format="%(message)s")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

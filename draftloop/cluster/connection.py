@@ -15,6 +15,7 @@ import psutil
 import ray
 from ray._private import auto_init_hook, ray_constants
 
+from draftloop.cluster import collector
 from draftloop.cluster.logs import log
 from draftloop.cluster.placement import worker_refusals
 from draftloop.cluster.resources import cores
@@ -171,7 +172,10 @@ def _start(scratch: Path, streams_taps: bool) -> None:
             include_dashboard=False,
             log_to_driver=False,
             logging_level=logging.ERROR,
-            runtime_env={"env_vars": {"HOME": str(real_home)}},
+            runtime_env={
+                "env_vars": {"HOME": str(real_home)},
+                "worker_process_setup_hook": f"{collector.__name__}.collect_less_often",
+            },
             _temp_dir=str(scratch),
             _system_config={"automatic_object_spilling_enabled": False},
         )
