@@ -93,21 +93,25 @@ def trace_at(place: Place) -> Trace:
 
 
 def split(files: Iterable[Path], held_out_key: float, validation: int = 0) -> tuple[Texts, Texts]:
-    """Split traces into those for training, the first of which may validate, and those held out."""
+    """Split traces into those for training, the first of which may validate, and those held out.
+
+    The latter are in the order of their keys, so that the first few stand for them all.
+    """
     training: list[Place] = []
     keys: list[float] = []
-    held_out: list[Place] = []
+    held_out: list[tuple[float, Place]] = []
     _recent_traces.cache_clear()
     for file in files:
         for row, trace in enumerate(read_traces(file)):
             if len(trace.text) - trace.prompt_length > 1:  # one token leaves nothing to draft
                 if (key := split_key(trace.prompt)) <= held_out_key:
-                    held_out.append((file, row))
+                    held_out.append((key, (file, row)))
                 else:
                     training.append((file, row))
                     keys.append(key)
     rows = apart_from_validation(keys, min(validation, len(keys) // 2))
-    return Texts([training[row] for row in rows]), Texts(held_out)
+    held_out.sort(key=lambda pair: pair[0])
+    return Texts([training[row] for row in rows]), Texts([place for _, place in held_out])
 
 
 def apart_from_validation(keys: Sequence[float], count: int) -> list[int]:

@@ -10,7 +10,6 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -30,10 +29,9 @@ from draftloop.models.source import Source
 from draftloop.models.target import Target
 from draftloop.models.vision.processor import Processor
 from draftloop.models.vision.prompts import PromptImage, images_of, with_images
+from draftloop.pipelines.sharding import cut
 from draftloop.registry.versions import Route
 from draftloop.storage import write_text
-
-SHARD_PROMPTS = 64
 
 
 @dataclass(frozen=True)
@@ -192,15 +190,20 @@ def prepare(
     """
     missing_tokens = 0
 
+    def traces_of(tasks: list[Task], temperature: float, *repeat: int) -> Path:
+        prompts = [task.stored for task in tasks]
+        name = digest(target.source.fingerprint, settings.max_tokens, temperature, prompts, *repeat)
+        return route.store.root / "traces" / route.name / f"{name}.parquet"
+
     def shard_of(tasks: list[Task], temperature: float, *repeat: int) -> Shard:
         nonlocal missing_tokens
         longest, prompts = settings.max_tokens, [task.stored for task in tasks]
-        name = digest(target.source.fingerprint, longest, temperature, prompts, *repeat)
+        name = (traces := traces_of(tasks, temperature, *repeat)).stem
         shard = Shard(
             size=len(prompts),
             sampling=Sampling(max_tokens=longest, temperature=temperature),
             prompts=scratch / f"{name}.json",
-            traces=route.store.root / "traces" / route.name / f"{name}.parquet",
+            traces=traces,
             samples=cache / f"{digest(name, taps)}.safetensors" if cache else None,
         )
         if shard.traces.exists():
@@ -217,7 +220,7 @@ def prepare(
     shards: list[Shard] = []
     extras: list[Shard] = []
     lowest, highest = 1.0, 0.0
-    while tasks := list(islice(all_tasks, SHARD_PROMPTS)):
+    for tasks in cut(all_tasks, lambda own: traces_of(own, settings.temperature).exists()):
         keys = [split_key(task.prompt) for task in tasks]
         lowest, highest = min(lowest, *keys), max(highest, *keys)
         shards.append(shard_of(tasks, settings.temperature))

@@ -64,6 +64,8 @@ def test_the_split_loses_nothing_and_goes_by_the_prompt(samples, files):
     assert 0 < sum(low) < len(low) / 2
     for stored, wanted in ((training, False), (held_out, True)):
         expected = [x for x, is_low in zip(samples, low, strict=True) if is_low == wanted]
+        if wanted:
+            expected.sort(key=lambda x: split_key(x.text[: x.prompt_length]))
         assert all(same(a, b) for a, b in zip(stored, expected, strict=True))
 
 

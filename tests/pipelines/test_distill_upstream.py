@@ -13,8 +13,8 @@ from draftloop.backends.upstream import Unreachable
 from draftloop.config import UPSTREAM_KEY, BackendConfig
 from draftloop.data.traces import Trace, read_traces
 from draftloop.errors import UserError
-from draftloop.pipelines import corpus
 from draftloop.pipelines import distill as pipeline
+from draftloop.pipelines import sharding
 from draftloop.pipelines.dry_run import distillation_cost
 from draftloop.pipelines.generate import SampleWriter
 from draftloop.pipelines.retrain import Retrainer
@@ -34,7 +34,7 @@ PROMPTS = 12
 def config(config, target_folder, tmp_path, monkeypatch):
     """For a quantized copy of the tiny target, of which only the outer weights are here."""
     monkeypatch.setattr(pool, "REST_SECONDS", (0.01, 0.01))
-    monkeypatch.setattr(corpus, "SHARD_PROMPTS", 4)
+    monkeypatch.setattr(sharding, "SHARD_PROMPTS", 4)
     (quantized_copy(target_folder, folder := tmp_path / "fp8") / LAYERS).unlink()
     prompts = str(tiny.write_prompts(tmp_path / "prompts.jsonl", PROMPTS))
     return replace(
