@@ -1,5 +1,6 @@
 """A real `draftloop serve`, and a client for it, for the benchmarks that measure from outside."""
 
+import os
 import subprocess
 import sys
 import time
@@ -49,11 +50,17 @@ class Client:
             return list(pool.map(partial(self.ask, **options), prompts))
 
 
+def started(command: Sequence[str], checkout: Path | None = None) -> subprocess.Popen[bytes]:
+    """Run a command, with the draftloop of that checkout if one is given."""
+    variables = {"PYTHONPATH": str(checkout)} if checkout else {}
+    return subprocess.Popen(command, cwd=checkout, env=os.environ | variables)
+
+
 @contextmanager
-def serving(target: str, home: Path, *flags: str) -> Iterator[Client]:
+def serving(target: str, home: Path, *flags: str, checkout: Path | None = None) -> Iterator[Client]:
     port = free_port()
     command = [*DRAFTLOOP, "serve", "--target", target, "--home", str(home), "--port", str(port)]
-    server, client = subprocess.Popen([*command, *flags]), Client(port, target)
+    server, client = started([*command, *flags], checkout), Client(port, target)
     try:
         while True:
             if server.poll() is not None:
@@ -61,7 +68,7 @@ def serving(target: str, home: Path, *flags: str) -> Iterator[Client]:
             with suppress(openai.APIError):
                 client.api.models.list()
                 break
-            time.sleep(1)
+            time.sleep(0.1)
         yield client
     finally:
         server.terminate()
