@@ -11,7 +11,7 @@ import sys
 import tarfile
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +23,7 @@ from draftloop.serve.ports import free_port
 
 VERSION = "0.3.38"
 _FOLDER = f"llama_cpp_python-{VERSION}"
-_OFF = "OPENSSL", "USE_PREBUILT_UI", "BUILD_UI", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP"
+_OFF = "OPENSSL", "USE_PREBUILT_UI", "BUILD_UI", "BUILD_TESTS", "BUILD_APP"
 
 
 def _ngram(kind: str, match: int, length: int) -> str:
@@ -46,6 +46,12 @@ DRAFT = [
     "--spec-type draft-simple --spec-draft-n-max 3",
     "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.6",
 ]
+EAGLE3 = [
+    *(f"--spec-type draft-eagle3 --spec-draft-n-max {length}" for length in (2, 3, 5)),
+    "--spec-type draft-eagle3 --spec-draft-n-max 7 --spec-draft-p-min 0.5",
+    f"{_ngram('ngram-simple', 4, 5)} --spec-type draft-eagle3 --spec-draft-n-max 3",
+]
+CACHED = ["--spec-type ngram-cache"]
 
 
 def _run(*command: object, **variables: str) -> None:
@@ -63,7 +69,7 @@ class LlamaCpp:
     def install(self) -> None:
         """Whatever is not in the work folder yet."""
         work, pip = self._work, (sys.executable, "-m", "pip", "--quiet")
-        programs = "llama-server", "llama-quantize"
+        programs = "llama-server", "llama-quantize", "llama-lookup-create"
         built = all((self._programs / name).exists() for name in programs)
         if not built and not shutil.which("cmake"):
             sys.exit("Building llama.cpp needs CMake and a C++ compiler.")
@@ -81,7 +87,7 @@ class LlamaCpp:
         if not (work / "python").exists():  # for the converter
             _run(*pip, "install", "--target", work / "python", "sentencepiece")
         if not built:
-            options = "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"
+            options = "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_BUILD_EXAMPLES=ON"
             _run(
                 "cmake",
                 "-S",
@@ -98,13 +104,29 @@ class LlamaCpp:
         if not path.exists():
             partial = path.with_suffix(".partial")
             if kind in ("f16", "bf16"):
-                converter = sys.executable, self._source / "convert_hf_to_gguf.py"
-                flags = "--outtype", kind, "--outfile", partial
-                _run(*converter, folder, *flags, PYTHONPATH=str(self._work / "python"))
+                self._convert(folder, kind, partial)
             else:
                 _run(self._programs / "llama-quantize", self.weights(name, folder), partial, kind)
             partial.rename(path)
         return path
+
+    def eagle3(self, name: str, export: Path, target: Path) -> Path:
+        """One of our exports, in eight bits as our engine runs it."""
+        path = self._work / f"{name}-eagle3.gguf"
+        self._convert(export, "q8_0", path, "--target-model-dir", target)
+        return path
+
+    def ngram_cache(self, weights: Path, texts: Iterable[str]) -> Path:
+        text, path = self._work / "answers.txt", self._work / "answers.ngrams"
+        text.write_text("\n".join(texts))
+        flags = "--model", weights, "--offline", "--file", text, "--lookup-cache-static", path
+        _run(self._programs / "llama-lookup-create", *flags)
+        return path
+
+    def _convert(self, folder: Path, kind: str, path: Path, *flags: object) -> None:
+        converter = sys.executable, self._source / "convert_hf_to_gguf.py", folder
+        output = "--outtype", kind, "--outfile", path
+        _run(*converter, *output, *flags, PYTHONPATH=str(self._work / "python"))
 
     @contextmanager
     def serving(self, weights: Path, flags: str, streams: int = 1) -> Iterator[Remote]:

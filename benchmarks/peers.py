@@ -5,6 +5,7 @@
 
 FOLDER holds `math.jsonl`, `sql.jsonl` and their `_test` files. llama.cpp's settings are chosen on
 the former, and all is measured on the latter. With `--small`, the peers also try that draft model.
+llama.cpp also tries our drafter, exported, and an n-gram cache of the answers in `--home`.
 DIR keeps the build, the converted weights and the chosen settings. Each result is a line of JSON.
 A line with `best` names llama.cpp's fastest mode in f16 or bf16, or in q8_0 if ours is quantized.
 """
@@ -20,6 +21,7 @@ from contextlib import ExitStack
 from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import peer_llama_cpp as llama
@@ -34,11 +36,13 @@ from draftloop.chat.prompt import encode_chat
 from draftloop.config import given, load_config
 from draftloop.data.prompts import Prompt, read_prompts
 from draftloop.data.recorder import answer
+from draftloop.data.traces import read_traces
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.engine.timing import pass_seconds
 from draftloop.models.source import Source
-from draftloop.registry.resolve import open_target, resolve_drafter
+from draftloop.registry.portable import export_drafter
+from draftloop.registry.resolve import find_drafter, open_target, resolve_drafter
 
 # After draftloop, so that OpenMP is set up as it is in the product.
 import torch  # isort: skip
@@ -152,13 +156,34 @@ class Peers:
         return max(self.rivals, key=lambda kind: max(self.speeds(llama.PLAIN, kind).values()))
 
     def modes(self, prompts: str) -> dict[str, str]:
+        """The best settings of each way to decode. The fastest way to draft comes first."""
         kind = self.fastest_kind
         plain = self.best(llama.PLAIN, kind)
         drafting = {"n-gram": llama.NGRAM} | ({"draft": llama.DRAFT} if self.small else {})
-        return {"plain": plain} | {
-            mode: self.best([f"{plain} {flags}" for flags in choices], kind, prompts)
+        drafting["our eagle3"] = with_file(llama.EAGLE3, "--model-draft", self.eagle3(prompts))
+        if cache := self.ngram_cache():
+            drafting["n-gram cache"] = with_file(llama.CACHED, "--lookup-cache-static", cache)
+        speeds = {
+            mode: self.speeds([f"{plain} {flags}" for flags in choices], kind, prompts)
             for mode, choices in drafting.items()
         }
+        fastest_first = sorted(speeds, key=lambda mode: -max(speeds[mode].values()))
+        best = {mode: max(speeds[mode], key=speeds[mode].__getitem__) for mode in fastest_first}
+        return best | {"plain": plain}
+
+    def eagle3(self, prompts: str) -> Path:
+        drafter = find_drafter(getattr(self.args, prompts), self.target, self.route)
+        with TemporaryDirectory() as folder:
+            export_drafter(drafter, Path(folder), "vllm")
+            return self.llama.eagle3(prompts, Path(folder), self.target.source.folder)
+
+    def ngram_cache(self) -> Path | None:
+        """From the answers that `distill` has stored for this target, if there are any."""
+        source, folder = self.target.source, self.config.home / "traces" / self.route.name
+        traces = (trace for file in folder.glob("*.parquet") for trace in read_traces(file))
+        texts = [source.decode(trace.text[trace.prompt_length :]) for trace in traces]
+        weights = self.llama.weights(source.name, source.folder, self.fastest_kind)
+        return self.llama.ngram_cache(weights, texts) if texts else None
 
     def race_llama(
         self, section: str, field: Mapping[str, System], cases: Sequence[Case], streams: int = 1
@@ -225,10 +250,11 @@ class Peers:
     def over_http(self, prompts: str, drafter: str) -> None:
         modes = self.modes(prompts)
         report(prompts, settings=modes)
+        elsewhere = dict.fromkeys([next(iter(modes)), "n-gram"])
         with ExitStack() as held:
             field = {"draftloop": self.endpoint(held, drafter)}
             for kind in self.kinds:
-                for mode in modes if kind == self.fastest_kind else ["n-gram"]:
+                for mode in modes if kind == self.fastest_kind else elsewhere:
                     field[f"llama.cpp {kind} {mode}"] = self.contestant(held, modes[mode], kind)
             self.race_llama(prompts, field, self.cases(f"{prompts}_test", self.args.limit))
 
@@ -294,6 +320,10 @@ class Peers:
             )
         for row in summarise(turns):
             report("samples", name=row.name, with_prefill=row.end_to_end_tokens_per_second)
+
+
+def with_file(choices: list[str], flag: str, path: Path) -> list[str]:
+    return [f"{flags} {flag} {shlex.quote(str(path))}" for flags in choices]
 
 
 def warmed(remote: Remote) -> Remote:

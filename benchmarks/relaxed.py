@@ -2,7 +2,7 @@
 
     python benchmarks/relaxed.py --target HuggingFaceTB/SmolLM2-1.7B-Instruct \\
         --draft-model HuggingFaceTB/SmolLM2-135M-Instruct \\
-        --train gsm8k/train.jsonl --test gsm8k/test.jsonl --work FOLDER
+        --train data/gsm8k.jsonl --test data/gsm8k_test.jsonl --work FOLDER
 
 The judge and the router learn from the first training questions. On the next ones, each rule is
 loosened until it loses over 2 points, and its last setting before that is tested, or else its
@@ -19,6 +19,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -43,7 +44,10 @@ from draftloop.registry.heads import HeadVersions
 from draftloop.registry.resolve import open_target, resolve_drafter
 from draftloop.storage import write_text
 
-MOST_LOSS, ALONE, CHUNK = 0.02, "the draft model alone", 64
+MOST_LOSS, ALONE = 0.02, "the draft model alone"
+# Questions that are answered together. A rule's chains fill a pass with few requests, and the
+# prefix cache then still holds their prompts when the next rule comes to them.
+CHUNK, RULE_CHUNK, PREFIX_GIB = 64, 8, 2
 LADDERS = {  # from strict to lenient
     "bild": ["rollback=1.5", "rollback=2.5", "rollback=4"],
     "entropy": ["threshold=0.15", "threshold=0.3", "threshold=0.6"],
@@ -80,8 +84,9 @@ class Study:
         given = self.given
         quality = {"prompts": prompts, "limit": limit, "max_tokens": given.max_tokens}
         quality |= {"check": given.check, "labels": given.labels, "most_loss": MOST_LOSS}
+        engine = {"prefix_gib": PREFIX_GIB}
         places = {"home": given.work / "home", "drafter": str(given.work.resolve() / "drafter")}
-        return load_config([], {"target": model, "quality": quality} | places)
+        return load_config([], {"target": model, "quality": quality, "engine": engine} | places)
 
     def questions(self, target: Target, prompts: str, limit: int) -> list[Question]:
         config = self.configured(target.source.name, prompts, limit)
@@ -104,7 +109,8 @@ class Study:
                 name, own, lambda: asdict(score(engine, drafter, rule, own, self.check))
             )
 
-        parts = [part(questions[at : at + CHUNK]) for at in range(0, len(questions), CHUNK)]
+        size = RULE_CHUNK if rule else CHUNK
+        parts = [part(questions[at : at + size]) for at in range(0, len(questions), size)]
         return Scored(**{key: [x for own in parts for x in own[key]] for key in parts[0]})
 
     def tuned(self, name: str) -> RelaxedRule:
@@ -125,6 +131,8 @@ class Study:
         rules = {EXACT: None} | {str(rule): rule for rule in map(self.tuned, given.rules)}
         small = Engine(open_target(replace(self.config, target=given.draft_model))[0], ours.config)
         asked, its = self.asked, self.questions(small.target, given.test, given.tested)
+        for at, rule in product(range(0, len(asked), RULE_CHUNK), filter(None, rules.values())):
+            self.scored(ours, rule, asked[at : at + RULE_CHUNK])
         scored = {name: self.scored(ours, rule, asked) for name, rule in rules.items()}
         scored[ALONE] = self.scored(small, None, its)
         if not given.timed:
