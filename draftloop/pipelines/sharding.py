@@ -9,6 +9,7 @@ from itertools import accumulate, chain, islice
 from typing import Protocol, TypeVar
 
 from draftloop.kernels.rows import PAGE_SIZE
+from draftloop.models.vision.prompts import images_of
 
 SHARD_PROMPTS = 64
 _WINDOW = 32 * SHARD_PROMPTS  # prompts that are held in memory, and sorted together
@@ -26,19 +27,28 @@ T = TypeVar("T", bound=Prompted)
 
 
 def cut(tasks: Iterator[T], answered: Callable[[list[T]], bool]) -> Iterator[list[T]]:
-    """Shards keep the file's order if they are `answered` in it, or if sorting saves little.
+    """Shards keep the file's order if sorting saves little, or if they are `answered` in it.
 
     So does a window's first, because training validates on its first samples.
     """
     while window := list(islice(tasks, _WINDOW)):
         first, *others = in_order = _shards(window)
-        kept: list[list[T]] = [first]
-        free: list[list[T]] = []
-        for shard in others:
-            (kept if answered(shard) else free).append(shard)
-        by_prefix = _shards(sorted(chain(*free), key=lambda task: task.prompt))
-        pays = sum(map(_pages, by_prefix)) < _WORTH_SORTING * sum(map(_pages, free))
-        yield from kept + by_prefix if pays else in_order
+        kept: list[list[T]] = []
+        by_prefix = _sorted(others)
+        if not any(map(answered, by_prefix)):  # or an earlier run has begun on these
+            kept = list(filter(answered, others))
+            by_prefix = _sorted([shard for shard in others if shard not in kept])
+        yield from [first, *kept, *by_prefix] if by_prefix else in_order
+
+
+def _sorted(shards: list[list[T]]) -> list[list[T]]:
+    """The same tasks in shards by their prefixes, or none if that saves little."""
+    tasks = sorted(chain(*shards), key=lambda task: task.prompt)
+    if any(images_of(task.prompt) for task in tasks):  # equal tokens may stand for other pictures
+        return []
+    by_prefix = _shards(tasks)
+    pays = sum(map(_pages, by_prefix)) < _WORTH_SORTING * sum(map(_pages, shards))
+    return by_prefix if pays else []
 
 
 def _shards(tasks: list[T]) -> list[list[T]]:

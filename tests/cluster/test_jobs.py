@@ -19,6 +19,7 @@ from draftloop.data.traces import read_traces
 from draftloop.engine.engine import Engine
 from draftloop.engine.options import Sampling
 from draftloop.pipelines.distill import _corpus
+from draftloop.pipelines.suppliers import Suppliers
 from draftloop.registry.resolve import open_target
 from draftloop.train.trainer import Trainer, first_taps
 from tests import live, tiny
@@ -225,7 +226,7 @@ def test_a_job_that_loses_actors_and_a_node_loses_no_record_and_repeats_none(
 
 def corpus(config, folder):
     target, route = open_target(config)
-    return _corpus(config, target, route, (), folder, tiny.CONTEXT).shards
+    return _corpus(config, target, route, (), folder, Suppliers(config, target)).shards
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import random
 
+from draftloop.models.vision.prompts import PromptImage, with_images
 from draftloop.pipelines.corpus import Task
 from draftloop.pipelines.sharding import SHARD_PROMPTS, cut
 
@@ -48,3 +49,14 @@ def test_a_resumed_run_cuts_the_same_shards():
     shards = shards_of(tasks := tasks_with(100, 1000))
     for done in range(len(shards) + 1):
         assert shards_of(tasks, answered=shards[:done]) == shards
+
+
+def test_a_shorter_run_in_between_does_not_move_the_shards():
+    shards = shards_of(tasks := tasks_with(100, 1000))
+    assert shards_of(tasks, answered=shards + shards_of(tasks[:128])) == shards
+
+
+def test_prompts_with_images_keep_the_order_of_the_file():
+    tasks = tasks_with(100, 1000)
+    tasks[500] = Task(with_images(tasks[500].prompt, [PromptImage(b"picture", "{}", 4)]))
+    assert shards_of(tasks) == in_order(tasks)
