@@ -250,7 +250,7 @@ class Peers:
     def over_http(self, prompts: str, drafter: str) -> None:
         modes = self.modes(prompts)
         report(prompts, settings=modes)
-        elsewhere = dict.fromkeys([next(iter(modes)), "n-gram"])
+        elsewhere = dict.fromkeys([next(iter(modes)), "n-gram", "plain"])
         with ExitStack() as held:
             field = {"draftloop": self.endpoint(held, drafter)}
             for kind in self.kinds:

@@ -127,7 +127,10 @@ class TrainingConfig(Settings):
     stream_taps: bool = False
 
     def rate_for(self, hidden: int) -> float:
-        """The learning rate. A step moves a layer's output in proportion to its `hidden` width."""
+        """The learning rate. A step moves a layer's output in proportion to its `hidden` width.
+
+        It was tuned on widths up to 960, and on none wider.
+        """
         return self.learning_rate or min(3e-3, 1.75 / hidden)
 
 
