@@ -13,9 +13,12 @@ from draftloop.errors import UserError
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,99})(?:\.\d{1,99})?")
 
 
+def numbers(text: str) -> list[Fraction]:
+    return [Fraction(found.replace(",", "")[:200]) for found in _NUMBER.findall(text)]
+
+
 def last_number(text: str) -> Fraction | None:
-    found = _NUMBER.findall(text)
-    return Fraction(found[-1].replace(",", "")[:200]) if found else None
+    return next(reversed(numbers(text)), None)
 
 
 def plain_text(text: str) -> str | None:
