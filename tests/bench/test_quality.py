@@ -139,3 +139,11 @@ def test_the_benchmark_runs_to_its_plot_and_resumes(config, target, tmp_path, mo
     assert "judge" in (config.home.parent / "relaxed.svg").read_text()
     main()
     assert capsys.readouterr().out.splitlines() == printed
+
+
+def test_the_reward_model_learns_from_the_steps_up_to_the_first_unknown_number():
+    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/reward_model.py"))
+    answer = "1. Add them.\n\nStep 2: 1,200 + 7 = 1207\n2.5 is left.\nSo 1207."
+    steps = list(script["steps_of"]("1200 and 7? ", answer, "#### 1207"))
+    assert [step.good for step in steps] == [True, True, False]
+    assert steps[-1].text == "1200 and 7? " + answer.removesuffix("So 1207.")

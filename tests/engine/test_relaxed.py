@@ -131,6 +131,20 @@ def test_only_the_target_ends_an_answer(target, engine, prompts, extreme):
         assert request.answer == plain.answer[:length]
 
 
+@pytest.mark.parametrize("protect", [False, True])
+def test_protected_math_is_neither_inserted_nor_replaced(target, engine, prompts, protect):
+    rule = rule_of(target, f"bild:rollback=99,fallback=0,protect_math={protect}")
+    drafter = Reciting(target, target.source.encode("ab7cd+e", False))
+    inserted, replaced = "", ""
+    for request in answered(engine, prompts, drafter, rule, [tiny.greedy(100, logprobs=1)]):
+        swaps = [x for x in request.logprobs if x.token not in x.top]
+        inserted += target.source.decode([x.token for x in swaps])
+        replaced += target.source.decode([token for x in swaps for token in x.top])
+    assert set(inserted) == set("abcde" if protect else "abcde7+")
+    assert bool(re.search(r"[\d+*/=-]", replaced)) != protect
+    assert Setting.parse(str(rule)).config == rule.config
+
+
 def test_a_kept_draft_is_one_that_the_requests_top_k_allows(engine, prompts, drafter, extreme):
     sampling = tiny.greedy(24, temperature=1.0, top_k=3, seed=1, logprobs=3)
     requests = answered(engine, prompts, drafter, extreme("bild", True), [sampling])

@@ -4,6 +4,7 @@ A rule sets its own budget, so that an answer does not depend on the load or on 
 gate can then measure the answers that serving will give.
 """
 
+import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -18,12 +19,15 @@ from draftloop.engine.walk import MATCH, AcceptanceRule, Level, Walk
 from draftloop.errors import UserError
 from draftloop.models.target import Target
 
+_MATH = re.compile(r"[\d+\-*/=<>%^\N{MULTIPLICATION SIGN}\N{DIVISION SIGN}\N{MINUS SIGN}]")
+
 
 class RelaxedRule(AcceptanceRule):
     """Matches as the exact rule does, but keeps a differing draft if `approves` says so."""
 
     class Config(Settings):
         drafts: int = limited(default=8, gt=0, le=128)  # the longest chain
+        protect_math: bool = False  # no digit or arithmetic sign is inserted or replaced
 
     name: ClassVar[str]
     reads_hidden: ClassVar[bool] = False  # it needs `Walk.hidden`
@@ -77,10 +81,7 @@ class RelaxedRule(AcceptanceRule):
             drafts, node, request = drafts_of(walk), len(walk.path), walk.request
             if node >= len(drafts) or drafts[node] == tokens[at]:
                 continue
-            # Where an answer, its thinking or a tool call begins and ends is the target's to say.
-            if any(
-                x in request.end_tokens or x in self._markers for x in (drafts[node], tokens[at])
-            ):
+            if any(self._protects(request, x) for x in (drafts[node], tokens[at])):
                 continue
             if walk.approved is None:
                 walk.approved = self.approves(walk)
@@ -88,6 +89,12 @@ class RelaxedRule(AcceptanceRule):
                 tokens[at] = drafts[node]
                 request.relaxed += 1
         return tokens
+
+    def _protects(self, request: Request, token: int) -> bool:
+        # Where an answer, its thinking or a tool call begins and ends is the target's to say.
+        if token in request.end_tokens or token in self._markers:
+            return True
+        return self.config.protect_math and bool(_MATH.search(self.source.decode([token])))
 
     def _over(self, request: Request, chain: Tree) -> bool:
         return len(chain) > 0 and (chain.tokens[-1] in request.end_tokens or self.ends(chain))
@@ -114,8 +121,9 @@ def shares_of(chain: Tree) -> list[float]:
 
 
 def spelled(name: str, config: Any) -> str:
-    """A rule as a user would write it, with every option that has a value."""
-    options = (f"{key}={value}" for key, value in asdict(config).items() if value is not None)
+    """A rule as a user would write it, with every option that has a value and is not off."""
+    given = asdict(config).items()
+    options = (f"{key}={value}" for key, value in given if value is not None and value is not False)
     return f"{name}:{','.join(options)}"
 
 
