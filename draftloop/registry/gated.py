@@ -80,7 +80,13 @@ class GatedRule:
         named = drafter.kind + (f" (version {drafter.version})" if drafter.version else "")
         fault = self._faults.get(drafter_key(drafter))
         cause = f"cannot serve. {fault}" if fault else "has passed no quality gate."
-        return f"{where}: with this target and {named}, {self.text} {cause} Run: {self._command()}"
+        remedy, config = f"Run: {self._command()}", self._config
+        if drafter.version and config.drafter != CHAMPION and self._route.route != config.route:
+            remedy = (
+                f"--drafter {config.drafter} is a version of route {config.route}, which this "
+                "route's gate cannot name. Serve with --drafter champion, or with a folder."
+            )
+        return f"{where}: with this target and {named}, {self.text} {cause} {remedy}"
 
     def _command(self) -> str:
         config, engine = self._config, self._config.engine

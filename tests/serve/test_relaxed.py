@@ -11,6 +11,8 @@ from draftloop.data.request_logs.exchange import Skip
 from draftloop.data.request_logs.layouts import Logged
 from draftloop.data.traces import read_traces
 from draftloop.engine.relaxed.learned import Head
+from draftloop.errors import UserError
+from draftloop.registry.gated import check_gates
 from draftloop.registry.heads import HeadVersions, save_head
 from tests.relaxed import saved_cut, write_questions
 from tests.scripted import in_process
@@ -141,3 +143,14 @@ def test_ingest_skips_an_inexact_answer_however_it_was_logged(config, passes):
         with pytest.raises(Skip) as skip:
             Logged(record).exchanges()
         assert skip.value.reason == "inexact"
+
+
+def test_no_command_is_given_that_would_gate_another_routes_version(config, route, target, passes):
+    def refusal(ruled):
+        engine = replace(config.engine, acceptance={ruled: RULE})
+        with pytest.raises(UserError) as refused:
+            check_gates(replace(config, drafter="1", engine=engine), target, route)
+        return str(refused.value)
+
+    assert "--route default --drafter 1 --acceptance" in refusal("default")
+    assert "is a version of route default" in refusal("support")
