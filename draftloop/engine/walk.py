@@ -21,7 +21,7 @@ from draftloop.engine.slots import padded
 from draftloop.engine.stream import Stream
 from draftloop.kernels import sampling
 from draftloop.kernels.reference import Kernels
-from draftloop.kernels.sampling import SampledRows, Samplers
+from draftloop.kernels.sampling import Option, SampledRows, Samplers
 
 
 @dataclass
@@ -72,9 +72,10 @@ class Level(NamedTuple):
         return _rows(self.walks, self.logits.shape[1], self.stream)
 
     def weights(self) -> Tensor:
-        """[walks, vocab]: what each token is drawn from. No request may be greedy."""
+        """[walks, vocab]: what each token is drawn from. Greedy counts as temperature 1."""
         requests = (walk.request for walk in self.walks)
         options = np.stack([r.sampling.columns(r.prompt_length) for r in requests])
+        options[options[:, Option.TEMPERATURE] == 0, Option.TEMPERATURE] = 1
         return sampling.weights(
             sampling.adjusted(self.logits, self.samplers, self.rows(), options), options
         )

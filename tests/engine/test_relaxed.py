@@ -10,7 +10,7 @@ from draftloop.engine.config import EngineConfig
 from draftloop.engine.engine import Engine
 from draftloop.engine.grammar import Grammars
 from draftloop.engine.options import Sampling
-from draftloop.engine.relaxed.base import check_drafter, drafts_of
+from draftloop.engine.relaxed.base import check_drafter, drafts_of, is_math
 from draftloop.engine.relaxed.settings import RULES, Setting
 from draftloop.errors import UserError
 from tests import tiny
@@ -145,8 +145,23 @@ def test_protected_math_is_neither_inserted_nor_replaced(target, engine, prompts
     assert Setting.parse(str(rule)).config == rule.config
 
 
-def test_a_kept_draft_is_one_that_the_requests_top_k_allows(engine, prompts, drafter, extreme):
-    sampling = tiny.greedy(24, temperature=1.0, top_k=3, seed=1, logprobs=3)
+def test_math_is_whatever_could_change_a_number_or_an_operation():
+    signs = "7", " +", "-", "*", "/", "%", "=", "\u00f7", "\u00d7", "\u00bd", "\u00b2", "\\", "\ufffd"
+    assert all(is_math(token, "a") for token in signs)
+    assert is_math(".", "2") and is_math(",", "12")
+    assert not (is_math(".", "a") or is_math(" apples", "2") or is_math(",", ""))
+
+
+@pytest.mark.parametrize("limit", [{"top_k": 1}, {"min_p": 1}, {"temperature": 1, "top_p": 0}])
+def test_a_greedy_request_that_allows_one_token_gets_it(engine, prompts, drafter, extreme, limit):
+    samplings = [tiny.greedy(12, **limit)]
+    requests = answered(engine, prompts, drafter, extreme("bild", True), samplings)
+    assert texts(requests) == texts(answered(engine, prompts, None, None, samplings))
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_a_kept_draft_is_one_that_top_k_allows(engine, prompts, drafter, extreme, temperature):
+    sampling = tiny.greedy(24, temperature=temperature, top_k=3, seed=1, logprobs=3)
     requests = answered(engine, prompts, drafter, extreme("bild", True), [sampling])
     assert all(x.token in x.top for request in requests for x in request.logprobs)
     assert sum(request.relaxed for request in requests)

@@ -4,7 +4,7 @@ A rule sets its own budget, so that an answer does not depend on the load or on 
 gate can then measure the answers that serving will give.
 """
 
-import re
+import unicodedata
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -19,7 +19,8 @@ from draftloop.engine.walk import MATCH, AcceptanceRule, Level, Walk
 from draftloop.errors import UserError
 from draftloop.models.target import Target
 
-_MATH = re.compile(r"[\d+\-*/=<>%^\N{MULTIPLICATION SIGN}\N{DIVISION SIGN}\N{MINUS SIGN}]")
+# A backslash opens a LaTeX command, and U+FFFD is a part of some character.
+_SIGNS = frozenset("*/-%^\\\N{MIDDLE DOT}\N{REPLACEMENT CHARACTER}")
 
 
 class RelaxedRule(AcceptanceRule):
@@ -94,19 +95,23 @@ class RelaxedRule(AcceptanceRule):
         # Where an answer, its thinking or a tool call begins and ends is the target's to say.
         if token in request.end_tokens or token in self._markers:
             return True
-        return self.config.protect_math and bool(_MATH.search(self.source.decode([token])))
+        decode = self.source.decode
+        return self.config.protect_math and is_math(decode([token]), decode(request.text[-1:]))
 
     def _over(self, request: Request, chain: Tree) -> bool:
         return len(chain) > 0 and (chain.tokens[-1] in request.end_tokens or self.ends(chain))
 
 
+def is_math(token: str, before: str) -> bool:
+    """Whether a token's text has a digit or a sign, or could carry on the number before it."""
+    if token in (".", ",") and before[-1:].isdigit():
+        return True
+    return any(x in _SIGNS or unicodedata.category(x) in ("Nd", "No", "Sm") for x in token)
+
+
 def _could_draw(level: Level, token: int) -> bool:
     """Whether the grammar, `top_k`, `top_p` and `min_p` of its one walk allow the token."""
-    request = level.walks[0].request
-    if not request.sampling.greedy:
-        return bool(level.weights()[0, token] > 0)
-    allowed = level.rows().allowed if request.grammar else None
-    return allowed is None or bool(allowed[0, token])
+    return bool(level.weights()[0, token] > 0)
 
 
 def drafts_of(walk: Walk) -> list[int]:
