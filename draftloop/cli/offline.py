@@ -1,5 +1,6 @@
 """Commands that run the engine offline, with no server: generate and check."""
 
+import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from io import StringIO
@@ -37,7 +38,8 @@ def generate(
 
     draws = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     sampling = Sampling.checked(given({"max_tokens": max_tokens, **draws}))
-    _printing(config, _answer, prompt, sampling, show_drafts, as_json)
+    if rule := _printing(config, _answer, prompt, sampling, show_drafts, as_json):
+        print(f"This answer is not exact: it was relaxed by {rule}.", file=sys.stderr)
 
 
 def _printing(config: Config, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -56,7 +58,8 @@ def _with_stdout(config: Config, function: Callable[..., Any], *arguments: Any) 
 
 def _answer(
     config: Config, prompt: str, sampling: "Sampling", show_drafts: bool, as_json: bool
-) -> None:
+) -> str | None:
+    """Print the answer, and return the relaxed rule that was applied, if any."""
     from draftloop.chat.prompt import encode_chat
     from draftloop.engine.engine import Engine
     from draftloop.engine.request import AnswerText
@@ -84,6 +87,7 @@ def _answer(
         print_json(answer | {"tokens": len(request.answer), "speculation": request.speculation()})
     else:
         print()
+    return str(request.rule) if request.rule else None
 
 
 def check(

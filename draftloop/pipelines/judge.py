@@ -98,7 +98,8 @@ class Labeller:
                 note(self, walk)
                 return [False] * len(walk.tree)
 
-        self._rule = Noting(engine.target, setting.config)
+        # One head serves each of the rule's settings, so it has to see every kind of mismatch.
+        self._rule = Noting(engine.target, replace(setting.config, protect_math=False))
 
     def _note(self, rule: LearnedRule, walk: Walk) -> None:
         if example := rule.example(walk):

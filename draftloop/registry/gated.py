@@ -4,7 +4,7 @@ import re
 import shlex
 from contextlib import suppress
 
-from draftloop.config import ROUTE_PATTERN, Config
+from draftloop.config import ROUTE_PATTERN, Config, default_home
 from draftloop.drafters.base import Drafter
 from draftloop.engine.options import Sampling
 from draftloop.engine.relaxed.base import RelaxedRule, check_drafter
@@ -80,23 +80,26 @@ class GatedRule:
         named = drafter.kind + (f" (version {drafter.version})" if drafter.version else "")
         fault = self._faults.get(drafter_key(drafter))
         cause = f"cannot serve. {fault}" if fault else "has passed no quality gate."
-        remedy, config = f"Run: {self._command()}", self._config
-        if drafter.version and config.drafter != CHAMPION and self._route.route != config.route:
-            remedy = (
-                f"--drafter {config.drafter} is a version of route {config.route}, which this "
-                "route's gate cannot name. Serve with --drafter champion, or with a folder."
+        config, name = self._config, self._config.drafter
+        if drafter.version and name != CHAMPION and self._route.route != config.route:
+            cause += (
+                f" {name} is a version of route {config.route}, which this route's gate cannot "
+                "name, so serve with --drafter champion."
             )
-        return f"{where}: with this target and {named}, {self.text} {cause} {remedy}"
+            name = CHAMPION
+        command = self._command(name)
+        return f"{where}: with this target and {named}, {self.text} {cause} Run: {command}"
 
-    def _command(self) -> str:
+    def _command(self, drafter: str) -> str:
         config, engine = self._config, self._config.engine
         flags = {
             "--target": config.target,
             "--revision": config.revision,
             "--dtype": None if engine.dtype == "auto" else engine.dtype,
             "--quantization": engine.quantization,
+            "--home": None if config.home == default_home() else config.home,
             "--route": self._route.route,
-            "--drafter": config.drafter,
+            "--drafter": drafter,
             "--acceptance": self.text,
             "--prompts": "FILE",
             "--most-loss": "0.02",

@@ -1,5 +1,7 @@
 import json
 import shlex
+from contextlib import redirect_stderr
+from io import StringIO
 
 import pytest
 
@@ -70,6 +72,15 @@ def test_the_refusals_command_opens_the_gate_for_this_target_and_drafter_alone(
 
     bench("--acceptance", HARMFUL)  # a later failure takes the pass back
     assert "passed no quality gate" in cli(*generate, status=2)
+
+
+def test_generate_says_that_a_relaxed_answer_is_not_exact(cli, bench, config, files):
+    bench("--acceptance", STRICT)
+    flags = "--target", config.target, "--drafter", files[1], "--max-tokens", 4, "owl"
+    for rule in STRICT, "exact":
+        with redirect_stderr(StringIO()) as told:
+            cli("generate", "--set", f"engine.acceptance={rule}", *flags)
+        assert ("not exact" in told.getvalue()) == (rule == STRICT)
 
 
 @pytest.mark.parametrize(

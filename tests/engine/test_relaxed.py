@@ -146,7 +146,21 @@ def test_protected_math_is_neither_inserted_nor_replaced(target, engine, prompts
 
 
 def test_math_is_whatever_could_change_a_number_or_an_operation():
-    signs = "7", " +", "-", "*", "/", "%", "=", "\u00f7", "\u00d7", "\u00bd", "\u00b2", "\\", "\ufffd"
+    signs = (
+        "7",
+        " +",
+        "-",
+        "*",
+        "/",
+        "%",
+        "=",
+        "\u00f7",
+        "\u00d7",
+        "\u00bd",
+        "\u00b2",
+        "\\",
+        "\ufffd",
+    )
     assert all(is_math(token, "a") for token in signs)
     assert is_math(".", "2") and is_math(",", "12")
     assert not (is_math(".", "a") or is_math(" apples", "2") or is_math(",", ""))

@@ -152,5 +152,6 @@ def test_no_command_is_given_that_would_gate_another_routes_version(config, rout
             check_gates(replace(config, drafter="1", engine=engine), target, route)
         return str(refused.value)
 
-    assert "--route default --drafter 1 --acceptance" in refusal("default")
-    assert "is a version of route default" in refusal("support")
+    assert f"--home {config.home} --route default --drafter 1 --acceptance" in refusal("default")
+    cause, _, command = refusal("support").partition("Run: ")
+    assert "version of route default" in cause and "--route support --drafter champion" in command
