@@ -104,6 +104,9 @@ class Study:
             (self.drafter, str(rule or EXACT)) if engine is self.engine else (None, ALONE)
         )
 
+        if rule and rule.digest:  # a head or a reward model may have been trained anew
+            name += f" {rule.digest}"
+
         def part(own: list[Question]) -> Any:
             return self.kept(
                 name, own, lambda: asdict(score(engine, drafter, rule, own, self.check))
@@ -161,7 +164,8 @@ def main() -> None:
     parser.add_argument("--reward-model", help="Without one, the rule reward is left out.")
     parser.add_argument("--rules", nargs="+", help=f"Of {', '.join(LADDERS)}, with any options.")
     parser.add_argument("--check", default="number", help="It must score 0 or 1.")
-    sizes = {"labelled": 64, "labels": 4, "tuned": 50, "tested": 200, "timed": 4, "max-tokens": 320}
+    sizes = {"labelled": 64, "labels": 4, "tuned": 50, "tested": 200, "timed": 12}
+    sizes |= {"max-tokens": 320}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
@@ -170,7 +174,7 @@ def main() -> None:
         Setting.parse(text)  # so that a bad one is refused at once
     if "reward" in given.rules and not given.reward_model:
         parser.error("The rule reward needs --reward-model.")
-    fixed = "target", "draft_model", "check", "labelled", "labels", "max_tokens"
+    fixed = "target", "draft_model", "train", "check", "labelled", "labels", "max_tokens"
     study, marker = json.dumps({key: vars(given)[key] for key in fixed}), given.work / "study.json"
     if marker.exists() and marker.read_text() != study:
         parser.error(f"--work holds the results of {marker.read_text()}. Give another folder.")

@@ -3,7 +3,7 @@
     python benchmarks/reward_model.py --draft-model HuggingFaceTB/SmolLM2-135M-Instruct \\
         --train data/gsm8k.jsonl --out FOLDER
 
-The draft model answers the file's last questions, which `relaxed.py` does not tune on. A line of
+The draft model answers the file's last questions, since `relaxed.py` tunes on its first. A line of
 its answer is labelled good if each of its numbers is in the question or the reference solution.
 An encoder learns those labels, for the lines up to the first bad one.
 """
@@ -26,12 +26,13 @@ from transformers import (
 
 from draftloop.config import load_config
 from draftloop.engine.engine import Engine
+from draftloop.engine.request import Request
 from draftloop.pipelines.answer_checks import Check, numbers
 from draftloop.pipelines.questions import answers_to, read_questions
 from draftloop.registry.resolve import open_target
 
 BATCH, RATE, HELD_OUT = 16, 1e-4, 10  # one question in so many is held out
-NUMBERING = re.compile(r"^\W*(Step )?\d+[.:)](?!\d)")
+NUMBERING = re.compile(r"^[\s#*]*(Step \d+|\d+[.)](?= ))")
 
 
 class Step(NamedTuple):
@@ -49,6 +50,11 @@ def steps_of(prompt: str, answer: str, reference: str) -> Iterator[Step]:
                 return
 
 
+def whole_lines(request: Request) -> str:
+    text = request.answer_text()
+    return text[: text.rfind("\n") + 1] if request.finish_reason == "length" else text
+
+
 def drafted(given: argparse.Namespace) -> list[list[Step]]:
     """Each question's steps."""
     quality = {"prompts": given.train, "max_tokens": given.max_tokens}
@@ -56,7 +62,7 @@ def drafted(given: argparse.Namespace) -> list[list[Step]]:
     model = open_target(config)[0]
     questions = read_questions(config, model, Check("number"))[-given.questions :]
     answers = answers_to(questions, Engine(model, config.engine), None)
-    texts = {question.key: request.answer_text() for question, request in answers}
+    texts = {question.key: whole_lines(request) for question, request in answers}
     return [
         list(steps_of(model.source.decode(x.tokens), texts[x.key], x.reference or ""))
         for x in questions

@@ -147,3 +147,6 @@ def test_the_reward_model_learns_from_the_steps_up_to_the_first_unknown_number()
     steps = list(script["steps_of"]("1200 and 7? ", answer, "#### 1207"))
     assert [step.good for step in steps] == [True, True, False]
     assert steps[-1].text == "1200 and 7? " + answer.removesuffix("So 1207.")
+    assert not any(
+        step.good for x in ("$99.", "**99.**") for step in script["steps_of"]("", x, "7")
+    )
