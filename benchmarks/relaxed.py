@@ -59,6 +59,11 @@ LADDERS = {  # from strict to lenient
 }
 
 
+def key_of(rule: RelaxedRule | None) -> str:
+    """It names a rule's weights too, since a head or a reward model may be trained anew."""
+    return f"{rule} {rule.digest}" if rule and rule.digest else str(rule or EXACT)
+
+
 class Study:
     def __init__(self, given: argparse.Namespace) -> None:
         self.given, self.check = given, Check(given.check)
@@ -100,12 +105,7 @@ class Study:
         return json.loads(path.read_text())["result"]
 
     def scored(self, engine: Engine, rule: RelaxedRule | None, questions: list[Question]) -> Scored:
-        drafter, name = (
-            (self.drafter, str(rule or EXACT)) if engine is self.engine else (None, ALONE)
-        )
-
-        if rule and rule.digest:  # a head or a reward model may have been trained anew
-            name += f" {rule.digest}"
+        drafter, name = (self.drafter, key_of(rule)) if engine is self.engine else (None, ALONE)
 
         def part(own: list[Question]) -> Any:
             return self.kept(
@@ -146,7 +146,7 @@ class Study:
             speeds = timings(fresh, self.drafter, rules, asked[: given.timed])
             return speeds | timings(small, None, {ALONE: None}, its[: given.timed])
 
-        speeds = self.kept(["timing", *rules], asked[: given.timed], measure)
+        speeds = self.kept(["timing", *map(key_of, rules.values())], asked[: given.timed], measure)
         rows, points = decide(scored, speeds, self.config.quality).rows, []
         for row in rows:
             interval = binomtest(round(row.quality * len(asked)), len(asked)).proportion_ci()
